@@ -1,0 +1,1 @@
+"""`headway bench`: our kernels beside their peers."""

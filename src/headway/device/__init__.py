@@ -1,0 +1,1 @@
+"""What the kernels of every operator share."""

@@ -1,0 +1,40 @@
+"""What a plan may know about the processor that will run it."""
+
+import functools
+import os
+from typing import NamedTuple
+
+import torch
+
+
+class Card(NamedTuple):
+    """A GPU's limits. `arch` is the compute capability, as in 90, or 0 for Triton's interpreter."""
+
+    arch: int
+    sms: int
+    shared_bytes: int
+    l2_bytes: int
+
+
+# The interpreter gets few SMs, so that small problems already take several rounds of a persistent grid.
+INTERPRETER = Card(0, 4, 99 << 10, 1 << 20)
+A100 = Card(80, 108, 163 << 10, 40 << 20)
+RTX_3090 = Card(86, 82, 99 << 10, 6 << 20)
+H100 = Card(90, 132, 227 << 10, 50 << 20)
+
+
+def interpreting() -> bool:
+    """Whether Triton runs its kernels on the CPU. It must have been so when they were first imported."""
+    return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card | None:
+    """The card behind `device`, or None where no kernel can run."""
+    if interpreting():
+        return INTERPRETER if device.type in ("cpu", "cuda") else None
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    arch = gpu.major * 10 + gpu.minor
+    return Card(arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.L2_cache_size)

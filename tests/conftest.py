@@ -1,0 +1,31 @@
+"""Without a GPU the portable kernels run in Triton's interpreter. With one, every back end runs on it."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not torch.cuda.is_available() and (item.get_closest_marker("gpu") or item.get_closest_marker("large")):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("large"):  # one at a time, under --dist loadgroup
+            item.add_marker(pytest.mark.xdist_group("large"))
+
+
+@pytest.fixture(autouse=True)
+def poisoned_empty(monkeypatch):
+    """Outputs and scratch start as NaN, so that an element that nothing wrote cannot pass for a result."""
+    empty = torch.empty
+
+    def poisoned(*args, **kwargs):
+        x = empty(*args, **kwargs)
+        return x.fill_(torch.nan) if x.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64) else x
+
+    monkeypatch.setattr(torch, "empty", poisoned)
