@@ -1,0 +1,46 @@
+"""What one `headway bench` command hands to each benchmark."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from headway.bench.records import RecordWriter
+
+OURS = "headway"
+
+
+@dataclass
+class Run:
+    """The command's options, and where its results go.
+
+    `peers` is None unless the command restricts them. A benchmark adds to `failed` the rows on which headway itself
+    failed, and the command then exits with status 1.
+    """
+
+    device: torch.device
+    records: RecordWriter
+    peers: Sequence[str] | None = None
+    show_all: bool = False
+    seed: int = 0
+    console: Console = field(default_factory=lambda: Console(markup=False, highlight=False))
+    failed: list[str] = field(default_factory=list)
+
+    def wants(self, peer: str) -> bool:
+        return self.peers is None or peer in self.peers
+
+    def progress(self, text: str) -> None:
+        """A plain line on standard error. A live display's thread would disturb the timings."""
+        Console(stderr=True, markup=False, highlight=False).print(text, style="dim", soft_wrap=True)
+
+    def say(self, text: str) -> None:
+        self.console.print(text, soft_wrap=True)
+
+    def show(self, table: Table) -> None:
+        """At its full width, whatever the terminal's: a figure that is cut short misleads."""
+        table.width = self.console.measure(table, options=self.console.options.update_width(1000)).maximum
+        before, self.console.width = self.console.width, max(self.console.width, table.width)
+        self.console.print(table)
+        self.console.width = before
