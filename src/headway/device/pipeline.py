@@ -1,0 +1,114 @@
+"""Rings of shared-memory tiles, which one warp fills by TMA and warpgroups read.
+
+Both sides count the tiles that pass through a ring from 0, for the life of the program. Tile `n` lives in slot
+`n % stages`, and `n // stages` gives the phase of that slot's barriers.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from headway.device.hopper import barrier, fence_async_shared, mbarrier, tma_store
+
+
+class Ring(NamedTuple):
+    """A slot's `full` barrier flips when its data has landed, and `empty` when every reader has released it."""
+
+    full: Any
+    empty: Any
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns):
+    """How one warpgroup holds the 64 rows of a `wgmma` result."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(columns):
+    """How it holds the left operand of a product with that many columns."""
+    return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
+
+
+@gluon.constexpr_function
+def _tile_layout(columns, dtype):
+    return gl.NVMMASharedLayout(min(128, columns * dtype.primitive_bitwidth // 8), dtype.primitive_bitwidth, rank=2)
+
+
+@gluon.jit
+def allocate_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    """Tiles swizzled as `wgmma` and the descriptors of `Tiles` expect."""
+    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], _tile_layout(COLUMNS, dtype))
+
+
+@gluon.jit
+def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    """Barriers that flip after so many arrivals. A whole partition counts as one."""
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def allocate_ring(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr):
+    return Ring(allocate_barriers(STAGES, WRITERS), allocate_barriers(STAGES, READERS))
+
+
+@gluon.jit
+def slot(slots, n):
+    """The member of `slots` that serves tile `n`."""
+    return slots.index((gl.to_tensor(n).to(gl.uint32) % slots.shape[0]).to(gl.int32))
+
+
+@gluon.jit
+def _phase(slots, n):
+    return (gl.to_tensor(n).to(gl.uint32) // slots.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def wait_for(barriers, n):
+    """Wait until the barrier of tile `n` has flipped for that tile."""
+    mbarrier.wait(slot(barriers, n), _phase(barriers, n))
+
+
+@gluon.jit
+def claim(ring, n, BYTES: gl.constexpr):
+    """Wait until tile `n`'s slot is free. Returns the barrier on which that many bytes must now arrive."""
+    mbarrier.wait(slot(ring.empty, n), _phase(ring.empty, n) ^ 1)
+    full = slot(ring.full, n)
+    mbarrier.expect(full, BYTES)
+    return full
+
+
+@gluon.jit
+def release(ring, n):
+    mbarrier.arrive(slot(ring.empty, n))
+
+
+@gluon.jit
+def publish(tile, value):
+    """Write `value` to a shared tile, where `wgmma` and TMA may then read it."""
+    tile.store(value.to(tile.dtype))
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def send(descriptor, coordinates, tile, value):
+    """Start a store of `value` through `tile`, which is busy until `tma_store_wait`."""
+    publish(tile, value)
+    tma_store(descriptor, coordinates, tile)
+
+
+@gluon.jit
+def finish_first(value, barriers, n):
+    """Keep the work on `value` ahead of the next wait for a `wgmma`, so that the two overlap.
+
+    ptxas hoists such a wait as far as it can, but not across a branch. A wait on a barrier is a loop, and costs next
+    to nothing on one that has flipped already: tile `n`'s must have.
+    """
+    value = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [value], gl.float32, False, 1)
+    wait_for(barriers, n)
+    return value
