@@ -1,0 +1,51 @@
+"""Compile kernels for a GPU that need not be there, under each Triton release.
+
+The work is done in a fresh process, since this one may be running Triton's interpreter, or another release.
+`HEADWAY_TRITONS` lists folders, separated by colons, that each hold one more release.
+"""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+TRITONS = [
+    pytest.param("", id="installed"),
+    *(pytest.param(path, id=Path(path).name) for path in os.environ.get("HEADWAY_TRITONS", "").split(":") if path),
+]
+
+
+def compile_all(launches, triton, *args):
+    """What each kernel of `launches(*args)` costs, by name, as a `Resources` (None for an AMD target).
+
+    `launches` is a module-level function that yields `(name, launch, arch)`, and `triton` is one of `TRITONS`.
+    """
+    from headway.device.resources import Resources
+
+    paths = [triton, str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH", "")]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", __name__, launches.__module__, launches.__name__, json.dumps(args)]
+    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    report = json.loads(done.stdout.splitlines()[-1])
+    assert report["triton"].startswith(triton), f"{report['triton']} was imported, not the release in {triton}"
+    assert report["kernels"], "nothing was compiled"
+    return {name: cost and Resources(*cost) for name, cost in report["kernels"].items()}
+
+
+if __name__ == "__main__":
+    import triton
+
+    from headway.device.build import build
+    from headway.device.resources import resources
+
+    kernels = {}
+    for name, launch, arch in getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*json.loads(sys.argv[3])):
+        compiled = build(launch.variant, arch)
+        kernels[name] = resources(compiled) if isinstance(arch, int) else None
+    print(json.dumps({"triton": triton.__file__, "kernels": kernels}))
