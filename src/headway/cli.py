@@ -62,7 +62,8 @@ def bench(
     env = records.env
     run.say(f"headway {env['headway']} on {env['gpu'] or 'the CPU'}, torch {env['torch']}, Triton {env['triton']}")
     if device.type != "cuda":
-        run.say("No GPU: running small shapes on the CPU. These times say nothing about the GPU kernels.")
+        torch.set_num_threads(1)  # threads that wait for a busy core make small calls a hundred times slower
+        run.say("No GPU: running small shapes on one CPU core. These times say nothing about the GPU kernels.")
     if chosen is not None:
         run.say(f"Peers restricted to {', '.join(chosen)}: one that is left out may be faster.")
     for module, names in selection.items():

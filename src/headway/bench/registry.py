@@ -51,12 +51,12 @@ def select(patterns: Sequence[str]) -> dict[str, list[str]]:
     chosen: dict[str, dict[str, None]] = {}
     for pattern in patterns:
         owners = [module for module, suites in BENCHMARKS.items() if pattern in suites] or list(BENCHMARKS)
-        rows = [
+        known = [
             (module, suite, row) for module in owners for suite, rows in load(module).suites().items() for row in rows
         ]
-        matches = [(module, row) for module, suite, row in rows if fnmatch.filter((suite, row), pattern)]
+        matches = [(module, row) for module, suite, row in known if fnmatch.filter((suite, row), pattern)]
         if not matches:
-            close = difflib.get_close_matches(pattern, [*suite_names(), *(row for _, _, row in rows)], 1)
+            close = difflib.get_close_matches(pattern, [*suite_names(), *(row for _, _, row in known)], 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise SelectionError(f"no suite or row matches {pattern!r}.{hint} Suites: {', '.join(suite_names())}.")
         for module, row in matches:

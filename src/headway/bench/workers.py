@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from typing import TypeVar
@@ -13,15 +14,26 @@ from headway.bench.failure import Failure
 
 T = TypeVar("T")
 
-WARM_UP_SECONDS = 900
+WARM_UP_SECONDS, TASK_SECONDS = 900, 600
 # What a process takes before it has any tensor: PyTorch and the compilers on the host, a context on the GPU.
 HOST_BYTES, CONTEXT_BYTES = 3 << 30, 1 << 30
 
 
 def _pool(workers: int) -> ProcessPoolExecutor:
-    """Spawned, since CUDA does not survive a fork. Ctrl-C is the parent's to handle."""
-    spawn = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(workers, spawn, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    """Spawned, since CUDA does not survive a fork."""
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+
+
+def _follow_parent() -> None:
+    """Ctrl-C is the parent's to handle. If the parent is killed, its workers must not go on holding the GPU."""
+
+    def exit_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 def _stop(pool: ProcessPoolExecutor) -> None:
@@ -79,8 +91,11 @@ class Sandbox:
         self._pool.submit(_attempt, task)
 
     def call(self, task: Callable[[], T]) -> T:
-        """Raises `BrokenProcessPool` if the process dies."""
-        return self._pool.submit(task).result()
+        """Raises `BrokenProcessPool` if the process dies, and `TimeoutError` if it hangs."""
+        future = self._pool.submit(task)
+        if not wait([future], TASK_SECONDS).done:
+            raise TimeoutError(f"not done in {TASK_SECONDS} s")
+        return future.result()
 
     def reset(self) -> None:
         self.close()

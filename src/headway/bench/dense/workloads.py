@@ -1,0 +1,98 @@
+"""The shapes that dense attention is judged on, and the work that each one needs."""
+
+import csv
+import dataclasses
+import functools
+import random
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import torch
+
+FORWARD, BOTH = PASSES = ("fwd", "fwd_bwd")
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+MASKS = ("none", "causal", "lengths")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """With the mask "lengths", each batch entry's key count is uniform on `[kv_len / 2, kv_len]`."""
+
+    suite: str
+    name: str
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    dtype: str
+    mask: str
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise ValueError(f"{self.name}: dtype must be one of {', '.join(DTYPES)}, got {self.dtype!r}")
+        if self.mask not in MASKS:
+            raise ValueError(f"{self.name}: mask must be one of {', '.join(MASKS)}, got {self.mask!r}")
+        if self.mask == "causal" and self.q_len != self.kv_len:
+            raise ValueError(f"{self.name}: a causal row needs q_len == kv_len, since peers align the mask differently")
+
+    @functools.cached_property
+    def lengths(self) -> list[int]:
+        """The keys of each batch entry."""
+        if self.mask != "lengths":
+            return [self.kv_len] * self.batch
+        draw = random.Random(f"{self.seed} {self.name}")
+        return [draw.randint(max(1, self.kv_len // 2), self.kv_len) for _ in range(self.batch)]
+
+    def flops(self, pass_name: str) -> float:
+        """Useful ones: two products for each pair that is seen, and five more in the backward."""
+        pairs = sum(self.lengths) * ((self.q_len + 1) / 2 if self.mask == "causal" else self.q_len)
+        return 2 * (2 if pass_name == FORWARD else 7) * self.heads * self.head_dim * pairs
+
+    def bytes(self, pass_name: str) -> int:
+        """Necessary ones. The forward moves Q, K, V and O once; the backward reads them again and moves gradients."""
+        rows = self.batch * self.q_len * self.heads + sum(self.lengths) * self.kv_heads
+        return (1 if pass_name == FORWARD else 3) * 2 * rows * self.head_dim * DTYPES[self.dtype].itemsize
+
+    def small(self) -> "Workload":
+        """A shape of the same kind for the CPU, under a name of its own so that no one takes it for the real one."""
+        kv_heads = min(self.kv_heads, 2)
+        return dataclasses.replace(
+            self,
+            name=f"{self.name}_small",
+            batch=min(self.batch, 2),
+            heads=kv_heads * min(self.heads // self.kv_heads, 2),
+            kv_heads=kv_heads,
+            q_len=min(max(self.q_len // 32, 16), 512),
+            kv_len=min(max(self.kv_len // 32, 16), 512),
+            dtype="fp32",
+        )
+
+    def record(self, device: torch.device) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "suite": self.suite,
+            "batch": self.batch,
+            "seq_len": self.q_len,
+            "kv_len": self.kv_len,
+            "heads": self.heads,
+            "kv_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "dtype": str(DTYPES[self.dtype]).removeprefix("torch."),
+            "mask": self.mask,
+            "device": device.type,
+            "seed": self.seed,
+        }
+
+
+@functools.cache
+def all_workloads() -> dict[str, Workload]:
+    """The rows of `workloads.csv`, by name."""
+    lines = resources.files(__package__).joinpath("workloads.csv").read_text(encoding="utf-8").splitlines()
+    rows: list[dict[str, Any]] = [
+        {column: int(text) if text.isdigit() else text for column, text in row.items()} for row in csv.DictReader(lines)
+    ]
+    return {row["name"]: Workload(**row) for row in rows}
