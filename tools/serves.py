@@ -1,0 +1,47 @@
+"""Whether this Python can run a command of ./run as it is: `serves.py COMMAND cpu|cuda`. If not, it says why.
+
+It reads versions from metadata, since importing PyTorch takes seconds, and runs on Pythons too old to serve.
+"""
+
+from __future__ import annotations
+
+import re
+import runpy
+import sys
+from importlib import metadata
+
+ANY = ((), None)
+# Each package's oldest release that serves, and the first that is too new, as in pyproject.toml.
+RUNTIME = {"torch": ((2, 11), None), "triton": ((3, 6), (3, 9)), "typer": ((0, 12), None), "rich": ((13,), None)}
+EXTRAS = {
+    "test": dict.fromkeys(["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "numpy"], ANY),
+    "lint": dict.fromkeys(["ruff", "mypy"], ANY),
+}
+
+
+def release(package: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", metadata.version(package))[:2])
+
+
+def lack(command: str, device: str) -> str | None:
+    if sys.version_info[:2] < (3, 11):  # noqa: UP036
+        return "it is older than 3.11"
+    for package, (oldest, too_new) in (RUNTIME | EXTRAS.get(command, {})).items():
+        try:
+            found = release(package)
+        except metadata.PackageNotFoundError:
+            return f"it has no {package}"
+        if found < oldest or (too_new and found >= too_new):
+            return f"its {package} {metadata.version(package)} is not supported"
+    if device == "cuda":
+        build = runpy.run_path(str(metadata.distribution("torch").locate_file("torch/version.py")))
+        return None if build["cuda"] else "its torch has no CUDA"
+    if command == "test" and release("triton") == (3, 6) and release("numpy") >= (2, 4):
+        return "Triton 3.6's interpreter needs numpy<2.4"
+    return None
+
+
+if __name__ == "__main__":
+    reason = lack(*sys.argv[1:])
+    print(reason or "", end="")
+    sys.exit(1 if reason else 0)
