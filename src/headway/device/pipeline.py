@@ -68,15 +68,20 @@ def _phase(slots, n):
 
 
 @gluon.jit
-def wait_for(barriers, n):
+def wait_for(barriers, n, needed=True):
     """Wait until the barrier of tile `n` has flipped for that tile."""
-    mbarrier.wait(slot(barriers, n), _phase(barriers, n))
+    mbarrier.wait(slot(barriers, n), _phase(barriers, n), pred=needed)
+
+
+@gluon.jit
+def wait_until_free(ring, n):
+    mbarrier.wait(slot(ring.empty, n), _phase(ring.empty, n) ^ 1)
 
 
 @gluon.jit
 def claim(ring, n, BYTES: gl.constexpr):
     """Wait until tile `n`'s slot is free. Returns the barrier on which that many bytes must now arrive."""
-    mbarrier.wait(slot(ring.empty, n), _phase(ring.empty, n) ^ 1)
+    wait_until_free(ring, n)
     full = slot(ring.full, n)
     mbarrier.expect(full, BYTES)
     return full
@@ -85,6 +90,43 @@ def claim(ring, n, BYTES: gl.constexpr):
 @gluon.jit
 def release(ring, n):
     mbarrier.arrive(slot(ring.empty, n))
+
+
+@gluon.jit
+def allocate_words(dtype: gl.constexpr, COUNT: gl.constexpr, SIZE: gl.constexpr):
+    """Vectors, not swizzled."""
+    return gl.allocate_shared_memory(dtype, [COUNT, SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def write_words(words, values):
+    """Store a tuple of int32 scalars, and zeros after them."""
+    places = gl.arange(0, words.shape[0], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    vector = gl.zeros_like(places)
+    for i in gl.static_range(gl.constexpr(len(values))):
+        vector = gl.where(places == i, values[i], vector)
+    words.store(vector)
+
+
+@gluon.jit
+def post(ring, words, n, values):
+    """Send scalars as tile `n` of a ring of words."""
+    wait_until_free(ring, n)
+    write_words(slot(words, n), values)
+    barrier()
+    mbarrier.arrive(slot(ring.full, n))
+
+
+@gluon.jit
+def read_words(words):
+    """A tuple of scalars. Every thread loads them all, so that picking them out costs nothing."""
+    SIZE: gl.constexpr = words.shape[0]
+    WHOLE: gl.constexpr = gl.BlockedLayout([SIZE], [32], [gl.num_warps()], [0])
+    vector, places = words.load(WHOLE), gl.arange(0, SIZE, WHOLE)
+    values = ()
+    for i in gl.static_range(SIZE):
+        values += (gl.sum(gl.where(places == i, vector, 0), 0),)
+    return values
 
 
 @gluon.jit

@@ -1,0 +1,1 @@
+"""Dense attention: training, prefill and decoding over q, k and v."""

@@ -1,0 +1,23 @@
+"""The backward's preprocess."""
+
+import triton
+import triton.language as tl
+
+from headway.dense.kernels.views import flat_row_pointers, load_rows
+
+
+@triton.jit
+def delta_rows(OUT, DOUT, DLSE, DELTA, SUMS, has_dlse, count, heads, size, ROWS: tl.constexpr, W: tl.constexpr):
+    """delta = <out, dout> - dlse for `ROWS` of the `count` rows of `[B, H, size]`, so that dS = P * (dP - delta).
+
+    Hidden rows get garbage, which nothing reads. It also clears these rows' part of `SUMS`, if dQ is summed there.
+    """
+    first = tl.program_id(0) * ROWS
+    rows = first + tl.arange(0, ROWS)
+    live = rows < count
+    out = load_rows(flat_row_pointers(OUT, rows, heads, size), live, W.v_dim, W.v_width)
+    dout = load_rows(flat_row_pointers(DOUT, rows, heads, size), live, W.v_dim, W.v_width)
+    dlse = tl.load(DLSE + rows, live & (has_dlse != 0), 0.0)
+    tl.store(DELTA + rows, tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1) - dlse, live)
+    if SUMS is not None:
+        tl.store(SUMS + first.to(tl.int64) * W.width + tl.arange(0, ROWS * W.width), 0.0)

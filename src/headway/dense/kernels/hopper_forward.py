@@ -1,0 +1,340 @@
+"""The Hopper forward."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from headway.dense.kernels.bounded import bounded
+from headway.dense.kernels.items import ITEM_WORDS, post_item, receive_item
+from headway.dense.kernels.rows import clear_rows, finish_rows, scores
+from headway.dense.kernels.tiles import dealt_item, flat_row, item_count, key_span, locate, mask_keys, needs_mask
+from headway.device.hopper import (
+    barrier,
+    fence_async_shared,
+    tma_load,
+    tma_store_wait,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from headway.device.pipeline import (
+    accumulator_layout,
+    allocate_words,
+    allocate_ring,
+    allocate_tiles,
+    claim,
+    finish_first,
+    operand_layout,
+    post,
+    release,
+    send,
+    slot,
+    wait_for,
+)
+from headway.device.softmax import softmax_step, weights
+
+# An anchored row whose weights sum to more than this may have overflowed, in the sum or in the product with V.
+_TOO_LARGE = gl.constexpr(2.0**80)
+
+
+class Pipeline(NamedTuple):
+    groups: int
+    stages: int
+    anchored: bool
+    q_in_registers: bool
+
+
+class Shared(NamedTuple):
+    """Shared memory. `q`, `out` and `overflowed` have a part for each group."""
+
+    items: Any
+    q: Any
+    k: Any
+    v: Any
+    out: Any
+    overflowed: Any
+    item_ring: Any
+    q_ring: Any
+    k_ring: Any
+    v_ring: Any
+
+
+class Item(NamedTuple):
+    """The loader's message to the groups. `start` to `end` are the key tiles that it will send."""
+
+    work: Any
+    mode: Any
+    start: Any
+    end: Any
+    flat_row: Any
+
+
+# A message of zeros stops the groups.
+_STOP, _ANCHORED, _EXACT = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+
+
+@gluon.jit
+def _receive_item(shared, n):
+    work, extras = receive_item(shared.item_ring, shared.items, n)
+    return Item(work, extras[0], extras[1], extras[2], extras[3])
+
+
+@gluon.jit
+def _overflowed(shared, n):
+    """Wait until item `n` is finished. True if it, or the one after it, has overflowed."""
+    wait_for(shared.item_ring.empty, n)
+    SPREAD: gl.constexpr = gl.BlockedLayout([2], [32], [gl.num_warps()], [0])
+    flags = gl.zeros([64], gl.int32, SPREAD)
+    for group in gl.static_range(gl.constexpr(shared.overflowed.shape[0])):
+        flags |= shared.overflowed.index(group).load(SPREAD)
+    return gl.max(flags, 0) != 0
+
+
+@gluon.jit
+def _load(Q, K, V, shared, batch, order, P: gl.constexpr, F: gl.constexpr):
+    KEYS: gl.constexpr = shared.k.shape[1]
+    turns, mode = item_count(order), gl.to_tensor(_ANCHORED if P.anchored else _EXACT)
+    turn, checked, items, tiles = 0, 0, 0, 0
+    while turn < turns:
+        work = locate(dealt_item(turn), order, batch, 64 * P.groups, False, F)
+        span, kv_head = key_span(work, work.first, 64 * P.groups, KEYS), work.head // batch.group
+        post_item(
+            shared.item_ring,
+            shared.items,
+            items,
+            work,
+            (mode, span.start, span.end, flat_row(batch, work, work.head, 0)),
+        )
+        arrived = claim(shared.q_ring, items, P.groups * Q.block_type.nbytes)
+        for group in gl.static_range(gl.constexpr(P.groups)):
+            at = bounded(Q, work.entry, work.head, work.q.start, work.q.length, work.first + 64 * group)
+            tma_load(Q, at, arrived, shared.q.index(group))
+        for tile in range(span.start, span.end):
+            at = bounded(K, work.entry, kv_head, work.kv.start, work.kv.length, tile * KEYS)
+            tma_load(K, at, claim(shared.k_ring, tiles, K.block_type.nbytes), slot(shared.k, tiles))
+            tma_load(V, at, claim(shared.v_ring, tiles, V.block_type.nbytes), slot(shared.v, tiles))
+            tiles += 1
+        items += 1
+        turn += 1
+        # The newest item is still running, so it is checked only when there is no other to send.
+        while (mode == _ANCHORED) & (checked < gl.where(turn < turns, turn - 1, turn)):
+            if _overflowed(shared, checked):
+                mode, turn = gl.to_tensor(_EXACT), checked
+            checked += 1
+    post(shared.item_ring, shared.items, items, (0,))
+
+
+@gluon.jit
+def _skip(shared, first, last):
+    """Pass over tiles of the rings that only other groups need."""
+    for n in range(first, last):
+        wait_for(shared.k_ring.full, n)
+        release(shared.k_ring, n)
+        wait_for(shared.v_ring.full, n)
+        release(shared.v_ring, n)
+
+
+@gluon.jit
+def _start_scores(q, shared, n):
+    KEYS: gl.constexpr = shared.k.shape[1]
+    wait_for(shared.k_ring.full, n)
+    blank = gl.zeros([64, KEYS], gl.float32, accumulator_layout(KEYS))
+    return warpgroup_mma(q, slot(shared.k, n).permute((1, 0)), blank, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _mask(s, work, first_row, tile, F: gl.constexpr):
+    rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, s.type.layout))
+    return mask_keys(s, rows, tile * s.shape[1], gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout)), work, F)
+
+
+@gluon.jit
+def _partial_sums(p):
+    """Row sums `[64, 8]` over each thread's own columns. Threads add theirs together only once, at the end."""
+    return gl.convert_layout(gl.sum(p.reshape(64, p.shape[1] // 8, 8), 1), accumulator_layout(8), assert_trivial=True)
+
+
+@gluon.jit
+def _scale_rows(tile, factors):
+    return tile * gl.convert_layout(factors, gl.SliceLayout(1, tile.type.layout))[:, None]
+
+
+@gluon.jit
+def _pack(p, shared):
+    """Round weights into pairs, a pair to an int32. Carried round a loop, 16-bit values are split and joined again."""
+    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32" if shared.v.dtype == gl.bfloat16 else "cvt.rn.f16x2.f32"
+    return gl.inline_asm_elementwise(ROUND + " $0, $3, $2;", "=r,=r,f,f", [p], gl.int32, True, 2)
+
+
+@gluon.jit
+def _as_operand(pairs, shared):
+    p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pairs], shared.v.dtype, True, 2)
+    return gl.convert_layout(p, operand_layout(shared.v.shape[2]))
+
+
+@gluon.jit
+def _visit(state, fixed, start, end, MASKED: gl.constexpr, ANCHORED: gl.constexpr, F: gl.constexpr):
+    """Each step finds the weights of one tile while the tensor cores multiply those of the one before by V."""
+    acc, pairs, top, total = state
+    q, shared, work, first_row, origin, scale = fixed
+    for n in range(origin + start, origin + end):
+        previous = _as_operand(pairs, shared)
+        s_pending = _start_scores(q, shared, n)
+        wait_for(shared.v_ring.full, n - 1)
+        acc_pending = warpgroup_mma(previous, slot(shared.v, n - 1), acc, is_async=True)
+        s = scores(warpgroup_mma_wait(1, deps=[s_pending]), scale, F)
+        release(shared.k_ring, n)
+        if MASKED:
+            s = _mask(s, work, first_row, n - origin, F)
+        if ANCHORED:
+            p = weights(s, top[:, None], scale, F.scaled)
+        else:
+            p, top, shrink = softmax_step(s, top, scale, F.scaled, MASKED)
+            total = _scale_rows(total, shrink)
+        total = finish_first(total + _partial_sums(p), shared.v_ring.full, n - 1)
+        acc, previous = warpgroup_mma_wait(0, deps=[acc_pending, previous])
+        release(shared.v_ring, n - 1)
+        pairs = _pack(p, shared)
+        if not ANCHORED:
+            acc = _scale_rows(acc, shrink)
+    return acc, pairs, top, total
+
+
+@gluon.jit
+def _attend(shared, item, n, span, origin, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
+    """The output's sum, the top and the weights' sum for 64 rows. Key tile `t` is number `origin + t` in the rings."""
+    KEYS: gl.constexpr = shared.k.shape[1]
+    V_WIDTH: gl.constexpr = shared.v.shape[2]
+    work, first_row = item.work, item.work.first + 64 * ME
+    acc = gl.zeros([64, V_WIDTH], gl.float32, accumulator_layout(V_WIDTH))
+    top = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
+    total = gl.zeros([64, 8], gl.float32, accumulator_layout(8))
+    wait_for(shared.q_ring.full, n)
+    if span.start < span.end:
+        q = shared.q.index(ME)
+        if P.q_in_registers:
+            q = q.load(operand_layout(KEYS))
+        s = scores(warpgroup_mma_wait(0, deps=[_start_scores(q, shared, origin + span.start)]), scale, F)
+        release(shared.k_ring, origin + span.start)
+        if P.q_in_registers:
+            release(shared.q_ring, n)
+        if needs_mask(span, span.start):
+            s = _mask(s, work, first_row, span.start, F)
+        p, top, _ = softmax_step(s, top, scale, F.scaled, True)
+        state, fixed = (acc, _pack(p, shared), top, _partial_sums(p)), (q, shared, work, first_row, origin, scale)
+        tile = span.start + 1
+        if F.left:  # through the first full tile, so that every row has a top to anchor to
+            first_full = gl.minimum(span.full_start + 1, span.end)
+            state = _visit(state, fixed, tile, first_full, True, False, F)
+            tile = first_full
+        full_end = gl.maximum(span.full_end, tile)
+        if P.anchored:  # the loop for masked tiles has the running maximum, and serves full ones as well
+            full_end = gl.where(item.mode == _EXACT, tile, full_end)
+        state = _visit(state, fixed, tile, full_end, False, P.anchored, F)
+        acc, pairs, top, total = _visit(state, fixed, full_end, span.end, True, False, F)
+        if not P.q_in_registers:
+            release(shared.q_ring, n)
+        last = origin + span.end - 1
+        wait_for(shared.v_ring.full, last)
+        acc = warpgroup_mma(_as_operand(pairs, shared), slot(shared.v, last), acc)
+        release(shared.v_ring, last)
+    else:
+        release(shared.q_ring, n)
+    return acc, top, gl.convert_layout(gl.sum(total, 1), top.type.layout)
+
+
+@gluon.jit
+def _store(OUT, staging, acc, factor, work, first_row):
+    """Store 64 rows through `staging`, half their columns at a time if it is too narrow for all."""
+    factor = gl.convert_layout(factor, gl.SliceLayout(1, acc.type.layout))
+    if first_row + 64 > work.q.length:
+        acc = clear_rows(acc, factor != 0)
+    out = (acc * factor[:, None]).to(OUT.dtype)
+    if staging.shape[1] == out.shape[1]:
+        parts = (out,)
+    else:
+        parts = gl.split(out.reshape(64, 2, staging.shape[1]).permute(0, 2, 1))
+    for i in gl.static_range(gl.constexpr(len(parts))):
+        tma_store_wait(0)
+        barrier()
+        at = bounded(OUT, work.entry, work.head, work.q.start, work.q.size, first_row, i * staging.shape[1])
+        send(OUT, at, staging, parts[i])
+
+
+@gluon.jit
+def _group(OUT, LSE, shared, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
+    KEYS: gl.constexpr = shared.k.shape[1]
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS))
+    overflowed = gl.zeros([64], gl.int32, BY_ROW)
+    n, tiles = 0, 0
+    item = _receive_item(shared, n)
+    while item.mode != _STOP:
+        work, first_row = item.work, item.work.first + 64 * ME
+        span, origin = key_span(work, first_row, 64, KEYS), tiles - item.start
+        if F.left:
+            _skip(shared, tiles, gl.where(span.start < span.end, origin + span.start, tiles))
+        acc, top, total = _attend(shared, item, n, span, origin, scale, ME, P, F)
+        _skip(shared, gl.where(span.start < span.end, origin + span.end, tiles), origin + item.end)
+        tiles = origin + item.end
+        if P.anchored:
+            overflowed |= (total > _TOO_LARGE).to(gl.int32)
+            shared.overflowed.index(ME).store(overflowed)
+            barrier()
+            if item.mode == _EXACT:  # a first result must have landed before a second is sent
+                gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, False, 1)
+        release(shared.item_ring, n)
+
+        rows = first_row + gl.arange(0, 64, BY_ROW)
+        factor, lse = finish_rows(top, total, rows < work.q.length, F)
+        _store(OUT, shared.out.index(ME), acc, factor, work, first_row)
+        gl.store(LSE + item.flat_row + rows, lse, rows < work.q.size)
+        n += 1
+        item = _receive_item(shared, n)
+    tma_store_wait(0)
+
+
+@gluon.jit
+def hopper_forward(Q, K, V, OUT, LSE, batch, order, scale, P: gl.constexpr, F: gl.constexpr):
+    """A persistent program. A loader finds each item, 64 rows for each warpgroup, and sends them its Q, K and V.
+
+    The loader runs ahead by the depth of the rings, so the next item's Q and K arrive during this one's epilogue.
+
+    An `anchored` row keeps the maximum of its first tile as its top through all its unmasked tiles, which then need
+    no maximum and no rescaling. That is exact while the weights stay in range, and bf16 has the range of float32.
+    If a row leaves it, the loader goes back to that item, and from there on asks for the running maximum.
+    """
+    shared = Shared(
+        allocate_words(gl.int32, 2, ITEM_WORDS),
+        allocate_tiles(Q.dtype, P.groups, 64, Q.block_shape[4]),
+        allocate_tiles(K.dtype, P.stages, K.block_shape[3], K.block_shape[4]),
+        allocate_tiles(V.dtype, P.stages, V.block_shape[3], V.block_shape[4]),
+        allocate_tiles(OUT.dtype, P.groups, 64, OUT.block_shape[4]),
+        allocate_words(gl.int32, P.groups, 64),
+        allocate_ring(2, 1, P.groups),
+        allocate_ring(1, 1, P.groups),
+        allocate_ring(P.stages, 1, P.groups),
+        allocate_ring(P.stages, 1, P.groups),
+    )
+    fence_async_shared()
+    # The loader comes first, since only that partition reads the kernel's many arguments without holding them.
+    if P.groups == 2:
+        gl.warp_specialize(
+            [
+                (_load, (Q, K, V, shared, batch, order, P, F)),
+                (_group, (OUT, LSE, shared, scale, gl.constexpr(0), P, F)),
+                (_group, (OUT, LSE, shared, scale, gl.constexpr(1), P, F)),
+            ],
+            [4, 4],
+            [232, 232],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_load, (Q, K, V, shared, batch, order, P, F)),
+                (_group, (OUT, LSE, shared, scale, gl.constexpr(0), P, F)),
+                (_group, (OUT, LSE, shared, scale, gl.constexpr(1), P, F)),
+                (_group, (OUT, LSE, shared, scale, gl.constexpr(2), P, F)),
+            ],
+            [4, 4, 4],
+            [160, 160, 160],
+        )

@@ -1,0 +1,27 @@
+"""Work items, as a Hopper kernel's loader tells its warpgroups of them.
+
+Only the loader reads a call's many arguments. The groups have no registers to spare for them.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from headway.dense.kernels.tiles import Extent, Work
+from headway.device.pipeline import post, read_words, slot, wait_for
+
+ITEM_WORDS = gl.constexpr(16)
+
+
+@gluon.jit
+def post_item(ring, words, n, w, extras):
+    """Send the work `w` and five more scalars at most, as item `n`."""
+    q, kv = w.q, w.kv
+    work = (w.entry, w.head, w.first, q.start, q.size, q.length, kv.start, kv.size, kv.length, w.low, w.high)
+    post(ring, words, n, work + extras)
+
+
+@gluon.jit
+def receive_item(ring, words, n):
+    wait_for(ring.full, n)
+    w = read_words(slot(words, n))
+    return Work(w[0], w[1], w[2], Extent(w[3], w[4], w[5]), Extent(w[6], w[7], w[8]), w[9], w[10]), w[11:]

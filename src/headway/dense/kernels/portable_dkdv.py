@@ -1,0 +1,56 @@
+"""The portable backward's key and value gradients."""
+
+import triton
+import triton.language as tl
+
+from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics, scores
+from headway.dense.kernels.tiles import flat_row, locate, mask_rows, needs_mask, row_span
+from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows
+from headway.device.softmax import weights
+
+
+@triton.jit
+def portable_dkdv(
+    Q,
+    K,
+    V,
+    DOUT,
+    LSE,
+    DELTA,
+    DK,
+    DV,
+    batch,
+    order,
+    scale,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    W: tl.constexpr,
+    F: tl.constexpr,
+):
+    """A program owns `KEYS` keys of one KV head, and streams past them the rows of each query head in its group.
+
+    Tiles are transposed, `[keys, rows]`, so that P and dS are left operands as they stand.
+    """
+    work = locate(tl.program_id(0), order, batch, KEYS, True, F)
+    keys, columns = work.first + tl.arange(0, KEYS), tl.arange(0, ROWS)
+    seen, stored = keys < work.kv.length, keys < work.kv.size
+    k, v = load_keys(K, V, work, work.head, keys, seen, W)
+    dk, dv = tl.zeros([KEYS, W.width], tl.float32), tl.zeros([KEYS, W.v_width], tl.float32)
+    span = row_span(work, work.first, ROWS, KEYS)
+    for head in range(work.head * batch.group, (work.head + 1) * batch.group):
+        for tile in range(span.start, span.end):
+            rows = tile * ROWS + columns
+            live, at = rows < work.q.length, work.q.start + rows
+            q = load_rows(row_pointers(Q, work.entry, head, at), live, W.dim, W.width)
+            dout = load_rows(row_pointers(DOUT, work.entry, head, at), live, W.v_dim, W.v_width)
+            lse, delta = load_row_statistics(LSE, DELTA, flat_row(batch, work, head, rows), live)
+            top, delta = backward_statistics(lse, delta, F)
+            s = scores(product(k, q.T), scale, F)
+            if needs_mask(span, tile):
+                s = mask_rows(s, keys, tile * ROWS, columns, work, F)
+            p = weights(s, top[None, :], scale, F.scaled)
+            dv = product(p, dout, dv)
+            dk = product(p * (product(v, dout.T) - delta[None, :]), q, dk)
+    at = work.kv.start + keys
+    store_rows(row_pointers(DK, work.entry, work.head, at), clear_rows(dk * scale, seen), stored, W.dim)
+    store_rows(row_pointers(DV, work.entry, work.head, at), clear_rows(dv, seen), stored, W.v_dim)

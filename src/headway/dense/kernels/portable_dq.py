@@ -1,0 +1,60 @@
+"""The portable backward's query gradient."""
+
+import triton
+import triton.language as tl
+
+from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics, scores
+from headway.dense.kernels.tiles import flat_row, key_span, locate, mask_keys
+from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows
+from headway.device.softmax import weights
+
+
+@triton.jit
+def _visit(dq, fixed, start, end, KEYS: tl.constexpr, MASKED: tl.constexpr, W: tl.constexpr, F: tl.constexpr):
+    q, dout, top, delta, K, V, work, kv_head, rows, scale = fixed
+    columns = tl.arange(0, KEYS)
+    for first in range(start * KEYS, end * KEYS, KEYS):
+        keys = first + columns
+        k, v = load_keys(K, V, work, kv_head, keys, keys < work.kv.length if MASKED else None, W)
+        s = scores(product(q, k.T), scale, F)
+        if MASKED:
+            s = mask_keys(s, rows, first, columns, work, F)
+        ds = weights(s, top[:, None], scale, F.scaled) * (product(dout, v.T) - delta[:, None])
+        dq = product(ds, k, dq)
+    return dq
+
+
+@triton.jit
+def portable_dq(
+    Q,
+    K,
+    V,
+    DOUT,
+    LSE,
+    DELTA,
+    DQ,
+    batch,
+    order,
+    scale,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    W: tl.constexpr,
+    F: tl.constexpr,
+):
+    """A program owns `ROWS` rows of one head, and visits the tiles that the forward would."""
+    work = locate(tl.program_id(0), order, batch, ROWS, False, F)
+    rows = work.first + tl.arange(0, ROWS)
+    live, at = rows < work.q.length, work.q.start + rows
+    q = load_rows(row_pointers(Q, work.entry, work.head, at), live, W.dim, W.width)
+    dout = load_rows(row_pointers(DOUT, work.entry, work.head, at), live, W.v_dim, W.v_width)
+    lse, delta = load_row_statistics(LSE, DELTA, flat_row(batch, work, work.head, rows), live)
+    top, delta = backward_statistics(lse, delta, F)
+    span = key_span(work, work.first, ROWS, KEYS)
+    fixed = (q, dout, top, delta, K, V, work, work.head // batch.group, rows, scale)
+    dq = tl.zeros([ROWS, W.width], tl.float32)
+    if F.left:
+        dq = _visit(dq, fixed, span.start, span.full_start, KEYS, True, W, F)
+    dq = _visit(dq, fixed, span.full_start, span.full_end, KEYS, False, W, F)
+    dq = _visit(dq, fixed, span.full_end, span.end, KEYS, True, W, F)
+    dq = clear_rows(dq * scale, live)
+    store_rows(row_pointers(DQ, work.entry, work.head, at), dq, rows < work.q.size, W.dim)

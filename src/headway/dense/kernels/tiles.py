@@ -1,0 +1,221 @@
+"""Which tile a program owns, which tiles it visits, and which of those need a mask.
+
+All the kernels share this, so it creates no tensor: Gluon's would need layouts.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Features(NamedTuple):
+    """The options that change a kernel's code. All others are read at run time."""
+
+    packed: bool  # sequences lie end to end in one batch entry
+    left: bool  # a window hides earlier keys
+    scaled: bool  # see `headway.device.softmax`
+    x: int = 0
+
+
+class Batch(NamedTuple):
+    """The sequences of a call. Row `i` sees keys `i + offset + low` to `i + offset + high`.
+
+    A sequence's offset is its entry in `offsets`, if there is one, plus its keys less its rows if `align_ends`.
+    """
+
+    count: Any
+    heads: Any
+    group: Any  # query heads for each KV head
+    q_size: Any  # rows in a batch entry of q
+    kv_size: Any
+    low: Any
+    high: Any
+    align_ends: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    q_lengths: Any
+    kv_lengths: Any
+    offsets: Any
+    has_q_lengths: Any
+    has_kv_lengths: Any
+    has_offsets: Any
+
+
+class Order(NamedTuple):
+    """A grid of work items: `tiles` for each of `lanes`, a lane being one head of one batch entry.
+
+    Lanes go in sections, few enough that what they read stays in L2. Within a section the longest tiles come first.
+    """
+
+    lanes: Any
+    tiles: Any
+    section: Any
+
+
+class Extent(NamedTuple):
+    """One sequence's rows in a tensor: `size` of them from `start`, of which the first `length` are not hidden."""
+
+    start: Any
+    size: Any
+    length: Any
+
+
+class Work(NamedTuple):
+    """A tile that begins at row or key `first` of a sequence, where row `i` sees keys `i + low` to `i + high`."""
+
+    entry: Any
+    head: Any
+    first: Any
+    q: Any
+    kv: Any
+    low: Any
+    high: Any
+
+
+class Span(NamedTuple):
+    """The tiles `start` to `end` to visit. Those from `full_start` to `full_end` need no mask."""
+
+    start: Any
+    full_start: Any
+    full_end: Any
+    end: Any
+
+
+@triton.jit
+def _clamp(x, low, high):
+    return tl.minimum(tl.maximum(x, low), high).to(tl.int32)
+
+
+@triton.jit
+def _boundary(cu_seqlens, i, count, size):
+    """Where packed sequence `i` starts. Sequences -1 and `count` are the rows before and after all the real ones."""
+    return _clamp(tl.load(cu_seqlens + i, (i >= 0) & (i <= count), tl.where(i < 0, 0, size)), 0, size)
+
+
+@triton.jit
+def _find_packed(cu_seqlens, count, size, tile, BLOCK: tl.constexpr):
+    """The sequence that owns `tile`, and the tile's index in it.
+
+    Sequence `i` owns the tiles from `start // BLOCK + i + 1` on. That leaves room for each one's partial tile, and
+    needs no sum over the sequences before it.
+    """
+    low, high, first = count * 0 - 1, count, count * 0
+    while low < high:
+        middle = (low + high + 1) >> 1
+        begins = _boundary(cu_seqlens, middle, count, size) // BLOCK + middle + 1
+        first = tl.where(begins <= tile, begins, first)
+        low = tl.where(begins <= tile, middle, low)
+        high = tl.where(begins <= tile, high, middle - 1)
+    return low, tile - first
+
+
+@triton.jit
+def _extent(cu_seqlens, lengths, has_lengths, i, count, size, PACKED: tl.constexpr):
+    start = size * 0
+    if PACKED:
+        start = _boundary(cu_seqlens, i, count, size)
+        size = tl.maximum(_boundary(cu_seqlens, i + 1, count, size) - start, 0)
+    real = (i >= 0) & (i < count)
+    length = tl.load(lengths + i, real & (has_lengths != 0), tl.where(real, size, 0))
+    return Extent(start, size, _clamp(length, 0, size))
+
+
+@triton.jit
+def item_count(order):
+    """How many items this program takes. They are dealt in rounds, back and forth, to even out falling costs."""
+    items, programs = order.lanes * order.tiles, tl.num_programs(0)
+    rounds = items // programs
+    return rounds + (dealt_item(rounds) < items).to(tl.int32)
+
+
+@triton.jit
+def dealt_item(turn):
+    programs, me = tl.num_programs(0), tl.program_id(0)
+    return turn * programs + tl.where(turn % 2 == 0, me, programs - 1 - me)
+
+
+@triton.jit
+def locate(item, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, F: tl.constexpr):
+    """The tile of `BLOCK` rows of a query head, or keys of a KV head, that work item `item` stands for."""
+    first_lane = item // (order.section * order.tiles) * order.section
+    within, width = item - first_lane * order.tiles, tl.minimum(order.section, order.lanes - first_lane)
+    lane, tile = first_lane + within % width, within // width
+    if BY_KEYS:
+        heads, cu_seqlens, size = batch.heads // batch.group, batch.cu_seqlens_k, batch.kv_size
+    else:
+        heads, cu_seqlens, size = batch.heads, batch.cu_seqlens_q, batch.q_size
+        tile = order.tiles - 1 - tile  # under a causal mask the last rows see most
+    entry = lane // heads
+    i = entry
+    if F.packed:
+        i, tile = _find_packed(cu_seqlens, batch.count, size, tile, BLOCK)
+    q = _extent(batch.cu_seqlens_q, batch.q_lengths, batch.has_q_lengths, i, batch.count, batch.q_size, F.packed)
+    kv = _extent(batch.cu_seqlens_k, batch.kv_lengths, batch.has_kv_lengths, i, batch.count, batch.kv_size, F.packed)
+    offset = tl.load(batch.offsets + i, (i >= 0) & (i < batch.count) & (batch.has_offsets != 0), 0).to(tl.int64)
+    offset = tl.minimum(tl.maximum(offset, -(2**60)), 2**60) + batch.align_ends * (kv.size - q.size)
+    low, high = _clamp(offset + batch.low, -q.size, kv.size), _clamp(offset + batch.high, -q.size, kv.size)
+    return Work(entry, lane - entry * heads, tile * BLOCK, q, kv, low, high)
+
+
+@triton.jit
+def _span(first, last, low, high, limit, STEP: tl.constexpr):
+    """Tiles of `STEP` that cover `i + low` to `i + high`, below `limit`, for `i` from `first` to `last`."""
+    some_from, some_to = tl.maximum(first + low, 0), tl.minimum(last + high + 1, limit)
+    all_from, all_to = tl.maximum(last + low, 0), _clamp(first + high + 1, 0, limit)
+    start = some_from // STEP
+    end = tl.where((first <= last) & (some_from < some_to), (some_to + STEP - 1) // STEP, start)
+    full_start = tl.minimum((all_from + STEP - 1) // STEP, end)
+    return Span(start, full_start, _clamp(all_to // STEP, full_start, end), end)
+
+
+@triton.jit
+def key_span(work, first, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """The key tiles for `ROWS` rows from `first`."""
+    last = tl.minimum(first + ROWS, work.q.length) - 1
+    return _span(first, last, work.low, work.high, work.kv.length, KEYS)
+
+
+@triton.jit
+def row_span(work, first, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """The row tiles for `KEYS` keys from `first`. If some of those keys are hidden, every tile needs the mask."""
+    last = tl.minimum(first + KEYS, work.kv.length) - 1
+    span = _span(first, last, -work.high, -work.low, work.q.length, ROWS)
+    full_end = tl.where(first + KEYS <= work.kv.length, span.full_end, span.full_start)
+    return Span(span.start, span.full_start, full_end, span.end)
+
+
+@triton.jit
+def needs_mask(span, tile):
+    return (tile < span.full_start) | (tile >= span.full_end)
+
+
+@triton.jit
+def _before(columns, limits):
+    """`columns < limits`, as a tile. Bits 1 and 2 of a column depend on the thread in a tensor core's layout, and the
+    others only on the register: moving those two across leaves constants, and no index to keep for each register."""
+    return (columns & ~6)[None, :] < limits[:, None] - (columns & 6)[None, :]
+
+
+@triton.jit
+def mask_keys(s, rows, first_key, columns, work, F: tl.constexpr):
+    """-inf for the hidden scores of a tile `[rows, first_key + columns]`."""
+    seen = _before(columns, tl.minimum(rows + work.high + 1, work.kv.length) - first_key)
+    if F.left:
+        seen &= ~_before(columns, rows + work.low - first_key)
+    return tl.where(seen, s, float("-inf"))
+
+
+@triton.jit
+def mask_rows(s, keys, first_row, columns, work, F: tl.constexpr):
+    """The same for a transposed tile, `[keys, first_row + columns]`."""
+    hidden = _before(columns, tl.where(keys < work.kv.length, keys - work.high, 2**30) - first_row)
+    if F.left:
+        hidden |= ~_before(columns, keys - work.low - first_row + 1)
+    return tl.where(hidden, float("-inf"), s)
+
+
+@triton.jit
+def flat_row(batch, work, head, row):
+    """A row's index in the LSE, and in anything else that is `[B, H, Lq]`. The count of all rows fits 32 bits."""
+    return (work.entry * batch.heads + head) * batch.q_size + work.q.start + row

@@ -1,0 +1,68 @@
+"""Loads and stores of rows through pointers, for the portable kernels."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class View(NamedTuple):
+    """A tensor `[B, L, H, D]` with 64-bit strides. Rows are contiguous, and start on 16-byte boundaries."""
+
+    base: Any
+    entry: Any
+    row: Any
+    head: Any
+
+
+class Widths(NamedTuple):
+    """The head sizes of q and v, and the powers of two that hold them."""
+
+    dim: int
+    width: int
+    v_dim: int
+    v_width: int
+
+
+@triton.jit
+def row_pointers(view, entry, head, rows):
+    return view.base + entry * view.entry + head * view.head + rows * view.row
+
+
+@triton.jit
+def load_rows(pointers, live, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """A tile `[rows, WIDTH]`, zero in the padding and where not `live`. None means that every row is."""
+    columns = tl.arange(0, WIDTH)[None, :]
+    if live is None:
+        if DIM == WIDTH:
+            return tl.load(pointers[:, None] + columns)
+        else:
+            return tl.load(pointers[:, None] + columns, columns < DIM, 0.0)
+    else:
+        return tl.load(pointers[:, None] + columns, live[:, None] & (columns < DIM), 0.0)
+
+
+@triton.jit
+def store_rows(pointers, tile, live, DIM: tl.constexpr):
+    columns = tl.arange(0, tile.shape[1])[None, :]
+    tl.store(pointers[:, None] + columns, tile.to(pointers.dtype.element_ty), live[:, None] & (columns < DIM))
+
+
+@triton.jit
+def load_keys(K, V, work, kv_head, keys, live, W: tl.constexpr):
+    rows = work.kv.start + keys
+    k = load_rows(row_pointers(K, work.entry, kv_head, rows), live, W.dim, W.width)
+    return k, load_rows(row_pointers(V, work.entry, kv_head, rows), live, W.v_dim, W.v_width)
+
+
+@triton.jit
+def flat_row_pointers(view, flat_rows, heads, size):
+    """`row_pointers` for indices into `[B, H, size]`."""
+    lanes = flat_rows // size
+    return row_pointers(view, lanes // heads, lanes % heads, flat_rows - lanes * size)
+
+
+@triton.jit
+def product(a, b, acc=None):
+    """A matrix product that never rounds float32 to TF32."""
+    return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")

@@ -1,0 +1,143 @@
+"""The kernel launches that carry out a plan. Buffers are named as `headway.functional`'s arguments are."""
+
+from typing import Any
+
+import torch
+
+from headway.dense.kernels.delta import delta_rows
+from headway.dense.kernels.dq_sums import dq_from_sums
+from headway.dense.kernels.portable_dkdv import portable_dkdv
+from headway.dense.kernels.portable_dq import portable_dq
+from headway.dense.kernels.portable_forward import portable_forward
+from headway.dense.kernels.tiles import Batch, Features, Order
+from headway.dense.kernels.views import View, Widths
+from headway.dense.plan import Plan, Tiling
+from headway.dense.problem import FAR, Indices, Problem, as_bshd
+from headway.device.arguments import Long, Pointer, Tiles
+from headway.device.launch import Launch
+
+Strides = dict[str, tuple[int, ...]]
+
+# The kernels that work row by row take this many values at a time. Scratch is padded to whole such tiles.
+_ROW_TILE = 4096
+_LSE, _DELTA = Pointer("lse", torch.float32, 4), Pointer("delta", torch.float32, 4)
+_SUMS = Pointer("sums", torch.float32)
+
+
+def sums_size(problem: Problem, plan: Plan) -> int:
+    """How many float32 values the backward needs to sum dQ in."""
+    if plan.backend != "hopper":
+        return 0
+    rows = problem.entries * problem.heads * problem.q_size + plan.backward[0].rows  # the last tile may overhang
+    return -(-rows * plan.width // _ROW_TILE) * _ROW_TILE
+
+
+class Launches:
+    """Builds the launches for tensors with the given strides, all of which a kernel can address."""
+
+    def __init__(self, problem: Problem, plan: Plan, strides: Strides) -> None:
+        self.problem, self.plan, self.strides = problem, plan, strides
+        self.widths = Widths(problem.dim, plan.width, problem.v_dim, plan.v_width)
+        scaled = problem.dtype == torch.float32 or problem.scale < 1e-30
+        self.features = Features(problem.packed, problem.options.left is not None, scaled)
+
+    def forward(self) -> Launch:
+        tiling, plan = self.plan.forward, self.plan
+        assert tiling is not None
+        if plan.backend == "triton":
+            return self._portable(portable_forward, tiling, *self._views("q", "k", "v", "out"), _LSE)
+
+        from headway.dense.kernels.hopper_forward import Pipeline, hopper_forward
+
+        tensors = (
+            self._tiles("q", 64, plan.width),
+            self._tiles("k", tiling.keys, plan.width),
+            self._tiles("v", tiling.keys, plan.v_width),
+            self._tiles("out", 64, min(plan.v_width, 128)),
+        )
+        pipeline = Pipeline(tiling.rows // 64, tiling.stages, tiling.anchored, tiling.q_in_registers)
+        return self._hopper(hopper_forward, tiling, (*tensors, _LSE), pipeline)
+
+    def backward(self, has_dlse: bool) -> tuple[Launch, ...]:
+        plan = self.plan
+        dlse = Pointer("dlse" if has_dlse else None, torch.float32, 4)
+        sums = _SUMS if plan.backend == "hopper" else None
+        delta = self._by_rows(delta_rows, *self._views("out", "dout"), dlse, _DELTA, sums, int(has_dlse))
+        if plan.backend == "triton":
+            inputs, (dkdv, dq) = (*self._views("q", "k", "v", "dout"), _LSE, _DELTA), plan.backward
+            return (
+                delta,
+                self._portable(portable_dkdv, dkdv, *inputs, *self._views("dk", "dv")),
+                self._portable(portable_dq, dq, *inputs, *self._views("dq")),
+            )
+
+        from headway.dense.kernels.hopper_backward import hopper_backward
+
+        (tiling,) = plan.backward
+        parts = 128 // tiling.keys  # with only 64 keys, the two groups divide the columns
+        tensors = (
+            self._tiles("q", tiling.rows, plan.width),
+            self._tiles("k", tiling.keys, plan.width // parts),
+            self._tiles("v", 64, plan.v_width // parts),
+            self._tiles("dout", tiling.rows, plan.v_width),
+            self._tiles("dk", 64, plan.width // parts),
+            self._tiles("dv", 64, plan.v_width // parts),
+        )
+        return (
+            delta,
+            self._hopper(hopper_backward, tiling, (*tensors, _LSE, _DELTA, _SUMS), tiling.stages),
+            self._by_rows(dq_from_sums, _SUMS, *self._views("dq"), self.problem.scale),
+        )
+
+    def _portable(self, kernel: Any, tiling: Tiling, *tensors: Any) -> Launch:
+        args = (*tensors, *self._work(tiling), tiling.rows, tiling.keys, self.widths, self.features)
+        # Fused into one FMA, scaling and subtracting the top would no longer give the largest score exactly 0.
+        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": not self.features.scaled}
+        return Launch(kernel, self.problem.device, (tiling.programs,), args, **options)
+
+    def _hopper(self, kernel: Any, tiling: Tiling, tensors: tuple[Any, ...], pipeline: Any) -> Launch:
+        # The loading warp takes the place of a whole group. Registers start evenly shared, and then move from it.
+        registers = 65536 // (32 * tiling.warps + 128) // 8 * 8
+        args = (*tensors, *self._work(tiling), pipeline, self.features)
+        return Launch(kernel, self.problem.device, (tiling.programs,), args, num_warps=4, maxnreg=registers)
+
+    def _by_rows(self, kernel: Any, *first_args: Any) -> Launch:
+        problem, rows = self.problem, _ROW_TILE // self.plan.width
+        count = problem.entries * problem.heads * problem.q_size
+        args = (*first_args, count, problem.heads, problem.q_size, rows, self.widths)
+        return Launch(kernel, problem.device, (-(-count // rows),), args, num_warps=4)
+
+    def _work(self, tiling: Tiling) -> tuple[Batch, Order, float]:
+        problem, options = self.problem, self.problem.options
+        pointers = [
+            Pointer(name if dtype else None, dtype or torch.int32, 4)
+            for name, dtype in zip(Indices._fields, problem.index_dtypes, strict=True)
+        ]
+        given = [int(pointer.name is not None) for pointer in pointers[2:]]
+        offset = options.offset or 0
+        low = -2 * FAR if options.left is None else offset - options.left
+        high = 2 * FAR if options.right is None else offset + options.right
+        align_ends = int(options.offset is None and not given[2])
+        sizes = (problem.sequences, problem.heads, problem.heads // problem.kv_heads, problem.q_size, problem.kv_size)
+        batch = Batch(*sizes, Long(low), Long(high), align_ends, *pointers, *given)
+        return batch, Order(tiling.lanes, tiling.tiles, tiling.section), problem.scale
+
+    def _layout(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A tensor's shape and strides as `[B, L, H, D]`. An axis of size 1 may have any stride: it gets a tidy one."""
+        layout = self.problem.options.layout
+        shape, strides = as_bshd(self.problem.shape_of(name), layout, 1), as_bshd(self.strides[name], layout, 0)
+        return shape, tuple(stride if n > 1 else 256 for n, stride in zip(shape[:3], strides, strict=False))
+
+    def _views(self, *names: str) -> list[View]:
+        dtype = self.problem.dtype
+        return [
+            View(Pointer(name, dtype), *(Long(stride, 16 // dtype.itemsize) for stride in self._layout(name)[1]))
+            for name in names
+        ]
+
+    def _tiles(self, name: str, rows: int, columns: int) -> Tiles:
+        """A descriptor as `kernels.bounded` explains it."""
+        (entries, size, heads, dim), (entry, row, head) = self._layout(name)
+        dtype = self.problem.dtype
+        shape, strides = (entries, size + 1, heads, size, dim), (entry, row, head, row, 1)
+        return Tiles(name, dtype, shape, strides, (1, 1, 1, rows, columns), -size * row * dtype.itemsize)

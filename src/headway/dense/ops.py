@@ -1,0 +1,124 @@
+"""Dense attention as PyTorch sees it: two operators, and their gradient.
+
+Whatever traces or intercepts a call gets the operators. A plain eager call goes around the dispatcher, which would
+double its host time.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from headway.dense import passes
+from headway.dense.problem import Indices, Options, Problem, describe
+
+_SETTINGS = (
+    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? q_lengths, Tensor? kv_lengths, Tensor? q_offset, "
+    "str layout, SymInt? left, SymInt? right, SymInt? offset, float? scale, str? backend, "
+    "SymInt? max_seqlen_q, SymInt? max_seqlen_k"
+)
+_INDICES = len(Indices._fields)
+
+
+def _split(settings: tuple[Any, ...]) -> tuple[Indices, Options]:
+    return Indices(*settings[:_INDICES]), Options(*settings[_INDICES:])
+
+
+@torch.library.custom_op(
+    "headway::attention_forward",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor)",
+)
+def attention_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    indices, options = _split(settings)
+    return passes.forward(describe(q, k, v, indices, options), q, k, v, indices)
+
+
+@torch.library.custom_op(
+    "headway::attention_backward",
+    mutates_args=(),
+    schema=(
+        f"(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, {_SETTINGS})"
+        " -> (Tensor, Tensor, Tensor)"
+    ),
+)
+def attention_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *settings: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    indices, options = _split(settings)
+    return passes.backward(describe(q, k, v, indices, options), dout, q, k, v, out, lse, dlse, indices)
+
+
+@attention_forward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    problem = describe(q, k, v, *_split(settings), symbolic=True)
+    return q.new_empty(problem.shape_of("out")), q.new_empty(problem.lse_shape, dtype=problem.lse_dtype)
+
+
+@attention_backward.register_fake
+def _(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3 : 3 + _INDICES])
+    ctx.options = inputs[3 + _INDICES :]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    q, k, v, out, lse, *indices = ctx.saved_tensors
+    dout = torch.zeros_like(out) if dout is None else dout
+    gradients = attention_backward(dout, q, k, v, out, lse, dlse, *indices, *ctx.options)
+    return *gradients, *[None] * (_INDICES + len(ctx.options))
+
+
+def _refuse(ctx: Any, *gradients: Tensor) -> None:
+    raise NotImplementedError("headway's attention has no second derivative")
+
+
+attention_forward.register_autograd(_differentiate, setup_context=_save)
+attention_backward.register_autograd(_refuse)
+
+
+def intercepted(*tensors: Any) -> bool:
+    """Whether something traces, transforms or overrides operators on these tensors."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    for x in tensors:
+        if type(x) is not Tensor and type(x) is not torch.nn.Parameter:
+            return True
+    return torch._C._are_functorch_transforms_active() or tensors[0].is_meta
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, problem: Problem, indices: Indices) -> tuple[Tensor, Tensor]:
+        out, lse = passes.forward(problem, q, k, v, indices)
+        ctx.save_for_backward(q, k, v, out, lse, *indices)
+        ctx.problem = problem
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, *indices = ctx.saved_tensors
+        problem, dout = ctx.problem, torch.zeros_like(out) if dout is None else dout
+        # Under create_graph the operator makes a second derivative an error, and not a silent zero.
+        if torch.is_grad_enabled() or intercepted(dout):
+            return *attention_backward(dout, q, k, v, out, lse, dlse, *indices, *problem.options), None, None
+        return *passes.backward(problem, dout, q, k, v, out, lse, dlse, Indices(*indices)), None, None
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> tuple[Tensor, Tensor]:
+    if intercepted(q, k, v):
+        describe(q, k, v, indices, options, symbolic=True)
+        return attention_forward(q, k, v, *indices, *options)  # type: ignore[no-any-return]
+    problem = describe(q, k, v, indices, options)
+    # A forward-mode tangent must reach the function too, which refuses it. Around the function it would be lost.
+    if (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)) or (
+        forward_ad._current_level >= 0
+    ):
+        return _Attention.apply(q, k, v, problem, indices)  # type: ignore[no-any-return]
+    return passes.forward(problem, q, k, v, indices)

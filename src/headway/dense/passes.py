@@ -1,0 +1,141 @@
+"""The forward and backward passes over checked arguments: allocate, then launch or fall to the reference."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headway.dense import reference
+from headway.dense.plan import Plan, plan
+from headway.dense.problem import NO_INDICES, Indices, Problem
+from headway.device.card import card_of
+
+Buffers = dict[str, Any]
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"headway is using its slow reference back end on a GPU. No kernel serves: {reason}", stacklevel=2)
+
+
+def plan_for(problem: Problem) -> Plan:
+    return plan(problem, card_of(problem.device))
+
+
+def _addressable(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    """Whether every row is contiguous and starts a multiple of 16 bytes from the first."""
+    outer = all(n == 1 or stride * itemsize % 16 == 0 for n, stride in zip(shape[:-1], strides, strict=False))
+    return outer and (shape[-1] == 1 or strides[-1] == 1)
+
+
+def _padded_like(x: Tensor) -> Tensor:
+    dim = x.shape[-1]
+    return torch.empty((*x.shape[:-1], -(-dim // 8) * 8), dtype=x.dtype, device=x.device)[..., :dim]
+
+
+@functools.lru_cache(1024)
+def _prepare(
+    problem: Problem, names: tuple[str, ...], strides: tuple[tuple[int, ...], ...], has_dlse: bool
+) -> Callable[[Buffers], None] | None:
+    """What runs a pass over the named tensors, or None if no kernel can address one with these strides."""
+    chosen, backward = plan_for(problem), "dout" in names
+    if chosen.backend == "reference":
+        if problem.device.type == "cuda" and problem.options.backend is None:
+            _warn_once(dict(chosen.passed_over)["triton"])
+        return functools.partial(reference.backward if backward else reference.forward, problem)
+    if 0 in (problem.entries, problem.heads, problem.q_size, problem.kv_size):
+        return _see_nothing
+
+    from headway.dense.launches import Launches, sums_size  # Triton takes a second to import
+
+    for name, stride in zip(names, strides, strict=True):
+        if not _addressable(problem.shape_of(name), stride, problem.dtype.itemsize):
+            return None
+    launches = Launches(problem, chosen, dict(zip(names, strides, strict=True)))
+    if not backward:
+        return launches.forward()
+    steps, rows, sums = launches.backward(has_dlse), math.prod(problem.lse_shape), sums_size(problem, chosen)
+
+    def run(buffers: Buffers) -> None:
+        buffers["delta"] = torch.empty(rows, dtype=torch.float32, device=problem.device)
+        if sums:
+            buffers["sums"] = torch.empty(sums, dtype=torch.float32, device=problem.device)
+        for step in steps:
+            step(buffers)
+
+    return run
+
+
+def _see_nothing(buffers: Buffers) -> None:
+    if "dout" in buffers:
+        for name in ("dq", "dk", "dv"):
+            buffers[name].zero_()
+    else:
+        buffers["out"].zero_()
+        buffers["lse"].fill_(-torch.inf)
+
+
+def _run(problem: Problem, tensors: Buffers, extras: Buffers, indices: Indices) -> None:
+    """Run a pass. `tensors` are those with a head axis: any that a kernel cannot address goes through a copy."""
+    if indices is not NO_INDICES:
+        extras |= {name: x.contiguous() for name, x in zip(Indices._fields, indices, strict=True) if x is not None}
+    names, has_dlse, addresses, strides = tuple(tensors), "dlse" in extras, 0, []
+    for x in tensors.values():
+        addresses |= x.data_ptr()
+        strides.append(x.stride())
+    run = _prepare(problem, names, tuple(strides), has_dlse)
+    if run is not None and not addresses % 16:
+        return run(tensors | extras)
+
+    written, copies = ("dq", "dk", "dv") if "dout" in tensors else ("out",), {}
+    for name, x in tensors.items():
+        if x.data_ptr() % 16 or not _addressable(x.shape, x.stride(), x.itemsize):
+            copies[name] = _padded_like(x) if name in written else _padded_like(x).copy_(x)
+    _run(problem, tensors | copies, extras, NO_INDICES)
+    for name in copies.keys() & written:
+        tensors[name].copy_(copies[name])
+    return None
+
+
+def forward(
+    problem: Problem,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Indices,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if out is None:
+        out = torch.empty(problem.shape_of("out"), dtype=problem.dtype, device=problem.device)
+    if lse is not None and not lse.is_contiguous():
+        return out, lse.copy_(forward(problem, q, k, v, indices, out)[1])
+    if lse is None:
+        lse = torch.empty(problem.lse_shape, dtype=problem.lse_dtype, device=problem.device)
+    _run(problem, {"q": q, "k": k, "v": v, "out": out}, {"lse": lse}, indices)
+    return out, lse
+
+
+def backward(
+    problem: Problem,
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    dlse: Tensor | None,
+    indices: Indices,
+    gradients: tuple[Tensor | None, ...] = (None, None, None),
+) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = (
+        torch.empty(x.shape, dtype=problem.dtype, device=problem.device) if given is None else given
+        for x, given in zip((q, k, v), gradients, strict=True)
+    )
+    extras = {"lse": lse.contiguous()} if dlse is None else {"lse": lse.contiguous(), "dlse": dlse.contiguous()}
+    _run(problem, {"q": q, "k": k, "v": v, "out": out, "dout": dout, "dq": dq, "dk": dk, "dv": dv}, extras, indices)
+    return dq, dk, dv

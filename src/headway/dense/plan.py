@@ -1,0 +1,172 @@
+"""From a problem and a card to kernels and tiles, by rule. Nothing here measures or compiles."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from headway.dense.problem import BACKENDS, MAX_LENGTH, MAX_ROWS, Problem
+from headway.device.card import Card
+
+MAX_DIM = 256
+
+
+class Tiling(NamedTuple):
+    """How one kernel divides its work.
+
+    Each of `lanes` heads has `tiles` work items, which `programs` programs share. `section` heads run together.
+    """
+
+    kernel: str
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    lanes: int
+    tiles: int
+    section: int
+    programs: int
+    anchored: bool = False
+    q_in_registers: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel}: {self.rows} rows x {self.keys} keys, {self.warps} warps, {self.stages} stages, "
+            f"{self.lanes * self.tiles} tiles on {self.programs} programs{', anchored softmax' * self.anchored}"
+        )
+
+
+class Plan(NamedTuple):
+    """The back end that serves a call, its kernels, and why each other back end does not.
+
+    The kernels hold a head of q in `width` columns, and one of v in `v_width`.
+    """
+
+    backend: str
+    passed_over: tuple[tuple[str, str], ...]
+    forward: Tiling | None = None
+    backward: tuple[Tiling, ...] = ()
+    width: int = 0
+    v_width: int = 0
+
+    def __str__(self) -> str:
+        lines = [f"backend: {self.backend}"]
+        lines += [f"forward: {self.forward}"] if self.forward else []
+        lines += [f"backward: {tiling}" for tiling in self.backward]
+        return "\n".join(lines + [f"not {backend}: {reason}" for backend, reason in self.passed_over])
+
+
+def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
+    """Why `backend` cannot serve the problem, if it cannot."""
+    if backend == "reference":
+        return None
+    if card is None:
+        hint = " (or TRITON_INTERPRET=1)" if backend == "triton" else ""
+        return f"it needs an NVIDIA GPU{hint}, and q is on {problem.device}"
+    where = f"this GPU is sm_{card.arch}" if card.arch else "this is Triton's interpreter"
+    if backend == "hopper" and card.arch != 90:
+        return f"it needs sm_90, and {where}"
+    if 0 < card.arch < 80:
+        return f"it needs sm_80 or later, and {where}"
+    if problem.dtype == torch.float64 or (backend == "hopper" and problem.dtype == torch.float32):
+        return f"it has no kernel for {problem.dtype}"
+    if card.arch == 0 and problem.dtype == torch.bfloat16:
+        return "Triton's interpreter cannot multiply bfloat16"
+    if max(problem.dim, problem.v_dim) > MAX_DIM:
+        return f"it takes head sizes up to {MAX_DIM}, not {max(problem.dim, problem.v_dim)}"
+    size = max(problem.q_size, problem.kv_size) + problem.sequences * problem.packed
+    if size > MAX_LENGTH or problem.entries * problem.heads * max(problem.q_size, size // 16) > MAX_ROWS:
+        return f"it takes lengths up to {MAX_LENGTH}, and {MAX_ROWS} rows over all heads"
+    return None
+
+
+@functools.lru_cache(1024)
+def plan(problem: Problem, card: Card | None) -> Plan:
+    """The plan of the named back end, or else of the fastest that can serve. `card` is None where there is no GPU."""
+    named, refusals = problem.options.backend, {backend: _refusal(backend, problem, card) for backend in BACKENDS}
+    if named is not None and refusals[named]:
+        raise ValueError(f"backend={named!r} cannot serve this call: {refusals[named]}")
+    chosen = named or next(backend for backend in BACKENDS if not refusals[backend])
+    otherwise = f"backend={named!r} was named" if named else f"{chosen} is faster"
+    passed_over = tuple((backend, refusals[backend] or otherwise) for backend in BACKENDS if backend != chosen)
+    if card is None or chosen == "reference":
+        return Plan(chosen, passed_over)
+    return Plan(chosen, passed_over, *(_hopper if chosen == "hopper" else _portable)(problem, card))
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _width(dim: int, least: int) -> int:
+    return max(least, 1 << (dim - 1).bit_length())
+
+
+def _typical(problem: Problem, size: int, hint: int | None) -> int:
+    """The length of a sequence that weighs in the total time."""
+    if not problem.packed:
+        return size
+    return min(size, hint) if hint else _cdiv(size, max(1, problem.sequences))
+
+
+def tiling(
+    problem: Problem, card: Card, kernel: str, rows: int, keys: int, warps: int, stages: int, *, by_keys: bool = False
+) -> Tiling:
+    """One program for each tile of rows, or of keys."""
+    group, options = problem.heads // problem.kv_heads, problem.options
+    size, block = (problem.kv_size, keys) if by_keys else (problem.q_size, rows)
+    # Packed tiles are numbered as `kernels.tiles` finds them: a spare for each sequence and for the rows around them.
+    tiles = size // block + problem.sequences + 2 if problem.packed else _cdiv(size, block)
+    lanes = problem.entries * (problem.kv_heads if by_keys else problem.heads)
+    section = 1
+    if options.right is not None and not problem.packed:
+        # Tiles differ in length, so take the longest of as many heads as half of L2 can feed.
+        row_bytes = (problem.dim + problem.v_dim) * problem.dtype.itemsize
+        streamed = 2 * problem.q_size * row_bytes if by_keys else problem.kv_size * row_bytes // max(1, group)
+        most = max(1, card.l2_bytes // 2 // max(1, streamed))
+        section = max(1, _cdiv(lanes, max(1, _cdiv(lanes, most))))
+    return Tiling(kernel, rows, keys, warps, stages, lanes, tiles, section, lanes * tiles)
+
+
+_Kernels = tuple[Tiling, tuple[Tiling, ...], int, int]
+
+
+def _hopper(problem: Problem, card: Card) -> _Kernels:
+    widest = _width(max(problem.dim, problem.v_dim), 32)
+    width, v_width = (_width(dim, min(widest, 128)) for dim in (problem.dim, problem.v_dim))
+    rows, keys = (128 if widest <= 64 else 64), (128 if widest <= 128 else 64)
+    backward = tiling(problem, card, "hopper_backward", rows, keys, 8, 2, by_keys=True)
+    return _hopper_forward(problem, card, widest), (backward,), width, v_width
+
+
+def _hopper_forward(problem: Problem, card: Card, width: int) -> Tiling:
+    def time(groups: int) -> float:
+        """Three groups hide more of the exponentials, but may leave more of the last round idle."""
+        tiles = _cdiv(_typical(problem, problem.q_size, problem.options.max_seqlen_q), 64 * groups)
+        return _cdiv(problem.sequences * problem.heads * tiles, card.sms) * groups / (1.15 if groups == 3 else 1)
+
+    groups = min((2, 3), key=time) if width <= 64 else 2
+    keys, stages = (128 if width <= 128 else 64), (3 if width <= 64 else 2)
+    forward = tiling(problem, card, "hopper_forward", 64 * groups, keys, 4 * groups, stages)
+    # Items are dealt out beforehand, which suits only costs that the plan can know.
+    programs = forward.programs if problem.ragged else min(forward.programs, card.sms)
+    return forward._replace(programs=programs, anchored=problem.dtype == torch.bfloat16)
+
+
+def _portable(problem: Problem, card: Card) -> _Kernels:
+    width, v_width = _width(problem.dim, 16), _width(problem.v_dim, 16)
+    widest, roomy = max(width, v_width), card.shared_bytes >= 160 << 10
+    if problem.dtype == torch.float32:  # products run on the FMA units, from registers
+        forward = dq = (32, 32, 4, 2) if widest <= 128 else (32, 16, 8, 2)
+        dkdv = (32, 32, 4, 2) if widest <= 64 else (16, 32, 8, 2 if widest <= 128 else 1)
+    elif widest <= 64:
+        forward, dq, dkdv = (64, 128, 4, 2), (64, 64, 4, 3), (64, 64, 4, 2)
+    elif widest <= 128:
+        forward, dq, dkdv = (64, 64, 4, 3 if roomy else 2), (64, 64, 4, 2), (32, 64, 4, 2)
+    else:
+        forward, dq, dkdv = (64, 32, 4, 2), (64, 32, 8, 2 if roomy else 1), (32, 32, 8, 2)
+    backward = (
+        tiling(problem, card, "portable_dkdv", *dkdv, by_keys=True),
+        tiling(problem, card, "portable_dq", *dq),
+    )
+    return tiling(problem, card, "portable_forward", *forward), backward, width, v_width

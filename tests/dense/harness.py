@@ -1,0 +1,114 @@
+"""Draw a problem, run it on a back end, and hold every result to the accuracy rule."""
+
+import itertools
+
+import pytest
+import torch
+
+import headway
+from headway.bench.accuracy import attention_standards
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
+BACKENDS = ["hopper"] * HOPPER + ["triton", "reference"]
+KERNELS = BACKENDS[:-1]
+# Triton's interpreter cannot multiply bf16.
+HALF = torch.bfloat16 if GPU else torch.float16
+
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
+every_kernel = pytest.mark.parametrize("backend", KERNELS)
+
+
+def ints(*values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def draw(batch=2, q_len=150, kv_len=None, heads=2, kv_heads=None, dim=64, v_dim=None, dtype=HALF, seed=0):
+    """q, k, v and dout, as `[B, L, H, D]`."""
+    kv_len, kv_heads, v_dim = q_len if kv_len is None else kv_len, kv_heads or heads, v_dim or dim
+    generator = torch.Generator(DEVICE).manual_seed(seed)
+    shapes = [(q_len, heads, dim), (kv_len, kv_heads, dim), (kv_len, kv_heads, v_dim), (q_len, heads, v_dim)]
+    return [torch.randn(batch, *shape, generator=generator, device=DEVICE).to(dtype) for shape in shapes]
+
+
+def visibility(q_len, kv_len, causal=False, window=None, q_offset=None, q_lengths=None, kv_lengths=None):
+    """Which keys each row sees, written from the definition and sharing no code with any back end."""
+
+    def by_entry(x):
+        return x.long().view(-1, 1, 1, 1) if isinstance(x, torch.Tensor) else x
+
+    def seen(rows, keys):
+        position = rows + by_entry(kv_len - q_len if q_offset is None else q_offset)
+        visible = (rows >= 0) & (keys >= 0)
+        if causal:
+            visible = visible & (keys <= position)
+        if window is not None and window[0] is not None:
+            visible = visible & (keys >= position - window[0])
+        if window is not None and window[1] is not None:
+            visible = visible & (keys <= position + window[1])
+        if q_lengths is not None:
+            visible = visible & (rows < by_entry(q_lengths))
+        if kv_lengths is not None:
+            visible = visible & (keys < by_entry(kv_lengths))
+        return visible
+
+    return seen
+
+
+def differentiate(function, q, k, v, dout, dlse=None):
+    """The results of `function(q, k, v) -> (out, lse)` and their gradients, by name."""
+    q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+    out, lse = function(q, k, v)
+    used = [(x, grad) for x, grad in ((out, dout), (lse, dlse)) if grad is not None]
+    dq, dk, dv = torch.autograd.grad([x for x, _ in used], (q, k, v), [grad for _, grad in used])
+    return {"out": out.detach(), "lse": lse.detach(), "dq": dq, "dk": dk, "dv": dv}
+
+
+def run(backend, q, k, v, dout, dlse=None, **options):
+    return differentiate(
+        lambda *qkv: headway.attention(*qkv, return_lse=True, backend=backend, **options), q, k, v, dout, dlse
+    )
+
+
+def verdicts(results, q, k, v, dout, dlse=None, scale=None, **options):
+    seen = visibility(q.shape[1], k.shape[1], **options)
+    q, k, v, dout = (x.transpose(1, 2) for x in (q, k, v, dout))
+    standards = attention_standards(q, k, v, seen, scale=scale, dout=dout, dlse=dlse)
+    return {name: standards[name].judge(x if name == "lse" else x.transpose(1, 2)) for name, x in results.items()}
+
+
+def assert_accurate(results, *problem, **options):
+    failed = {name: verdict for name, verdict in verdicts(results, *problem, **options).items() if not verdict.ok}
+    assert not failed, failed
+
+
+def check(backend, q, k, v, dout, dlse=None, **options):
+    results = run(backend, q, k, v, dout, dlse, **options)
+    assert_accurate(results, q, k, v, dout, dlse, **options)
+    return results
+
+
+def check_packed(backend, q, k, v, dout, cu_q, cu_k, hints=None, only=None, **options):
+    """A packed call on `draw(batch=1)`, judged sequence by sequence. Rows outside every sequence must be 0."""
+
+    def call(*qkv):
+        out, lse = headway.attention_varlen(
+            *(x[0] for x in qkv), ints(*cu_q), ints(*cu_k), return_lse=True, backend=backend, **hints or {}, **options
+        )
+        return out[None], lse[None]
+
+    results = differentiate(call, q, k, v, dout)
+    bounds = zip(itertools.pairwise(cu_q), itertools.pairwise(cu_k), strict=True)
+    for i, (rows, keys) in enumerate((slice(*rows), slice(*keys)) for rows, keys in bounds):
+        if only is None or i in only:
+            part = {name: x[:, keys if name in ("dk", "dv") else rows] for name, x in results.items()}
+            part["lse"] = results["lse"][..., rows]
+            own = {name: x[i : i + 1] if isinstance(x, torch.Tensor) else x for name, x in options.items()}
+            assert_accurate(part, q[:, rows], k[:, keys], v[:, keys], dout[:, rows], **own)
+    for name, cu in (("out", cu_q), ("dq", cu_q), ("dk", cu_k), ("dv", cu_k)):
+        assert not results[name][:, : cu[0]].any() and not results[name][:, cu[-1] :].any(), name
+    assert (results["lse"][..., : cu_q[0]] == -torch.inf).all() and (
+        results["lse"][..., cu_q[-1] :] == -torch.inf
+    ).all()
+    return results
