@@ -1,0 +1,1 @@
+"""Device code for attention over depth, in portable Triton."""

@@ -1,0 +1,241 @@
+"""Allocate and launch, as operators that `torch.compile` can see."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from headway.depth import launches, plan
+from headway.depth.launches import Given, Merge, Pass, Problem
+from headway.device.card import Card, card_of
+
+library = torch.library.Library("headway", "FRAGMENT")
+
+
+def _operator(name: str, schema: str, allocate: Callable[..., object], run: Callable[..., object]) -> None:
+    """`allocate` makes the results, which is all that tracing needs. `run` also fills them."""
+    library.define(name + schema)
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"headway::{name}", allocate, lib=library)
+
+
+def _card(device: torch.device) -> Card:
+    card = card_of(device)
+    assert card is not None
+    return card
+
+
+def _empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty(like.shape if shape is None else shape, dtype=dtype or like.dtype, device=like.device)
+
+
+def _readable(x: Tensor, dim: int) -> Tensor:
+    """`x` itself if the kernels can read its rows of `dim` values in place, or else a copy."""
+    if x.is_contiguous() and x.data_ptr() % launches.alignment(dim, x.dtype) == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _planes(tensors: Sequence[Tensor | None], stacked: bool, count: int) -> Sequence[Tensor | None]:
+    if not stacked:
+        return tensors
+    return [None] * count if tensors[0] is None else tensors[0].unbind()
+
+
+def _named(name: str, planes: Sequence[Tensor | None], dim: int) -> dict[str, Tensor]:
+    return {f"{name}{i}": _readable(x, dim) for i, x in enumerate(planes) if x is not None}
+
+
+def _run(steps: Pass, device: torch.device, buffers: dict[str, Tensor]) -> None:
+    for name, shape in steps.scratch.items():
+        buffers[name] = torch.empty(shape, dtype=torch.float32, device=device)
+    for launch in steps.launches:
+        launch(buffers)
+
+
+def _problem(sources: list[Tensor], queries: Tensor, stacked: bool) -> Problem:
+    first, (asked, dim) = sources[0], queries.shape
+    shape = plan.Shape(first.shape[0] if stacked else len(sources), asked, dim, first.dtype)
+    return Problem(shape, math.prod(first.shape[stacked:-1]), queries.dtype, first.device)
+
+
+@functools.lru_cache(1024)
+def _forward_pass(problem: Problem, eps: float) -> Pass:
+    card = _card(problem.device)
+    return launches.forward(problem, eps, plan.plan_forward(problem.shape, card), card)
+
+
+@functools.lru_cache(1024)
+def _backward_pass(problem: Problem, given: Given) -> Pass:
+    card = _card(problem.device)
+    return launches.backward(problem, given, plan.plan_backward(problem.shape, card, any(given.carried)), card)
+
+
+def _allocate_forward(sources: list[Tensor], queries: Tensor, eps: float, stacked: bool) -> list[Tensor]:
+    """The outputs, the LSEs and the records. A stack is a list of one tensor, here and in the backward pass."""
+    first, asked = sources[0], queries.shape[0]
+    tokens, count = (first.shape[1:-1], first.shape[0]) if stacked else (first.shape[:-1], len(sources))
+    leading = [(asked, *tokens)] if stacked else [tuple(tokens)] * asked
+    return [
+        *(_empty(first, (*shape, first.shape[-1])) for shape in leading),
+        *(_empty(first, shape, torch.float32) for shape in leading),
+        _empty(first, (*tokens, count + 1, asked + 1), torch.float32),
+    ]
+
+
+def _forward(sources: list[Tensor], queries: Tensor, eps: float, stacked: bool) -> list[Tensor]:
+    *results, records = _allocate_forward(sources, queries, eps, stacked)
+    problem, half = _problem(sources, queries, stacked), len(results) // 2
+    count, asked, dim, _ = problem.shape
+    if problem.tokens:
+        buffers = {"queries": _readable(queries, dim), "records": records}
+        buffers |= _named("source", _planes(sources, stacked, count), dim)
+        buffers |= _named("out", _planes(results[:half], stacked, asked), dim)
+        buffers |= _named("lse", _planes(results[half:], stacked, asked), 1)
+        _run(_forward_pass(problem, eps), problem.device, buffers)
+    return [*results, records]
+
+
+def _allocate_backward(sources: list[Tensor], queries: Tensor, *_: object) -> list[Tensor]:
+    """The gradients of the sources, and then of the queries."""
+    return [_empty(x) for x in (*sources, queries)]
+
+
+def _backward(
+    sources: list[Tensor],
+    queries: Tensor,
+    records: Tensor,
+    out: Tensor | None,
+    douts: Sequence[Tensor | None],
+    dlses: Sequence[Tensor | None],
+    carried: Sequence[Tensor | None],
+    stacked: bool,
+) -> list[Tensor]:
+    *dsources, dqueries = _allocate_backward(sources, queries)
+    problem = _problem(sources, queries, stacked)
+    count, asked, dim, _ = problem.shape
+    if not problem.tokens:
+        return [*dsources, dqueries.zero_()]
+    douts, dlses = _planes(douts, stacked, asked), _planes(dlses, stacked, asked)
+    buffers = {"queries": _readable(queries, dim), "records": _readable(records, 4), "dqueries": dqueries}
+    if out is not None:
+        buffers["out"] = _readable(out, dim)
+    buffers |= _named("source", _planes(sources, stacked, count), dim)
+    buffers |= _named("dsource", _planes(dsources, stacked, count), dim)
+    buffers |= _named("dout", douts, dim) | _named("dlse", dlses, 1) | _named("carried", carried, dim)
+    given = Given(*(tuple(x is not None for x in planes) for planes in (douts, dlses, carried)))
+    _run(_backward_pass(problem, given), problem.device, buffers)
+    return [*dsources, dqueries]
+
+
+_operator(
+    "depth_forward",
+    "(Tensor[] sources, Tensor queries, float eps, bool stacked) -> Tensor[]",
+    _allocate_forward,
+    _forward,
+)
+_operator(
+    "depth_backward",
+    "(Tensor[] sources, Tensor queries, Tensor records, Tensor? out,"
+    " Tensor?[] douts, Tensor?[] dlses, Tensor?[] carried, bool stacked) -> Tensor[]",
+    _allocate_backward,
+    _backward,
+)
+
+
+def _merge(out: Tensor, query: Tensor | None, gain: Tensor | None, norm: bool) -> Merge:
+    query_dtype, gain_dtype = (None if x is None else x.dtype for x in (query, gain))
+    return Merge(math.prod(out.shape[:-1]), out.shape[-1], out.dtype, query_dtype, norm, gain_dtype, out.device)
+
+
+def _rows(dim: int, **tensors: Tensor | None) -> dict[str, Tensor]:
+    return {name: _readable(x, dim) for name, x in tensors.items() if x is not None}
+
+
+@functools.lru_cache(1024)
+def _merge_forward_pass(merge: Merge, adds: bool, eps: float, norm_eps: float) -> Pass:
+    return launches.forward_merge(merge, adds, eps, norm_eps, plan.plan_merge_forward(merge.dim))
+
+
+@functools.lru_cache(1024)
+def _merge_backward_pass(merge: Merge, carried: bool) -> Pass:
+    card = _card(merge.device)
+    return launches.backward_merge(merge, carried, plan.plan_merge_backward(merge.dim, merge.dtype, card), card)
+
+
+def _allocate_merge_forward(
+    out: Tensor, lse: Tensor | None, running: Tensor | None, update: Tensor | None, *_: object
+) -> list[Tensor]:
+    """The hidden state, the records and, if there is an update, the new running sum."""
+    results = [_empty(out), _empty(out, (*out.shape[:-1], 4), torch.float32)]
+    return results if update is None else [*results, _empty(out)]
+
+
+def _merge_forward(
+    out: Tensor,
+    lse: Tensor | None,
+    running: Tensor | None,
+    update: Tensor | None,
+    query: Tensor | None,
+    gain: Tensor | None,
+    eps: float,
+    norm_eps: float | None,
+) -> list[Tensor]:
+    results = _allocate_merge_forward(out, lse, running, update)
+    merge = _merge(out, query, gain, norm_eps is not None)
+    if merge.tokens:
+        buffers = _rows(merge.dim, out=out, running=running, update=update, query=query, gain=gain) | _rows(1, lse=lse)
+        buffers |= zip(("hidden", "records", "new_running"), results, strict=False)
+        _run(_merge_forward_pass(merge, update is not None, eps, norm_eps or 0.0), merge.device, buffers)
+    return results
+
+
+def _merge_gradients(out: Tensor, query: Tensor | None, gain: Tensor | None) -> dict[str, Tensor]:
+    gradients = {"dout": _empty(out)}
+    if query is not None:
+        dlse = _empty(out, out.shape[:-1], torch.float32)
+        gradients |= {"dlse": dlse, "drunning": _empty(out), "dquery": _empty(query)}
+    return gradients if gain is None else gradients | {"dgain": _empty(gain)}
+
+
+def _allocate_merge_backward(out: Tensor, query: Tensor | None, gain: Tensor | None, *_: object) -> list[Tensor]:
+    """The gradient of `out`; with a query, those of the LSE, the sum and the query; and the gain's, if there is one."""
+    return list(_merge_gradients(out, query, gain).values())
+
+
+def _merge_backward(
+    out: Tensor,
+    query: Tensor | None,
+    gain: Tensor | None,
+    running: Tensor | None,
+    records: Tensor,
+    dhidden: Tensor,
+    carried: Tensor | None,
+    norm: bool,
+) -> list[Tensor]:
+    gradients, merge = _merge_gradients(out, query, gain), _merge(out, query, gain, norm)
+    if not merge.tokens:
+        return [x.zero_() for x in gradients.values()]
+    buffers = _rows(merge.dim, out=out, query=query, gain=gain, running=running, dhidden=dhidden, carried=carried)
+    _run(
+        _merge_backward_pass(merge, carried is not None), merge.device, buffers | _rows(4, records=records) | gradients
+    )
+    return list(gradients.values())
+
+
+_operator(
+    "depth_merge_forward",
+    "(Tensor out, Tensor? lse, Tensor? running, Tensor? update, Tensor? query, Tensor? gain,"
+    " float eps, float? norm_eps) -> Tensor[]",
+    _allocate_merge_forward,
+    _merge_forward,
+)
+_operator(
+    "depth_merge_backward",
+    "(Tensor out, Tensor? query, Tensor? gain, Tensor? running, Tensor records, Tensor dhidden, Tensor? carried,"
+    " bool norm) -> Tensor[]",
+    _allocate_merge_backward,
+    _merge_backward,
+)

@@ -1,0 +1,33 @@
+"""Attention over depth in plain PyTorch: the definition, in the dtype of its inputs."""
+
+import torch
+from torch import Tensor
+
+
+def _reciprocal_rms(x: Tensor, eps: float) -> Tensor:
+    """In float32 at least, as every RMSNorm takes it: squares overflow fp16, and eps underflows it."""
+    return torch.rsqrt(x.to(torch.promote_types(x.dtype, torch.float32)).square().mean(-1, keepdim=True) + eps)
+
+
+def _logits(v: Tensor, queries: Tensor, eps: float) -> Tensor:
+    with torch.autocast(v.device.type, enabled=False):
+        return (v * _reciprocal_rms(v, eps)).to(v.dtype) @ queries.to(v.dtype).T
+
+
+def attend(sources: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Sources `[S, ..., D]` and queries `[Q, D]` give outputs `[Q, ..., D]` and LSEs `[Q, ...]`."""
+    z = _logits(sources, queries, eps)
+    with torch.autocast(sources.device.type, enabled=False):
+        out = torch.einsum("s...q,s...d->q...d", z.softmax(0), sources)
+    return out, z.to(torch.promote_types(z.dtype, torch.float32)).logsumexp(0).movedim(-1, 0)
+
+
+def merge(out: Tensor, lse: Tensor, running: Tensor, query: Tensor, eps: float) -> Tensor:
+    """What `attend` would have given for `query`, had `running` been one more source."""
+    weight = torch.sigmoid(_logits(running, query[None], eps) - lse[..., None])
+    return (out + weight * (running - out)).to(out.dtype)
+
+
+def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    normalised = x * _reciprocal_rms(x, eps)
+    return (normalised if gain is None else normalised * gain).to(x.dtype)
