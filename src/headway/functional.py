@@ -63,6 +63,11 @@ def _check_outputs(problem: Problem, outputs: dict[str, Any], inputs: dict[str, 
                 raise ValueError(f"{name} must not share memory with {other}")
 
 
+def _overwrite(*buffers: Tensor | None) -> None:
+    """Kernels write behind autograd's back. Tell it, so that a graph that saved one of these raises an error."""
+    torch.autograd.graph.increment_version([x for x in buffers if x is not None])
+
+
 def _fill(buffers: tuple[Tensor | None, ...], results: tuple[Tensor, ...]) -> Any:
     return tuple([x if buffer is None else buffer.copy_(x) for buffer, x in zip(buffers, results, strict=True)])
 
@@ -78,6 +83,7 @@ def forward(
     _check_outputs(problem, {"out": out, "lse": lse}, {"q": q, "k": k, "v": v}, traced)
     if traced:
         return _fill((out, lse), ops.attention_forward(q, k, v, *indices, *settings))  # type: ignore[no-any-return]
+    _overwrite(out, lse)
     return passes.forward(problem, q, k, v, indices, out, lse)
 
 
@@ -110,4 +116,5 @@ def backward(
     if traced:
         gradients = ops.attention_backward(dout, q, k, v, out, lse, dlse, *indices, *settings)
         return _fill((dq, dk, dv), gradients)  # type: ignore[no-any-return]
+    _overwrite(dq, dk, dv)
     return passes.backward(problem, dout, q, k, v, out, lse, dlse, indices, (dq, dk, dv))

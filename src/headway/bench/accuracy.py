@@ -51,6 +51,9 @@ class Standard:
 def full_precision() -> Iterator[None]:
     """No TF32 in float32 products."""
     before = torch.get_float32_matmul_precision()
+    if before == "highest":  # setting it even to this would change the keys of Inductor's caches
+        yield
+        return
     torch.set_float32_matmul_precision("highest")
     try:
         yield

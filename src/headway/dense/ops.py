@@ -92,6 +92,12 @@ def intercepted(*tensors: Any) -> bool:
     return torch._C._are_functorch_transforms_active() or tensors[0].is_meta
 
 
+def _refuse_transforms() -> None:
+    """Under `torch.func.jvp`, an operator without a rule would be given a derivative of zero."""
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("headway's attention does not support torch.func transforms")
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, problem: Problem, indices: Indices) -> tuple[Tensor, Tensor]:
@@ -113,6 +119,7 @@ class _Attention(torch.autograd.Function):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> tuple[Tensor, Tensor]:
     if intercepted(q, k, v):
+        _refuse_transforms()
         describe(q, k, v, indices, options, symbolic=True)
         return attention_forward(q, k, v, *indices, *options)  # type: ignore[no-any-return]
     problem = describe(q, k, v, indices, options)

@@ -157,12 +157,12 @@ def _portable(problem: Problem, card: Card) -> _Kernels:
     width, v_width = _width(problem.dim, 16), _width(problem.v_dim, 16)
     widest, roomy = max(width, v_width), card.shared_bytes >= 160 << 10
     if problem.dtype == torch.float32:  # products run on the FMA units, from registers
-        forward = dq = (32, 32, 4, 2) if widest <= 128 else (32, 16, 8, 2)
-        dkdv = (32, 32, 4, 2) if widest <= 64 else (16, 32, 8, 2 if widest <= 128 else 1)
+        forward = dq = (32, 32, 4, 2) if widest <= 32 else (32, 32 if widest <= 128 else 16, 8, 2)
+        dkdv = (32, 32, 8, 2) if widest <= 64 else (16, 32, 8, 2 if widest <= 128 else 1)
     elif widest <= 64:
-        forward, dq, dkdv = (64, 128, 4, 2), (64, 64, 4, 3), (64, 64, 4, 2)
+        forward, dq, dkdv = (64, 128, 4, 2), (64, 64, 4, 3), (32, 64, 4, 2)
     elif widest <= 128:
-        forward, dq, dkdv = (64, 64, 4, 3 if roomy else 2), (64, 64, 4, 2), (32, 64, 4, 2)
+        forward, dq, dkdv = (64, 64, 4, 3 if roomy else 2), (64, 64, 4, 2), (32, 128, 8, 2)
     else:
         forward, dq, dkdv = (64, 32, 4, 2), (64, 32, 8, 2 if roomy else 1), (32, 32, 8, 2)
     backward = (

@@ -1,7 +1,6 @@
 """One form for a dense call, and the checks that it must pass first."""
 
 import functools
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -137,9 +136,9 @@ def check_options(
     if scale is not None:
         if isinstance(scale, bool) or not isinstance(scale, float | int | torch.SymFloat | numbers.Real):
             raise TypeError(f"scale must be a float or None, got {type(scale).__name__}")
-        if not -math.inf < scale < math.inf:
-            raise ValueError(f"scale must be finite, got {scale}")
         scale = float(scale)
+        if not -1e38 < scale < 1e38:
+            raise ValueError(f"scale must be finite in float32, got {scale}")
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS} or None, got {backend!r}")
     if max_seqlen_q is not None or max_seqlen_k is not None:

@@ -60,7 +60,8 @@ def _pieces(problem: Problem, buffers: Mapping[str, Tensor]) -> Iterator[tuple[s
 def _grouped(problem: Problem, x: Tensor) -> Tensor:
     """A view `[B, Hkv, group, L, D]`. Keys and values have a group of 1."""
     x = x[None] if problem.packed else x
-    return (x if problem.options.layout == "bhsd" else x.transpose(1, 2)).unflatten(1, (problem.kv_heads, -1))
+    x = x if problem.options.layout == "bhsd" else x.transpose(1, 2)
+    return torch.unflatten(x, 1, (problem.kv_heads, -1))
 
 
 def _by_row(problem: Problem, x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,6 +35,6 @@ def card_of(device: torch.device) -> Card | None:
         return INTERPRETER if device.type in ("cpu", "cuda") else None
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return None
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     arch = gpu.major * 10 + gpu.minor
     return Card(arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.L2_cache_size)

@@ -123,7 +123,7 @@ def read_words(words):
     SIZE: gl.constexpr = words.shape[0]
     WHOLE: gl.constexpr = gl.BlockedLayout([SIZE], [32], [gl.num_warps()], [0])
     vector, places = words.load(WHOLE), gl.arange(0, SIZE, WHOLE)
-    values = ()
+    values = ()  # type: tuple[Any, ...]
     for i in gl.static_range(SIZE):
         values += (gl.sum(gl.where(places == i, vector, 0), 0),)
     return values

@@ -21,9 +21,6 @@ def _compile(function: Callable[..., Any], **settings: Any) -> Callable[..., Ten
 
     dynamo.recompile_limit = dynamo.accumulated_recompile_limit = 4096  # each row and pass is a recompilation
     inductor.compile_threads = 1  # the warm-up has a process on every core, and the timings want none busy
-    # The disk caches' keys tell an unset precision from the same one set, and the accuracy check leaves it set.
-    # Without this, what the warm-up compiled would not be found.
-    torch.set_float32_matmul_precision(torch.get_float32_matmul_precision())
     return torch.compile(function, dynamic=False, fullgraph=True, **settings)
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics, scores
 from headway.dense.kernels.tiles import flat_row, locate, mask_rows, needs_mask, row_span
-from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows
+from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
 from headway.device.softmax import weights
 
 
@@ -35,7 +35,7 @@ def portable_dkdv(
     keys, columns = work.first + tl.arange(0, KEYS), tl.arange(0, ROWS)
     seen, stored = keys < work.kv.length, keys < work.kv.size
     k, v = load_keys(K, V, work, work.head, keys, seen, W)
-    dk, dv = tl.zeros([KEYS, W.width], tl.float32), tl.zeros([KEYS, W.v_width], tl.float32)
+    dk, dv = zero_rows(KEYS, W.width), zero_rows(KEYS, W.v_width)
     span = row_span(work, work.first, ROWS, KEYS)
     for head in range(work.head * batch.group, (work.head + 1) * batch.group):
         for tile in range(span.start, span.end):

@@ -4,16 +4,17 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics, scores
-from headway.dense.kernels.tiles import flat_row, key_span, locate, mask_keys
-from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows
+from headway.dense.kernels.tiles import flat_row, key_span, locate, mask_keys, nth_tile, tile_count
+from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
 from headway.device.softmax import weights
 
 
 @triton.jit
-def _visit(dq, fixed, start, end, KEYS: tl.constexpr, MASKED: tl.constexpr, W: tl.constexpr, F: tl.constexpr):
+def _visit(dq, fixed, span, KEYS: tl.constexpr, MASKED: tl.constexpr, W: tl.constexpr, F: tl.constexpr):
     q, dout, top, delta, K, V, work, kv_head, rows, scale = fixed
     columns = tl.arange(0, KEYS)
-    for first in range(start * KEYS, end * KEYS, KEYS):
+    for i in range(tile_count(span, MASKED)):
+        first = nth_tile(span, i, MASKED) * KEYS
         keys = first + columns
         k, v = load_keys(K, V, work, kv_head, keys, keys < work.kv.length if MASKED else None, W)
         s = scores(product(q, k.T), scale, F)
@@ -51,10 +52,8 @@ def portable_dq(
     top, delta = backward_statistics(lse, delta, F)
     span = key_span(work, work.first, ROWS, KEYS)
     fixed = (q, dout, top, delta, K, V, work, work.head // batch.group, rows, scale)
-    dq = tl.zeros([ROWS, W.width], tl.float32)
-    if F.left:
-        dq = _visit(dq, fixed, span.start, span.full_start, KEYS, True, W, F)
-    dq = _visit(dq, fixed, span.full_start, span.full_end, KEYS, False, W, F)
-    dq = _visit(dq, fixed, span.full_end, span.end, KEYS, True, W, F)
+    dq = zero_rows(ROWS, W.width)
+    dq = _visit(dq, fixed, span, KEYS, False, W, F)
+    dq = _visit(dq, fixed, span, KEYS, True, W, F)
     dq = clear_rows(dq * scale, live)
     store_rows(row_pointers(DQ, work.entry, work.head, at), dq, rows < work.q.size, W.dim)

@@ -191,6 +191,21 @@ def needs_mask(span, tile):
 
 
 @triton.jit
+def tile_count(span, MASKED: tl.constexpr):
+    full = span.full_end - span.full_start
+    return span.end - span.start - full if MASKED else full
+
+
+@triton.jit
+def nth_tile(span, n, MASKED: tl.constexpr):
+    """The `n`th of the full tiles, or of the masked ones on both sides of them."""
+    if MASKED:
+        return span.start + n + tl.where(span.start + n < span.full_start, 0, span.full_end - span.full_start)
+    else:
+        return span.full_start + n
+
+
+@triton.jit
 def _before(columns, limits):
     """`columns < limits`, as a tile. Bits 1 and 2 of a column depend on the thread in a tensor core's layout, and the
     others only on the register: moving those two across leaves constants, and no index to keep for each register."""

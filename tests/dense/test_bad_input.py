@@ -1,0 +1,114 @@
+"""Each mistake raises an error that names the argument."""
+
+import pytest
+import torch
+
+import headway
+
+
+def zeros(*shape, dtype=torch.float32, device="cpu"):
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+GOOD = {"q": zeros(2, 5, 4, 8), "k": zeros(2, 7, 2, 8), "v": zeros(2, 7, 2, 16)}
+LENGTHS = zeros(2, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("function", [headway.attention, headway.explain, headway.functional.forward])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": [1.0]}, TypeError, "q must be a tensor"),
+        ({"q": zeros(5, 4, 8)}, ValueError, "q must have 4 axes"),
+        ({"v": zeros(7)}, ValueError, "v must have 4 axes"),
+        ({"q": zeros(2, 5, 4, 8, dtype=torch.int32)}, TypeError, "q must have dtype"),
+        ({"k": zeros(2, 7, 2, 8, dtype=torch.float16)}, TypeError, "k must have dtype torch.float32"),
+        ({"v": zeros(2, 7, 2, 16, device="meta")}, ValueError, "v must be on device cpu"),
+        ({"k": zeros(1, 7, 2, 8)}, ValueError, r"k must have shape \(2, 7, 2, 8\)"),
+        ({"k": zeros(2, 7, 2, 9)}, ValueError, r"k must have shape \(2, 7, 2, 8\)"),
+        ({"v": zeros(2, 6, 2, 16)}, ValueError, r"v must have shape \(2, 7, 2, 16\)"),
+        ({"q": zeros(2, 5, 3, 8)}, ValueError, "q's 3 heads must be a multiple of the 2"),
+        ({"v": zeros(2, 7, 2, 0)}, ValueError, "v must have a head size of 1 or more"),
+        ({"window": (-1, -1)}, ValueError, r"window\[0\] must be 0 or more, or None"),
+        ({"window": (1, 2.5)}, TypeError, r"window\[1\] must be an int"),
+        ({"window": 3}, TypeError, "window must be a pair"),
+        ({"causal": "yes"}, TypeError, "causal must be a bool"),
+        ({"q_lengths": [5, 5]}, TypeError, "q_lengths must be a tensor"),
+        ({"kv_lengths": zeros(2)}, TypeError, "kv_lengths must have dtype torch.int32 or torch.int64"),
+        ({"kv_lengths": LENGTHS[:1]}, ValueError, r"kv_lengths must have shape \(2,\)"),
+        ({"q_lengths": LENGTHS.to("meta")}, ValueError, "q_lengths must be on device cpu"),
+        ({"kv_lengths": LENGTHS, "causal": True}, ValueError, "q_offset is required.* pass 0.*kv_lengths - Lq"),
+        ({"q_lengths": LENGTHS, "window": (1, None)}, ValueError, "q_offset is required"),
+        ({"q_offset": 0}, ValueError, "q_offset .* needs causal=True or a window"),
+        ({"q_offset": 0.5, "causal": True}, TypeError, "q_offset must be an int"),
+        ({"q_offset": LENGTHS[0], "causal": True}, ValueError, r"q_offset must have shape \(2,\)"),
+        ({"scale": torch.tensor(1.0)}, TypeError, "scale must be a float"),
+        ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"scale": 1e300}, ValueError, "scale must be finite"),
+        ({"layout": "sbhd"}, ValueError, "layout must be"),
+        ({"backend": "cudnn"}, ValueError, "backend must be one of"),
+        ({"backend": "hopper"}, ValueError, "backend='hopper' cannot serve this call: it needs"),
+        ({"dropout": 0.1}, TypeError, "dropout"),
+    ],
+)
+def test_attention(function, change, error, message):
+    with pytest.raises(error, match=message):
+        function(**GOOD | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": GOOD["q"]}, ValueError, r"q must have 3 axes, \[T, H, D\]"),
+        ({"cu_seqlens_q": None}, TypeError, "cu_seqlens_q must be a tensor"),
+        ({"cu_seqlens_q": LENGTHS[:0]}, ValueError, r"cu_seqlens_q must have shape \(sequences \+ 1,\)"),
+        ({"cu_seqlens_k": LENGTHS[:1]}, ValueError, r"cu_seqlens_k must have shape \(2,\)"),
+        ({"cu_seqlens_k": zeros(2)}, TypeError, "cu_seqlens_k must have dtype"),
+        ({"kv_lengths": LENGTHS}, ValueError, r"kv_lengths must have shape \(1,\)"),
+        ({"max_seqlen_q": -1}, ValueError, "max_seqlen_q must be 0 or more"),
+        ({"max_seqlen_k": torch.tensor(7)}, TypeError, "max_seqlen_k must be an int"),
+        ({"return_lse": 1}, TypeError, "return_lse must be a bool"),
+    ],
+)
+def test_attention_varlen(change, error, message):
+    good = {name: x[0] for name, x in GOOD.items()} | {"cu_seqlens_q": LENGTHS, "cu_seqlens_k": LENGTHS}
+    with pytest.raises(error, match=message):
+        headway.attention_varlen(**good | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"dout": zeros(2, 5, 4, 8)}, ValueError, r"dout must have shape \(2, 5, 4, 16\)"),
+        ({"lse": zeros(2, 5, 4)}, ValueError, r"lse must have shape \(2, 4, 5\)"),
+        ({"dlse": zeros(2, 4, 5, dtype=torch.float16)}, TypeError, "dlse must have dtype torch.float32"),
+        ({"dk": zeros(2, 7, 4, 8)}, ValueError, r"dk must have shape \(2, 7, 2, 8\)"),
+        ({"dv": zeros(1, 7, 2, 16).expand(2, -1, -1, -1)}, ValueError, "dv must not be an expanded tensor"),
+        ({"dk": GOOD["k"]}, ValueError, "dk must not share memory with k"),
+        ({"max_seqlen_q": 5}, ValueError, "max_seqlen_q and max_seqlen_k need cu_seqlens_q"),
+        ({"cu_seqlens_q": LENGTHS}, TypeError, "cu_seqlens_k must be a tensor"),
+        ({"cu_seqlens_q": LENGTHS, "layout": "bhsd"}, ValueError, "layout must be 'thd' or None"),
+    ],
+)
+def test_backward_writes_nothing_before_it_refuses(change, error, message):
+    dq = torch.ones(2, 5, 4, 8)
+    good = GOOD | {"dout": zeros(2, 5, 4, 16), "out": zeros(2, 5, 4, 16), "lse": zeros(2, 4, 5), "dq": dq}
+    with pytest.raises(error, match=message):
+        headway.functional.backward(**good | change)
+    assert (dq == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("outs", "lses", "layout", "message"),
+    [
+        ([], [], "bshd", "outs and lses must hold the same number"),
+        ([zeros(1, 5, 2, 8)] * 2, [zeros(1, 2, 5)], "bshd", "outs and lses must hold the same number"),
+        ([zeros(1, 5, 2, 8), zeros(1, 5, 2, 4)], [zeros(1, 2, 5)] * 2, "bshd", r"outs\[1\] must have shape"),
+        ([zeros(1, 5, 2, 8)], [zeros(1, 2, 5)], "bhsd", r"lses\[0\] must have shape \(1, 5, 2\)"),
+        ([zeros(1, 5, 2, 8)], [zeros(1, 2, 5)], "thd", r"outs\[0\] must have 3 axes"),
+        ([zeros(1, 5, 2, 8)], [zeros(1, 2, 5)], "hsd", "layout must be"),
+    ],
+)
+def test_merge_attention(outs, lses, layout, message):
+    with pytest.raises(ValueError, match=message):
+        headway.merge_attention(outs, lses, layout=layout)
