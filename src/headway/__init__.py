@@ -4,14 +4,19 @@ from headway import functional, nn
 from headway.dense.api import attention, attention_varlen, explain
 from headway.dense.merge import merge_attention
 from headway.depth import depth_attention
+from headway.latent.api import append_latents, dequantize_latents, mla_decode, quantize_latents
 
 __all__ = [
+    "append_latents",
     "attention",
     "attention_varlen",
     "depth_attention",
+    "dequantize_latents",
     "explain",
     "functional",
     "merge_attention",
+    "mla_decode",
     "nn",
+    "quantize_latents",
 ]
 __version__ = "0.1.0"

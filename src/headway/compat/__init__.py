@@ -1,0 +1,1 @@
+"""Other libraries' signatures, over headway's operators."""

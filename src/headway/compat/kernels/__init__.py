@@ -1,0 +1,1 @@
+"""Device code that puts other libraries' arguments in headway's form."""

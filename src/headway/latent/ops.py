@@ -1,0 +1,151 @@
+"""Allocate and launch, as operators that `torch.compile` can see.
+
+Whatever follows from shapes, strides and options alone is worked out on the first such call, and kept.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headway.device.card import Card, card_of
+from headway.device.launch import Launch
+from headway.latent import launches, plan, reference
+from headway.latent.problem import Appending, Problem, describe, describe_append, view_of
+
+library = torch.library.Library("headway", "FRAGMENT")
+
+
+class Prepared(NamedTuple):
+    """With no launches, the reference serves the call."""
+
+    problem: Problem
+    launches: tuple[Launch, ...] = ()
+    scratch: int = 0
+    copy_q: bool = False
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"headway is using its slow reference for latents on a GPU. {reason}", stacklevel=2)
+
+
+def _choose(
+    backend: str | None, known: Sequence[str], device: torch.device, refusal: Callable[[Card | None, str], str | None]
+) -> tuple[str, Card] | None:
+    """The back end that was named, or else the first that serves, and its card. None is the reference."""
+    if backend is not None and backend not in known:
+        raise ValueError(f"backend must be None or one of {tuple(known)}, got {backend!r}")
+    if backend == "reference" or (backend is None and device.type != "cuda"):
+        return None
+    card = card_of(device)
+    for name in [backend] if backend else known[:-1]:
+        reason = refusal(card, name)
+        if reason is None and card is not None:
+            return name, card
+    message = f"backend={name!r} cannot serve this call: {reason}"
+    if backend:
+        raise ValueError(message)
+    _warn_once(message)
+    return None
+
+
+@functools.lru_cache(4096)
+def _prepare(backend: str | None, *arguments: Any) -> Prepared:
+    problem = describe(*arguments)
+    chosen = _choose(backend, plan.BACKENDS, problem.device, functools.partial(plan.refusal, problem))
+    if chosen is None or problem.batch * problem.rows == 0:
+        return Prepared(problem)
+    how = plan.plan_decode(problem, chosen[1], chosen[0])
+    copy_q = not all(part.aligned for part in problem.q)
+    return Prepared(problem, launches.decode_launches(problem, how), launches.scratch_size(problem, how), copy_q)
+
+
+def _dense_rows(x: Tensor | None) -> Tensor | None:
+    return x if x is None or x.ndim == 0 or x.stride(-1) == 1 else x.contiguous()
+
+
+def _bytes(x: Tensor | None) -> Tensor | None:
+    """Triton has no types for fp4 and E8M0, nor for e4m3 on every GPU."""
+    return x.view(torch.uint8) if x is not None and x.itemsize == 1 and x.dtype != torch.uint8 else x
+
+
+def _cache_buffers(cache: Sequence[Tensor], scale: Tensor | None) -> dict[str, Tensor | None]:
+    return dict(zip(("cache_scale", "cache", "cache_rope"), map(_bytes, (scale, *cache)), strict=False))
+
+
+def _allocate(q: Tensor, v_dim: int) -> tuple[Tensor, Tensor]:
+    batch, queries, heads, _ = q.shape
+    lse_dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
+    out = torch.empty((batch, queries, heads, v_dim), dtype=q.dtype, device=q.device)
+    return out, torch.empty((batch, heads, queries), dtype=lse_dtype, device=q.device)
+
+
+def decode(
+    q: Sequence[Tensor],
+    cache: Sequence[Tensor],
+    lengths: Tensor,
+    table: Tensor | None,
+    starts: Tensor | None,
+    cache_scale: Tensor | None,
+    *options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`options` are the scale, `v_dim`, `causal`, `batch_invariant` and the back end."""
+    lengths, table, starts = lengths.contiguous(), _dense_rows(table), _dense_rows(starts)
+    views = map(view_of, (lengths, table, starts, cache_scale))
+    call = _prepare(options[-1], tuple(map(view_of, q)), tuple(map(view_of, cache)), *views, *options[:-1])
+    places = starts if table is None else table
+    if not call.launches:
+        return reference.decode(call.problem, q, cache, lengths, places, cache_scale)
+    if call.copy_q:
+        q = [part.clone(memory_format=torch.contiguous_format) for part in q]
+        return decode(q, cache, lengths, table, starts, cache_scale, *options)
+    out, lse = _allocate(q[0], call.problem.latent)
+    # The allocator keeps each stream's blocks apart, and a graph's in a pool of its own: no two calls share these.
+    parts = torch.empty(call.scratch, dtype=torch.float32, device=out.device)
+    buffers = _cache_buffers(cache, cache_scale)
+    buffers.update(q=q[0], q_rope=q[-1], kv_lengths=lengths, places=places, out=out, lse=lse, parts=parts)
+    for launch in call.launches:
+        launch(buffers)
+    return out, lse
+
+
+@functools.lru_cache(4096)
+def _prepare_append(backend: str | None, *views: Any) -> tuple[Appending, Launch | None]:
+    problem = describe_append(*views)
+    chosen = _choose(backend, plan.BACKENDS[1:], problem.device, lambda card, _: plan.append_refusal(problem, card))
+    return problem, None if chosen is None else launches.append_launch(problem)
+
+
+def append(
+    cache: Sequence[Tensor], new: Sequence[Tensor], slots: Tensor, cache_scale: Tensor | None, backend: str | None
+) -> None:
+    new, slots = (
+        [part if part.ndim == 0 or part.stride(-1) == 1 else part.contiguous() for part in new],
+        slots.contiguous(),
+    )
+    views = tuple(map(view_of, cache)), tuple(map(view_of, new)), view_of(slots), view_of(cache_scale)
+    problem, launch = _prepare_append(backend, *views)
+    if problem.tokens * problem.storage.pages * problem.storage.page_size == 0:
+        return
+    if launch is None:
+        reference.append(problem.storage, cache, new, slots, cache_scale)
+    else:
+        launch(_cache_buffers(cache, cache_scale) | {"new": new[0], "new_rope": new[-1], "slots": slots})
+
+
+library.define(
+    "mla_decode(Tensor[] q, Tensor[] cache, Tensor lengths, Tensor? table, Tensor? starts, Tensor? cache_scale,"
+    " float scale, int v_dim, bool causal, bool batch_invariant, str? backend) -> (Tensor, Tensor)"
+)
+library.impl("mla_decode", decode, "CompositeExplicitAutograd")
+torch.library.register_fake("headway::mla_decode", lambda q, *rest: _allocate(q[0], rest[6]), lib=library)
+
+library.define(
+    "append_latents(Tensor(a!)[] cache, Tensor[] new, Tensor slots, Tensor(b!)? cache_scale, str? backend) -> ()"
+)
+library.impl("append_latents", append, "CompositeExplicitAutograd")
+torch.library.register_fake("headway::append_latents", lambda *_: None, lib=library)

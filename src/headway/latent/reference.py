@@ -1,0 +1,89 @@
+"""Latent decoding and appending, in plain PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from headway.latent import formats
+from headway.latent.problem import Problem, Storage
+
+CHUNK = 4096
+"""Keys are gathered so many at a time, so that memory does not grow with a sequence's length."""
+
+
+def _paged(storage: Storage, x: Tensor) -> Tensor:
+    return x[:, None] if storage.packed else x
+
+
+def _block_scales(storage: Storage, cache_scale: Tensor) -> Tensor:
+    leading = storage.views[0].shape[:-1]
+    return _paged(storage, formats.unpadded(cache_scale, leading, sum(storage.widths) // formats.BLOCK))
+
+
+def _gather(
+    storage: Storage, cache: Sequence[Tensor], scale: Tensor | None, pages: Tensor, rows: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """The values of the tokens at `[pages, rows]`."""
+    stored = cache if scale is None else [part.view(torch.uint8) for part in cache]
+    data = torch.cat([_paged(storage, part)[pages, rows] for part in stored], -1)
+    if scale is None:
+        return data.to(dtype)
+    if storage.format == "fp8":
+        return formats.from_fp8(data.view(torch.float8_e4m3fn), scale, dtype)
+    return formats.from_mxfp4(data, _block_scales(storage, scale)[pages, rows], dtype)
+
+
+def _locate(problem: Problem, places: Tensor | None, sequence: int, keys: Tensor) -> tuple[Tensor, Tensor]:
+    if places is None:
+        return torch.full_like(keys, sequence), keys
+    if problem.addressing == "packed":
+        return places[sequence] + keys, torch.zeros_like(keys)
+    return places[sequence, keys // problem.storage.page_size], keys % problem.storage.page_size
+
+
+def decode(
+    problem: Problem,
+    q: Sequence[Tensor],
+    cache: Sequence[Tensor],
+    lengths: Tensor,
+    places: Tensor | None,
+    cache_scale: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE. Sequences go one by one, so none affects another's result."""
+    device, storage, dtype = problem.device, problem.storage, torch.promote_types(problem.dtype, torch.float32)
+    queries, lengths = torch.cat(list(q), -1).to(dtype), lengths.long().clamp(0, problem.capacity)
+    out = queries.new_zeros(*queries.shape[:-1], problem.latent)
+    lse = queries.new_full(queries.shape[:-1], -torch.inf)
+    # A graph must serve any later lengths, and may not read the present ones.
+    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    hidden = torch.arange(problem.queries - 1, -1, -1, device=device)[:, None, None] * problem.causal
+    with torch.autocast(device.type, enabled=False):
+        for b, longest in enumerate([problem.capacity] * problem.batch if capturing else lengths.tolist()):
+            for first in range(0, longest, CHUNK):
+                keys = torch.arange(first, min(first + CHUNK, longest), device=device)
+                pages, rows = _locate(problem, places, b, keys)
+                live = (keys < lengths[b]) & (pages >= 0) & (pages < storage.pages)
+                k = _gather(storage, cache, cache_scale, pages * live, rows, dtype).masked_fill(~live[:, None], 0)
+                s = (queries[b] @ k.T * problem.scale).masked_fill(keys >= lengths[b] - hidden, -torch.inf)
+                new_lse = torch.logaddexp(lse[b], s.logsumexp(-1))
+                finite = new_lse.masked_fill(new_lse == -torch.inf, 0)[..., None]
+                out[b] = out[b] * (lse[b, ..., None] - finite).exp() + (s - finite).exp() @ k[:, : problem.latent]
+                lse[b] = new_lse
+    return out.to(problem.dtype), lse.mT.contiguous()
+
+
+def append(
+    storage: Storage, cache: Sequence[Tensor], new: Sequence[Tensor], slots: Tensor, cache_scale: Tensor | None
+) -> None:
+    kept = (slots >= 0) & (slots.long() < storage.pages * storage.page_size)
+    values, slots = torch.cat(list(new), -1)[kept], slots[kept].long()
+    at = (slots // storage.page_size, slots % storage.page_size)
+    if cache_scale is None:
+        data = values.to(cache[0].dtype)
+    elif storage.format == "fp8":
+        data = formats.to_fp8(values, cache_scale).view(torch.uint8)
+    else:
+        data, _block_scales(storage, cache_scale)[at] = formats.to_mxfp4(values)
+    for part, piece in zip(cache, data.split([part.shape[-1] for part in cache], -1), strict=True):
+        _paged(storage, part.view(data.dtype))[at] = piece

@@ -1,0 +1,32 @@
+import json
+
+import torch
+
+from headway.bench import latent
+from headway.bench.latent import contenders
+from headway.bench.records import RecordWriter
+from headway.bench.run import Run
+from tests.latent.harness import DEVICE
+
+
+def bench(path, *names):
+    run = Run(torch.device(DEVICE), RecordWriter(path, torch.device(DEVICE)), peers=[])
+    latent.run_rows(names, run)
+    return run, [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_each_format_and_layout_is_checked_timed_and_shown(tmp_path, capsys):
+    run, records = bench(tmp_path / "mla.jsonl", "mla_4x1k")
+    assert not run.failed and len({(r["wl"]["layout"], r["wl"]["format"]) for r in records}) == len(records) == 9
+    bounds = {"bf16": (0, 0.005), "fp8": (0.01, 0.06), "mxfp4": (0.06, 0.25)}
+    for record in records:
+        least, most = bounds[record["wl"]["format"]]
+        assert record["lat_ms"]["p50"] > 0 and record["floor_ms"] > 0 and least < record["quantisation_error"] < most
+    assert capsys.readouterr().out.count("geometric mean") == 3
+
+
+def test_a_wrong_result_is_not_timed(tmp_path, monkeypatch):
+    monkeypatch.setattr(contenders, "ours", lambda q, *_: lambda: torch.zeros_like(q[..., :512]))
+    run, records = bench(tmp_path / "mla.jsonl", "mla_4x1k")
+    assert run.failed == ["mla_4x1k"]
+    assert all(record["err"]["type"] == "Inaccurate" and record["lat_ms"] is None for record in records)

@@ -1,0 +1,82 @@
+"""Plans for cards that need not be here, and what their kernels cost once compiled."""
+
+import pytest
+import torch
+
+from headway.device.card import A100, H100, RTX_3090
+from headway.latent.launches import append_launch, decode_launches, scratch_size
+from headway.latent.plan import plan_decode
+from headway.latent.problem import View, describe, describe_append
+from tests.compiling import TRITONS, compile_all
+
+STORED = {"plain": (torch.bfloat16, 576), "fp8": (torch.float8_e4m3fn, 576), "mxfp4": (torch.uint8, 288)}
+
+
+def view(dtype, *shape):
+    return View(
+        shape, torch.empty(shape, device="meta", dtype=torch.uint8).stride(), dtype, torch.device("cuda", 0), 16
+    )
+
+
+def storage(format, *leading):
+    scales = {"plain": None, "fp8": view(torch.float32, 1), "mxfp4": view(torch.uint8, *leading, 18)}
+    return (view(STORED[format][0], *leading, STORED[format][1]),), scales[format]
+
+
+def problem(format="plain", page_size=64, heads=16, batch=4, length=8192, invariant=False):
+    """With no page size the cache is packed."""
+    cache, scale = storage(format, *((batch * length // page_size, page_size) if page_size else (batch * length,)))
+    each = view(torch.int32, batch)
+    places = (view(torch.int32, batch, length // page_size), None) if page_size else (None, each)
+    return describe(
+        (view(torch.bfloat16, batch, 1, heads, 576),), cache, each, *places, scale, 1.0, 512, True, invariant
+    )
+
+
+def scratch(backend, **options):
+    call = problem(**options)
+    return scratch_size(call, plan_decode(call, H100, backend))
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+@pytest.mark.parametrize("invariant", [False, True])
+def test_scratch_does_not_grow_with_length(backend, invariant):
+    sizes = {scratch(backend, length=length, invariant=invariant) for length in (2**13, 2**17, 2**22)}
+    assert len(sizes) == 1 and 4 * sizes.pop() < 20 << 20
+
+
+def test_new_lengths_and_batch_sizes_compile_little():
+    calls = [problem(batch=batch, length=length) for batch in (1, 3, 64, 65, 999) for length in (64, 2**20)]
+    variants = [decode_launches(call, plan_decode(call, H100, "hopper"))[0].variant for call in calls]
+    assert len({variant._replace(kernel=None) for variant in variants}) == 2
+
+
+def launches():
+    for name, backend, card, arch, options in [
+        ("narrow plain", "hopper", H100, 90, {"page_size": 1}),
+        ("narrow fp8", "hopper", H100, 90, {"format": "fp8", "batch": 256}),
+        ("narrow mxfp4", "hopper", H100, 90, {"format": "mxfp4", "page_size": None, "heads": 32, "invariant": True}),
+        ("wide plain", "hopper", H100, 90, {"heads": 128}),
+        ("wide fp8", "hopper", H100, 90, {"format": "fp8", "heads": 128}),
+        ("portable plain", "triton", A100, 80, {}),
+        ("portable fp8", "triton", RTX_3090, 80, {"format": "fp8"}),
+        ("portable mxfp4 gfx942", "triton", A100, "gfx942", {"format": "mxfp4", "page_size": None}),
+        ("portable fp8 gfx950", "triton", A100, "gfx950", {"format": "fp8", "page_size": None}),
+    ]:
+        call = problem(**options)
+        decode, merge = decode_launches(call, plan_decode(call, card, backend))
+        yield name, decode, arch
+        yield f"{name} merge", merge, arch
+    for format, arch in (("fp8", 80), ("mxfp4", 90), ("mxfp4", "gfx942"), ("fp8", "gfx950")):
+        cache, scale = storage(format, 9, 64)
+        appending = describe_append(cache, (view(torch.bfloat16, 5, 576),), view(torch.int64, 5), scale)
+        yield f"append {format} {arch}", append_launch(appending), arch
+
+
+@pytest.mark.parametrize("triton", TRITONS)
+def test_every_kernel_compiles_and_fits(triton):
+    for name, cost in compile_all(launches, triton).items():
+        if cost is not None:
+            card = H100 if name.startswith(("narrow", "wide")) else RTX_3090
+            assert cost.shared_bytes <= card.shared_bytes, (name, cost)
+            assert not cost.serialised_wgmma and cost.spilled_bytes == 0, (name, cost)
