@@ -26,6 +26,8 @@ def poisoned_empty(monkeypatch):
 
     def poisoned(*args, **kwargs):
         x = empty(*args, **kwargs)
-        return x.fill_(torch.nan) if x.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64) else x
+        if x.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64) and not x.requires_grad:
+            x.fill_(torch.nan)
+        return x
 
     monkeypatch.setattr(torch, "empty", poisoned)

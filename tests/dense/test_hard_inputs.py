@@ -80,6 +80,8 @@ def with_scores(added, dtype):
         pytest.param(torch.full((LONG,), -120.0), id="all near -120"),
         pytest.param((torch.arange(LONG) == LONG - 150) * 1e4, id="one late and 1e4 above"),
         pytest.param((torch.arange(LONG) == LONG - 150) * 50.0, id="one late and 50 above"),
+        pytest.param((torch.arange(LONG) == LONG - 150) * 20.0, id="one late and 20 above"),
+        pytest.param((torch.arange(LONG) == LONG - 1) * 300.0 + (torch.arange(LONG) == 200) * 100, id="two jumps"),
         pytest.param(torch.arange(LONG) // 64 * 200.0, id="climbing"),
         pytest.param(torch.arange(LONG) // 64 * -200.0, id="falling"),
     ],

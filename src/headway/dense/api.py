@@ -46,7 +46,7 @@ def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if not torch._C._is_any_autocast_enabled() or not isinstance(q, Tensor):
         return q, k, v
     device = q.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if device == "meta" or not torch.is_autocast_enabled(device):
         return q, k, v
     dtype, eligible = torch.get_autocast_dtype(device), (torch.float16, torch.bfloat16, torch.float32)
     q, k, v = (x.to(dtype) if isinstance(x, Tensor) and x.dtype in eligible else x for x in (q, k, v))

@@ -1,18 +1,23 @@
 """The kernel launches that carry out a plan. Buffers are named as `headway.functional`'s arguments are."""
 
+import math
 from typing import Any
 
 import torch
 
+from headway.dense.kernels import bounded
 from headway.dense.kernels.delta import delta_rows
 from headway.dense.kernels.dq_sums import dq_from_sums
+from headway.dense.kernels.hopper_backward import hopper_backward
+from headway.dense.kernels.hopper_forward import Pipeline, hopper_forward
 from headway.dense.kernels.portable_dkdv import portable_dkdv
 from headway.dense.kernels.portable_dq import portable_dq
 from headway.dense.kernels.portable_forward import portable_forward
 from headway.dense.kernels.tiles import Batch, Features, Order
 from headway.dense.kernels.views import View, Widths
 from headway.dense.plan import Plan, Tiling
-from headway.dense.problem import FAR, Indices, Problem, as_bshd
+from headway.dense.problem import FAR, Indices, Problem
+from headway.dense.strides import outer_strides
 from headway.device.arguments import Long, Pointer, Tiles
 from headway.device.launch import Launch
 
@@ -21,6 +26,7 @@ Strides = dict[str, tuple[int, ...]]
 # The kernels that work row by row take this many values at a time. Scratch is padded to whole such tiles.
 _ROW_TILE = 4096
 _LSE, _DELTA = Pointer("lse", torch.float32, 4), Pointer("delta", torch.float32, 4)
+_ANY_SIZE = 2**31 - 2**16
 _SUMS = Pointer("sums", torch.float32)
 
 
@@ -47,16 +53,15 @@ class Launches:
         if plan.backend == "triton":
             return self._portable(portable_forward, tiling, *self._views("q", "k", "v", "out"), _LSE)
 
-        from headway.dense.kernels.hopper_forward import Pipeline, hopper_forward
-
-        tensors = (
-            self._tiles("q", 64, plan.width),
-            self._tiles("k", tiling.keys, plan.width),
-            self._tiles("v", tiling.keys, plan.v_width),
-            self._tiles("out", 64, min(plan.v_width, 128)),
+        tensors = self._bounded(
+            ("q", 64, plan.width),
+            ("k", tiling.keys, plan.width),
+            ("v", tiling.keys, plan.v_width),
+            ("out", 64, min(plan.v_width, 128)),
         )
-        pipeline = Pipeline(tiling.rows // 64, tiling.stages, tiling.anchored, tiling.q_in_registers)
-        return self._hopper(hopper_forward, tiling, (*tensors, _LSE), pipeline)
+        taken = Pointer("taken" if tiling.contested else None, torch.int32, 4)
+        pipeline = Pipeline(tiling.rows // 64, tiling.stages, tiling.anchored)
+        return self._hopper(hopper_forward, tiling, (*tensors, _LSE, taken, int(tiling.contested)), pipeline)
 
     def backward(self, has_dlse: bool) -> tuple[Launch, ...]:
         plan = self.plan
@@ -71,17 +76,15 @@ class Launches:
                 self._portable(portable_dq, dq, *inputs, *self._views("dq")),
             )
 
-        from headway.dense.kernels.hopper_backward import hopper_backward
-
         (tiling,) = plan.backward
         parts = 128 // tiling.keys  # with only 64 keys, the two groups divide the columns
-        tensors = (
-            self._tiles("q", tiling.rows, plan.width),
-            self._tiles("k", tiling.keys, plan.width // parts),
-            self._tiles("v", 64, plan.v_width // parts),
-            self._tiles("dout", tiling.rows, plan.v_width),
-            self._tiles("dk", 64, plan.width // parts),
-            self._tiles("dv", 64, plan.v_width // parts),
+        tensors = self._bounded(
+            ("q", tiling.rows, plan.width),
+            ("k", tiling.keys, plan.width // parts),
+            ("v", 64, plan.v_width // parts),
+            ("dout", tiling.rows, plan.v_width),
+            ("dk", 64, plan.width // parts),
+            ("dv", 64, plan.v_width // parts),
         )
         return (
             delta,
@@ -91,15 +94,18 @@ class Launches:
 
     def _portable(self, kernel: Any, tiling: Tiling, *tensors: Any) -> Launch:
         args = (*tensors, *self._work(tiling), tiling.rows, tiling.keys, self.widths, self.features)
-        # Fused into one FMA, scaling and subtracting the top would no longer give the largest score exactly 0.
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": not self.features.scaled}
-        return Launch(kernel, self.problem.device, (tiling.programs,), args, **options)
+        return self._tiled(kernel, tiling, args, num_warps=tiling.warps, num_stages=tiling.stages)
 
     def _hopper(self, kernel: Any, tiling: Tiling, tensors: tuple[Any, ...], pipeline: Any) -> Launch:
         # The loading warp takes the place of a whole group. Registers start evenly shared, and then move from it.
         registers = 65536 // (32 * tiling.warps + 128) // 8 * 8
         args = (*tensors, *self._work(tiling), pipeline, self.features)
-        return Launch(kernel, self.problem.device, (tiling.programs,), args, num_warps=4, maxnreg=registers)
+        return self._tiled(kernel, tiling, args, num_warps=4, maxnreg=registers)
+
+    def _tiled(self, kernel: Any, tiling: Tiling, args: tuple[Any, ...], **options: int) -> Launch:
+        # Fused into one FMA, scaling and subtracting the top would no longer leave exactly 0 of the largest score.
+        fuse = not self.features.scaled
+        return Launch(kernel, self.problem.device, (tiling.programs,), args, enable_fp_fusion=fuse, **options)
 
     def _by_rows(self, kernel: Any, *first_args: Any) -> Launch:
         problem, rows = self.problem, _ROW_TILE // self.plan.width
@@ -120,24 +126,28 @@ class Launches:
         align_ends = int(options.offset is None and not given[2])
         sizes = (problem.sequences, problem.heads, problem.heads // problem.kv_heads, problem.q_size, problem.kv_size)
         batch = Batch(*sizes, Long(low), Long(high), align_ends, *pointers, *given)
-        return batch, Order(tiling.lanes, tiling.tiles, tiling.section), problem.scale
-
-    def _layout(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """A tensor's shape and strides as `[B, L, H, D]`. An axis of size 1 may have any stride: it gets a tidy one."""
-        layout = self.problem.options.layout
-        shape, strides = as_bshd(self.problem.shape_of(name), layout, 1), as_bshd(self.strides[name], layout, 0)
-        return shape, tuple(stride if n > 1 else 256 for n, stride in zip(shape[:3], strides, strict=False))
+        return batch, Order(tiling.lanes, tiling.tiles, tiling.tail), problem.scale
 
     def _views(self, *names: str) -> list[View]:
         dtype = self.problem.dtype
         return [
-            View(Pointer(name, dtype), *(Long(stride, 16 // dtype.itemsize) for stride in self._layout(name)[1]))
+            View(Pointer(name, dtype), *(Long(stride, 16 // dtype.itemsize) for stride in self._outer(name)))
             for name in names
         ]
 
-    def _tiles(self, name: str, rows: int, columns: int) -> Tiles:
-        """A descriptor as `kernels.bounded` explains it."""
-        (entries, size, heads, dim), (entry, row, head) = self._layout(name)
-        dtype = self.problem.dtype
-        shape, strides = (entries, size + 1, heads, size, dim), (entry, row, head, row, 1)
-        return Tiles(name, dtype, shape, strides, (1, 1, 1, rows, columns), -size * row * dtype.itemsize)
+    def _outer(self, name: str) -> tuple[int, ...]:
+        return outer_strides(self.problem, name, self.strides[name])
+
+    def _bounded(self, *blocks: tuple[str, int, int]) -> tuple[Any, ...]:
+        """For each name, rows and columns of a tile, a descriptor as `kernels.bounded` explains. Then all their steps."""
+        descriptors, steps = [], []
+        for name, rows, columns in blocks:
+            strides = self._outer(name)
+            unit = math.gcd(*strides) or 8
+            row = strides[1] or unit  # with one row, any stride will do
+            shape = (_ANY_SIZE, _ANY_SIZE, bounded.ROWS.value, self.problem.shape_of(name)[-1])
+            descriptors.append(
+                Tiles(name, self.problem.dtype, shape, (bounded.WRAP - row, unit, row, 1), (1, 1, rows, columns))
+            )
+            steps.append(bounded.Steps(strides[0] // unit, row // unit, strides[2] // unit))
+        return *descriptors, tuple(steps)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from headway.dense import passes
-from headway.dense.problem import Indices, Options, Problem, describe
+from headway.dense.problem import NO_INDICES, Indices, Options, Problem, describe
 
 _SETTINGS = (
     "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? q_lengths, Tensor? kv_lengths, Tensor? q_offset, "
@@ -102,19 +102,20 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, problem: Problem, indices: Indices) -> tuple[Tensor, Tensor]:
         out, lse = passes.forward(problem, q, k, v, indices)
-        ctx.save_for_backward(q, k, v, out, lse, *indices)
+        ctx.save_for_backward(q, k, v, out, lse, *(() if indices is NO_INDICES else indices))
         ctx.problem = problem
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, *indices = ctx.saved_tensors
+        q, k, v, out, lse, *saved = ctx.saved_tensors
+        indices = Indices(*saved) if saved else NO_INDICES
         problem, dout = ctx.problem, torch.zeros_like(out) if dout is None else dout
         # Under create_graph the operator makes a second derivative an error, and not a silent zero.
         if torch.is_grad_enabled() or intercepted(dout):
             return *attention_backward(dout, q, k, v, out, lse, dlse, *indices, *problem.options), None, None
-        return *passes.backward(problem, dout, q, k, v, out, lse, dlse, Indices(*indices)), None, None
+        return *passes.backward(problem, dout, q, k, v, out, lse, dlse, indices), None, None
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> tuple[Tensor, Tensor]:

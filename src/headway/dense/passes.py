@@ -12,6 +12,7 @@ from torch import Tensor
 from headway.dense import reference
 from headway.dense.plan import Plan, plan
 from headway.dense.problem import NO_INDICES, Indices, Problem
+from headway.dense.strides import addressable, padded_like
 from headway.device.card import card_of
 
 Buffers = dict[str, Any]
@@ -24,17 +25,6 @@ def _warn_once(reason: str) -> None:
 
 def plan_for(problem: Problem) -> Plan:
     return plan(problem, card_of(problem.device))
-
-
-def _addressable(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
-    """Whether every row is contiguous and starts a multiple of 16 bytes from the first."""
-    outer = all(n == 1 or stride * itemsize % 16 == 0 for n, stride in zip(shape[:-1], strides, strict=False))
-    return outer and (shape[-1] == 1 or strides[-1] == 1)
-
-
-def _padded_like(x: Tensor) -> Tensor:
-    dim = x.shape[-1]
-    return torch.empty((*x.shape[:-1], -(-dim // 8) * 8), dtype=x.dtype, device=x.device)[..., :dim]
 
 
 @functools.lru_cache(1024)
@@ -52,12 +42,14 @@ def _prepare(
 
     from headway.dense.launches import Launches, sums_size  # Triton takes a second to import
 
-    for name, stride in zip(names, strides, strict=True):
-        if not _addressable(problem.shape_of(name), stride, problem.dtype.itemsize):
-            return None
+    if not all(addressable(problem, name, stride) for name, stride in zip(names, strides, strict=True)):
+        return None
     launches = Launches(problem, chosen, dict(zip(names, strides, strict=True)))
     if not backward:
-        return launches.forward()
+        launch = launches.forward()
+        if chosen.forward is None or not chosen.forward.contested:
+            return launch
+        return lambda buffers: launch(buffers | {"taken": torch.zeros(1, dtype=torch.int32, device=problem.device)})
     steps, rows, sums = launches.backward(has_dlse), math.prod(problem.lse_shape), sums_size(problem, chosen)
 
     def run(buffers: Buffers) -> None:
@@ -79,7 +71,7 @@ def _see_nothing(buffers: Buffers) -> None:
         buffers["lse"].fill_(-torch.inf)
 
 
-def _run(problem: Problem, tensors: Buffers, extras: Buffers, indices: Indices) -> None:
+def _run(problem: Problem, tensors: Buffers, extras: Buffers, indices: Indices, staged: bool = False) -> None:
     """Run a pass. `tensors` are those with a head axis: any that a kernel cannot address goes through a copy."""
     if indices is not NO_INDICES:
         extras |= {name: x.contiguous() for name, x in zip(Indices._fields, indices, strict=True) if x is not None}
@@ -88,14 +80,17 @@ def _run(problem: Problem, tensors: Buffers, extras: Buffers, indices: Indices) 
         addresses |= x.data_ptr()
         strides.append(x.stride())
     run = _prepare(problem, names, tuple(strides), has_dlse)
-    if run is not None and not addresses % 16:
+    # TMA stores whole pieces of 16 bytes, and so would write past the end of such a row.
+    overruns = (problem.dim | problem.v_dim) % 8 and not staged and plan_for(problem).backend == "hopper"
+    if run is not None and not addresses % 16 and not overruns:
         return run(tensors | extras)
 
     written, copies = ("dq", "dk", "dv") if "dout" in tensors else ("out",), {}
     for name, x in tensors.items():
-        if x.data_ptr() % 16 or not _addressable(x.shape, x.stride(), x.itemsize):
-            copies[name] = _padded_like(x) if name in written else _padded_like(x).copy_(x)
-    _run(problem, tensors | copies, extras, NO_INDICES)
+        overrun = overruns and name in written and x.shape[-1] % 8
+        if overrun or x.data_ptr() % 16 or not addressable(problem, name, x.stride()):
+            copies[name] = padded_like(x) if name in written else padded_like(x).copy_(x)
+    _run(problem, tensors | copies, extras, NO_INDICES, staged=True)
     for name in copies.keys() & written:
         tensors[name].copy_(copies[name])
     return None

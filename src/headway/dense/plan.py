@@ -14,7 +14,8 @@ MAX_DIM = 256
 class Tiling(NamedTuple):
     """How one kernel divides its work.
 
-    Each of `lanes` heads has `tiles` work items, which `programs` programs share. `section` heads run together.
+    Each of `lanes` heads has `tiles` work items, which `programs` programs share. The last `tail` heads run together.
+    Items are `contested` if programs take them as they come free, and not in turn.
     """
 
     kernel: str
@@ -24,10 +25,10 @@ class Tiling(NamedTuple):
     stages: int
     lanes: int
     tiles: int
-    section: int
+    tail: int
     programs: int
+    contested: bool = False
     anchored: bool = False
-    q_in_registers: bool = False
 
     def __str__(self) -> str:
         return (
@@ -74,8 +75,10 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
         return "Triton's interpreter cannot multiply bfloat16"
     if max(problem.dim, problem.v_dim) > MAX_DIM:
         return f"it takes head sizes up to {MAX_DIM}, not {max(problem.dim, problem.v_dim)}"
-    size = max(problem.q_size, problem.kv_size) + problem.sequences * problem.packed
-    if size > MAX_LENGTH or problem.entries * problem.heads * max(problem.q_size, size // 16) > MAX_ROWS:
+    spare = 128 * (problem.sequences + 2) * problem.packed  # each packed sequence may end in a partial tile
+    q_size, kv_size = problem.q_size + spare, problem.kv_size + spare
+    rows = problem.entries * max(problem.heads * q_size, problem.kv_heads * kv_size)
+    if max(q_size, kv_size) > MAX_LENGTH or rows > MAX_ROWS:
         return f"it takes lengths up to {MAX_LENGTH}, and {MAX_ROWS} rows over all heads"
     return None
 
@@ -113,19 +116,15 @@ def tiling(
     problem: Problem, card: Card, kernel: str, rows: int, keys: int, warps: int, stages: int, *, by_keys: bool = False
 ) -> Tiling:
     """One program for each tile of rows, or of keys."""
-    group, options = problem.heads // problem.kv_heads, problem.options
     size, block = (problem.kv_size, keys) if by_keys else (problem.q_size, rows)
     # Packed tiles are numbered as `kernels.tiles` finds them: a spare for each sequence and for the rows around them.
     tiles = size // block + problem.sequences + 2 if problem.packed else _cdiv(size, block)
     lanes = problem.entries * (problem.kv_heads if by_keys else problem.heads)
-    section = 1
-    if options.right is not None and not problem.packed:
-        # Tiles differ in length, so take the longest of as many heads as half of L2 can feed.
-        row_bytes = (problem.dim + problem.v_dim) * problem.dtype.itemsize
-        streamed = 2 * problem.q_size * row_bytes if by_keys else problem.kv_size * row_bytes // max(1, group)
-        most = max(1, card.l2_bytes // 2 // max(1, streamed))
-        section = max(1, _cdiv(lanes, max(1, _cdiv(lanes, most))))
-    return Tiling(kernel, rows, keys, warps, stages, lanes, tiles, section, lanes * tiles)
+    # Under a causal mask tiles differ in length. The tail has enough of them to outlast the longest.
+    tail = (
+        1 if problem.options.right is None or problem.packed else max(1, min(lanes, _cdiv(3 * card.sms, max(1, tiles))))
+    )
+    return Tiling(kernel, rows, keys, warps, stages, lanes, tiles, tail, lanes * tiles)
 
 
 _Kernels = tuple[Tiling, tuple[Tiling, ...], int, int]
@@ -143,14 +142,17 @@ def _hopper_forward(problem: Problem, card: Card, width: int) -> Tiling:
     def time(groups: int) -> float:
         """Three groups hide more of the exponentials, but may leave more of the last round idle."""
         tiles = _cdiv(_typical(problem, problem.q_size, problem.options.max_seqlen_q), 64 * groups)
-        return _cdiv(problem.sequences * problem.heads * tiles, card.sms) * groups / (1.15 if groups == 3 else 1)
+        return _cdiv(problem.sequences * problem.heads * tiles, card.sms) * groups / (1.2 if groups == 3 else 1)
 
-    groups = min((2, 3), key=time) if width <= 64 else 2
+    groups = min((2, 3), key=time) if width == 32 else 2
     keys, stages = (128 if width <= 128 else 64), (3 if width <= 64 else 2)
     forward = tiling(problem, card, "hopper_forward", 64 * groups, keys, 4 * groups, stages)
-    # Items are dealt out beforehand, which suits only costs that the plan can know.
-    programs = forward.programs if problem.ragged else min(forward.programs, card.sms)
-    return forward._replace(programs=programs, anchored=problem.dtype == torch.bfloat16)
+    uneven = problem.ragged or problem.options.left is not None or problem.options.right is not None
+    return forward._replace(
+        programs=min(forward.programs, card.sms),
+        contested=uneven and forward.programs > card.sms,
+        anchored=problem.dtype == torch.bfloat16,
+    )
 
 
 def _portable(problem: Problem, card: Card) -> _Kernels:

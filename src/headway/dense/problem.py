@@ -12,7 +12,7 @@ BACKENDS = ("hopper", "triton", "reference")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Kernels add a length to a position in 32 bits, and index the rows of all heads in 32 bits.
 MAX_LENGTH = 2**29
-MAX_ROWS = 2**31 - 2**16
+MAX_ROWS = 2**31 - 2**20
 # Windows and offsets are cut to this, which changes no result and lets kernels add them in 64 bits.
 FAR = 2**60
 

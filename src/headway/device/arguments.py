@@ -29,11 +29,10 @@ class Long:
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
-    """A TMA descriptor over the buffer called `name`, whose origin lies `origin` bytes from the buffer's address."""
+    """A TMA descriptor over the buffer called `name`."""
 
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
-    origin: int = 0

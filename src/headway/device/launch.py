@@ -71,7 +71,7 @@ def _call_public(run: Any, args: tuple[Any, ...], constants: Any, buffers: Buffe
         if isinstance(value, Pointer):
             return torch.empty(0, dtype=value.dtype) if value.name is None else buffers[value.name]
         if isinstance(value, Tiles):
-            return descriptor(value, buffers[value.name].data_ptr() + value.origin)
+            return descriptor(value, buffers[value.name].data_ptr())
         return value.value if isinstance(value, Long) else value
 
     run(*(value if i in constants else fill(value) for i, value in enumerate(args)))
@@ -98,7 +98,7 @@ def _encoder(tiles: Tiles, layout: Any) -> Callable[[int], Any]:
 
     @functools.lru_cache(64)
     def encode(address: int) -> Any:
-        return make_tensordesc_arg(descriptor(tiles, address + tiles.origin), layout, *unused)[0]
+        return make_tensordesc_arg(descriptor(tiles, address), layout, *unused)[0]
 
     return encode
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.device.hopper import barrier, fence_async_shared, mbarrier, tma_store
+from headway.device.hopper import barrier, fence_async_shared, mbarrier
 
 
 class Ring(NamedTuple):
@@ -63,14 +63,20 @@ def slot(slots, n):
 
 
 @gluon.jit
+def opaque_zero(n):
+    """0, for a count below 2^30. Indexed by a constant, a tile's `wgmma` descriptors leave the loop, and spill."""
+    return n >> 30
+
+
+@gluon.jit
 def _phase(slots, n):
     return (gl.to_tensor(n).to(gl.uint32) // slots.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
-def wait_for(barriers, n, needed=True):
+def wait_for(barriers, n):
     """Wait until the barrier of tile `n` has flipped for that tile."""
-    mbarrier.wait(slot(barriers, n), _phase(barriers, n), pred=needed)
+    mbarrier.wait(slot(barriers, n), _phase(barriers, n))
 
 
 @gluon.jit
@@ -135,13 +141,6 @@ def publish(tile, value):
     tile.store(value.to(tile.dtype))
     fence_async_shared()
     barrier()
-
-
-@gluon.jit
-def send(descriptor, coordinates, tile, value):
-    """Start a store of `value` through `tile`, which is busy until `tma_store_wait`."""
-    publish(tile, value)
-    tma_store(descriptor, coordinates, tile)
 
 
 @gluon.jit

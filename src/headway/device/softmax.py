@@ -1,10 +1,10 @@
 """The online softmax, for Triton and Gluon alike. Exponentials are in base 2, which the hardware has.
 
-Scores come in one of two forms, and a row's `top` (the reference that its weights are measured from) follows suit:
+A tile `s` holds raw products, whose `scale` must then be positive, or else scores that are `SCALED` already. A row's
+`top` is its largest so far, in the same units.
 
-- Raw products, with a positive `scale`. `top` is in base 2, and one FMA scales a score and subtracts it.
-- `SCALED` scores, in natural units, as `top` is. The subtraction comes first, so the largest score gets a weight of
-  exactly 1 however large it is. Float32 needs that, and so does a scale that is zero or negative.
+The largest score must get a weight of exactly 1. Weights are rounded for the product with V but not for their sum, so
+any other value makes a row with one dominant key differ from that key's V. Its dS is then not 0, but noise.
 """
 
 import triton
@@ -15,12 +15,9 @@ LN2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
-def weights(s, top, scale, SCALED: tl.constexpr):
-    """exp(score - top), for a `top` that broadcasts to `s`."""
-    if SCALED:
-        return tl.exp2((s - top) * LOG2E)
-    else:
-        return tl.exp2(s * (scale * LOG2E) - top)
+def decay(s, top, scale, SCALED: tl.constexpr):
+    """exp(score - top score). The subtraction comes first, and so is exact at the top however large that is."""
+    return tl.exp2((s - top) * (LOG2E if SCALED else scale * LOG2E))
 
 
 @triton.jit
@@ -29,27 +26,34 @@ def softmax_step(s, top, scale, SCALED: tl.constexpr, MASKED: tl.constexpr):
 
     `top` starts at -inf. Only a `MASKED` tile, with -inf for its hidden scores, may leave it there.
     """
-    if SCALED:
-        new_top = tl.maximum(top, tl.max(s, 1))
-    else:
-        new_top = tl.maximum(top, tl.max(s, 1) * (scale * LOG2E))
+    new_top = tl.maximum(top, tl.max(s, 1))
     finite = new_top
     if MASKED:
         finite = tl.where(new_top == float("-inf"), 0.0, new_top)
-    shrink = tl.exp2((top - finite) * (LOG2E if SCALED else 1.0))
-    return weights(s, finite[:, None], scale, SCALED), new_top, shrink
+    return decay(s, finite[:, None], scale, SCALED), new_top, decay(top, finite, scale, SCALED)
 
 
 @triton.jit
-def log_sum_exp(top, total, SCALED: tl.constexpr):
-    """The natural LSE from a row's sum of weights, or -inf if it saw nothing."""
+def log_sum_exp(top, total, scale, SCALED: tl.constexpr):
+    """The natural LSE of a row whose weights sum to `total`."""
+    return (top if SCALED else top * scale) + tl.log2(total) * LN2
+
+
+@triton.jit
+def weights(s, level, scale, SCALED: tl.constexpr):
+    """Weights measured from a fixed `level`. Raw products take one FMA, for which the level is in base 2."""
     if SCALED:
-        return top + tl.log2(total) * LN2
+        return decay(s, level, scale, SCALED)
     else:
-        return (top + tl.log2(total)) * LN2
+        return tl.exp2(s * (scale * LOG2E) - level)
 
 
 @triton.jit
-def top_of(lse, SCALED: tl.constexpr):
-    """The top under which `weights` are the row's probabilities. For a row that saw nothing they are all 0."""
-    return tl.where(lse == float("-inf"), float("inf"), lse * (1.0 if SCALED else LOG2E))
+def level_of_top(top, scale, SCALED: tl.constexpr):
+    return top if SCALED else top * (scale * LOG2E)
+
+
+@triton.jit
+def level_of_lse(lse, SCALED: tl.constexpr):
+    """The level at which `weights` are the row's probabilities. For a row that saw nothing they are all 0."""
+    return tl.where(lse == float("-inf"), float("inf"), lse if SCALED else lse * LOG2E)

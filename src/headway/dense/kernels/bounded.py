@@ -1,18 +1,58 @@
 """TMA tiles that stop at the end of their sequence.
 
 TMA fills zeros, and drops stores, only past the end of a whole axis. A sequence may end anywhere, and what follows it
-may be NaN or another sequence. So the row axis, of size `L`, is described twice with one stride:
+may be NaN or another sequence. So every tensor is described with four axes that are not its own:
 
-    [B, L + 1, H, L, D], from an origin `L` rows before the tensor.
+    axis      size   stride        coordinate
+    back      any    2^34 - row    2^30, which in 64 bits wraps round to 2^30 rows back
+    end       any    unit          where the sequence ends, in units: the largest that divides the tensor's strides
+    row       2^30   row           2^30 - length + i, out of bounds just when i >= length
+    column    D      1
 
-Coordinates `end` and `L - length + row` on the two add up to row `end - length + row` of the tensor, and the second is
-out of bounds just when `row >= length`. No address before the tensor is ever formed.
+The three offsets add up to row `i` of the sequence. Moving the descriptor's origin back would save the first axis,
+but the hardware faults on an origin in unmapped memory.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from headway.device.hopper import tma_load, tma_store
+from headway.device.pipeline import publish
+
+ROWS = gl.constexpr(2**30)
+WRAP = 2**34
+
+
+class Steps(NamedTuple):
+    """A tensor's strides, in units."""
+
+    entry: Any
+    row: Any
+    head: Any
+
+
+class Bounded(NamedTuple):
+    descriptor: Any
+    steps: Any
 
 
 @gluon.jit
-def bounded(descriptor, entry, head, start, length, row, column=0):
-    """Coordinates of the tile at `row` of the sequence that has `length` rows from `start`."""
-    return entry, start + length, head, descriptor.shape[3] - length + row, column
+def _coordinates(steps, entry, head, start, length, row, column):
+    return ROWS, entry * steps.entry + head * steps.head + (start + length) * steps.row, ROWS - length + row, column
+
+
+@gluon.jit
+def load_rows(tensor, work, extent, head, row, column, arrived, tile):
+    """Start to fill `tile` from `row` of the sequence at `extent`, with zeros for the rows past its length."""
+    at = _coordinates(tensor.steps, work.entry, head, extent.start, extent.length, row, column)
+    tma_load(tensor.descriptor, at, arrived, tile)
+
+
+@gluon.jit
+def send_rows(tensor, work, extent, row, column, staging, value):
+    """Start to store `value`, hidden rows too, through `staging`. That stays busy until `tma_store_wait`."""
+    publish(staging, value)
+    at = _coordinates(tensor.steps, work.entry, work.head, extent.start, extent.size, row, column)
+    tma_store(tensor.descriptor, at, staging)

@@ -19,15 +19,11 @@ _ADD = gl.constexpr("""
     red.relaxed.gpu.global.add.v4.f32 [$8], {$16, $17, $20, $21};
     red.relaxed.gpu.global.add.v4.f32 [$10], {$18, $19, $22, $23};
 """)
-_ADDN = gl.constexpr("""
-    red.relaxed.gpu.global.add.v4.f32 [$8], {$16, $17, $18, $19};
-    red.relaxed.gpu.global.add.v4.f32 [$10], {$20, $21, $22, $23};
-""")
 _OPERANDS = gl.constexpr(",".join(["=r"] * 8 + ["l"] * 8 + ["f"] * 8))
 
 
 @gluon.jit
-def add_to_sums(SUMS, dq, first_row, live_rows, COLUMN: gl.constexpr, WIDTH: gl.constexpr, F: gl.constexpr):
+def add_to_sums(SUMS, dq, first_row, live_rows, COLUMN: gl.constexpr, WIDTH: gl.constexpr):
     """Add the first `live_rows` of a warpgroup's tile, at flat row `first_row`.
 
     The other rows fall on the next sequence or on the buffer's padding, and add zeros: branches around them cost more.
@@ -37,11 +33,8 @@ def add_to_sums(SUMS, dq, first_row, live_rows, COLUMN: gl.constexpr, WIDTH: gl.
     shifted = (rows & 7) + (first_row & 7)
     lane = ((rows & ~15) + (shifted & 8)) * WIDTH + (shifted & 7) * 16 + (columns & 6) * 2
     cells = SUMS + (first_row & -8).to(gl.int64) * WIDTH + lane + ((rows & 8) * WIDTH + (COLUMN + (columns & ~15)) * 8)
-    if F.x & 1:
-        gl.inline_asm_elementwise(_ADDN, _OPERANDS, [cells.to(gl.int64), dq], gl.int32, False, 8)
-    else:
-        dq = gl.where(rows < live_rows, dq, 0.0)
-        gl.inline_asm_elementwise(_ADD, _OPERANDS, [cells.to(gl.int64), dq], gl.int32, False, 8)
+    dq = gl.where(rows < live_rows, dq, 0.0)
+    gl.inline_asm_elementwise(_ADD, _OPERANDS, [cells.to(gl.int64), dq], gl.int32, False, 8)
 
 
 @triton.jit

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.dense.kernels.bounded import bounded
+from headway.dense.kernels.bounded import Bounded, load_rows
 from headway.dense.kernels.hopper_gradients import Step, own_columns, own_keys
 from headway.dense.kernels.items import ITEM_WORDS, post_item
 from headway.dense.kernels.rows import backward_statistics, load_row_statistics
 from headway.dense.kernels.tiles import flat_row, locate, needs_mask, row_span
-from headway.device.hopper import barrier, fence_async_shared, mbarrier, tma_load
+from headway.device.hopper import barrier, fence_async_shared, mbarrier
 from headway.device.pipeline import (
     allocate_barriers,
     allocate_ring,
@@ -23,15 +23,15 @@ from headway.device.pipeline import (
 
 
 class Shared(NamedTuple):
-    """Shared memory. `ring` serves `steps`, `q`, `dout`, `top` and `delta`."""
+    """Shared memory. `ring` serves `step`, `q`, `dout`, `level` and `delta`."""
 
     item: Any
     k: Any
     v: Any
-    steps: Any
+    step: Any
     q: Any
     dout: Any
-    top: Any
+    level: Any
     delta: Any
     ds: Any
     item_ring: Any
@@ -41,13 +41,12 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _load_keys(DESCRIPTOR, tiles, arrived, work, BY_COLUMNS: gl.constexpr):
+def _load_keys(tensor, tiles, arrived, work, BY_COLUMNS: gl.constexpr):
     """Fill `tiles` with this program's keys or values: one under another, or side by side."""
     for i in gl.static_range(gl.constexpr(tiles.shape[0])):
         key = work.first + (0 if BY_COLUMNS else i * tiles.shape[1])
         column = i * tiles.shape[2] if BY_COLUMNS else 0
-        at = bounded(DESCRIPTOR, work.entry, work.head, work.kv.start, work.kv.length, key, column)
-        tma_load(DESCRIPTOR, at, arrived, tiles.index(i))
+        load_rows(tensor, work, work.kv, work.head, key, column, arrived, tiles.index(i))
 
 
 @gluon.jit
@@ -56,7 +55,7 @@ def _load(Q, K, V, DOUT, LSE, DELTA, shared, batch, order, F: gl.constexpr):
     KEYS: gl.constexpr = shared.k.shape[1]
     work = locate(gl.program_id(0), order, batch, KEYS, True, F)
     arrived = shared.kv_full.index(0)
-    mbarrier.expect(arrived, shared.k.shape[0] * K.block_type.nbytes + 2 * V.block_type.nbytes)
+    mbarrier.expect(arrived, shared.k.shape[0] * K.descriptor.block_type.nbytes + 2 * V.descriptor.block_type.nbytes)
     _load_keys(K, shared.k, arrived, work, KEYS == 64)
     _load_keys(V, shared.v, arrived, work, KEYS == 64)
     span = row_span(work, work.first, ROWS, KEYS)
@@ -73,13 +72,12 @@ def _load(Q, K, V, DOUT, LSE, DELTA, shared, batch, order, F: gl.constexpr):
             # A sequence's statistics need not start on 16 bytes, as TMA would want. These loads wait with the slot.
             rows = gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
             lse, delta = load_row_statistics(LSE, DELTA, step.flat_row + rows, rows < step.live)
-            arrived = claim(shared.ring, n, Q.block_type.nbytes + DOUT.block_type.nbytes)
-            at = bounded(Q, work.entry, head, work.q.start, work.q.length, step.row)
-            tma_load(Q, at, arrived, slot(shared.q, n))
-            tma_load(DOUT, at, arrived, slot(shared.dout, n))
-            write_words(slot(shared.steps, n), step)
-            top, delta = backward_statistics(lse, delta, F)
-            slot(shared.top, n).store(top)
+            arrived = claim(shared.ring, n, Q.descriptor.block_type.nbytes + DOUT.descriptor.block_type.nbytes)
+            load_rows(Q, work, work.q, head, step.row, 0, arrived, slot(shared.q, n))
+            load_rows(DOUT, work, work.q, head, step.row, 0, arrived, slot(shared.dout, n))
+            write_words(slot(shared.step, n), step)
+            level, delta = backward_statistics(lse, delta, F)
+            slot(shared.level, n).store(level)
             slot(shared.delta, n).store(delta)
             barrier()
             mbarrier.arrive(arrived)
@@ -88,23 +86,23 @@ def _load(Q, K, V, DOUT, LSE, DELTA, shared, batch, order, F: gl.constexpr):
 
 @gluon.jit
 def hopper_backward(
-    Q, K, V, DOUT, DK, DV, LSE, DELTA, SUMS, batch, order, scale, STAGES: gl.constexpr, F: gl.constexpr
+    Q, K, V, DOUT, DK, DV, steps, LSE, DELTA, SUMS, batch, order, scale, STAGES: gl.constexpr, F: gl.constexpr
 ):
     """A program owns one tile of keys of one KV head, whose dK and dV stay in the registers of two warpgroups.
 
     A loader streams past them the rows of each query head in the group. Each row tile's share of dQ is added to `SUMS`.
     The groups divide 128 keys between them, or, where one group could not hold a whole head, the columns of 64 keys.
     """
-    ROWS: gl.constexpr = Q.block_shape[3]
-    KEYS: gl.constexpr = K.block_shape[3]
+    ROWS: gl.constexpr = Q.block_shape[2]
+    KEYS: gl.constexpr = K.block_shape[2]
     WIDE: gl.constexpr = KEYS == 64
     shared = Shared(
         allocate_words(gl.int32, 1, ITEM_WORDS),
-        allocate_tiles(K.dtype, 2 if WIDE else 1, KEYS, K.block_shape[4]),
-        allocate_tiles(V.dtype, 2, 64, V.block_shape[4]),
+        allocate_tiles(K.dtype, 2 if WIDE else 1, KEYS, K.block_shape[3]),
+        allocate_tiles(V.dtype, 2, 64, V.block_shape[3]),
         allocate_words(gl.int32, STAGES, 4),
-        allocate_tiles(Q.dtype, STAGES, ROWS, Q.block_shape[4]),
-        allocate_tiles(DOUT.dtype, STAGES, ROWS, DOUT.block_shape[4]),
+        allocate_tiles(Q.dtype, STAGES, ROWS, Q.block_shape[3]),
+        allocate_tiles(DOUT.dtype, STAGES, ROWS, DOUT.block_shape[3]),
         allocate_words(gl.float32, STAGES, ROWS),
         allocate_words(gl.float32, STAGES, ROWS),
         allocate_tiles(K.dtype, 2 if WIDE else 4, KEYS, ROWS),
@@ -114,11 +112,13 @@ def hopper_backward(
         allocate_ring(STAGES, 2, 2),
     )
     fence_async_shared()
+    q, k, v, dout = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2]), Bounded(DOUT, steps[3])
+    dk, dv = Bounded(DK, steps[4]), Bounded(DV, steps[5])
     gl.warp_specialize(
         [
-            (_load, (Q, K, V, DOUT, LSE, DELTA, shared, batch, order, F)),
-            (own_columns if WIDE else own_keys, (DK, DV, SUMS, shared, scale, gl.constexpr(0), F)),
-            (own_columns if WIDE else own_keys, (DK, DV, SUMS, shared, scale, gl.constexpr(1), F)),
+            (_load, (q, k, v, dout, LSE, DELTA, shared, batch, order, F)),
+            (own_columns if WIDE else own_keys, (dk, dv, SUMS, shared, scale, gl.constexpr(0), F)),
+            (own_columns if WIDE else own_keys, (dk, dv, SUMS, shared, scale, gl.constexpr(1), F)),
         ],
         [4, 4],
         [240, 240],

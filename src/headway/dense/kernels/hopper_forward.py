@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.dense.kernels.bounded import bounded
+from headway.dense.kernels.bounded import Bounded, load_rows, send_rows
 from headway.dense.kernels.items import ITEM_WORDS, post_item, receive_item
 from headway.dense.kernels.rows import clear_rows, finish_rows, scores
-from headway.dense.kernels.tiles import dealt_item, flat_row, item_count, key_span, locate, mask_keys, needs_mask
+from headway.dense.kernels.tiles import flat_row, key_span, locate, mask_keys, needs_mask
 from headway.device.hopper import (
     barrier,
     fence_async_shared,
-    tma_load,
     tma_store_wait,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -24,16 +23,16 @@ from headway.device.pipeline import (
     allocate_tiles,
     claim,
     finish_first,
+    opaque_zero,
     operand_layout,
     post,
     release,
-    send,
     slot,
     wait_for,
 )
-from headway.device.softmax import softmax_step, weights
+from headway.device.softmax import decay, level_of_top, softmax_step, weights
 
-# An anchored row whose weights sum to more than this may have overflowed, in the sum or in the product with V.
+# An anchored weight above this may overflow a row's sum, or its product with V.
 _TOO_LARGE = gl.constexpr(2.0**80)
 
 
@@ -41,11 +40,10 @@ class Pipeline(NamedTuple):
     groups: int
     stages: int
     anchored: bool
-    q_in_registers: bool
 
 
 class Shared(NamedTuple):
-    """Shared memory. `q`, `out` and `overflowed` have a part for each group."""
+    """Shared memory. `q` and `out` have a part for each group, and `overflowed` one for each group and slot of `items`."""
 
     items: Any
     q: Any
@@ -69,6 +67,16 @@ class Item(NamedTuple):
     flat_row: Any
 
 
+class Sums(NamedTuple):
+    """Rows that have seen all their keys. The LSE comes from `top` and `total`, and the output is `acc / divisor`."""
+
+    acc: Any
+    top: Any
+    total: Any
+    divisor: Any
+    overflowed: Any
+
+
 # A message of zeros stops the groups.
 _STOP, _ANCHORED, _EXACT = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 
@@ -80,48 +88,68 @@ def _receive_item(shared, n):
 
 
 @gluon.jit
-def _overflowed(shared, n):
-    """Wait until item `n` is finished. True if it, or the one after it, has overflowed."""
-    wait_for(shared.item_ring.empty, n)
+def _must_repeat(shared, n, mode):
+    """Wait until anchored item `n` is finished. True if it has overflowed."""
     SPREAD: gl.constexpr = gl.BlockedLayout([2], [32], [gl.num_warps()], [0])
     flags = gl.zeros([64], gl.int32, SPREAD)
-    for group in gl.static_range(gl.constexpr(shared.overflowed.shape[0])):
-        flags |= shared.overflowed.index(group).load(SPREAD)
+    if (mode == _ANCHORED) & (n >= 0):
+        wait_for(shared.item_ring.empty, n)
+        for group in gl.static_range(gl.constexpr(shared.q.shape[0])):
+            flags |= shared.overflowed.index(2 * group + (n & 1)).load(SPREAD)
     return gl.max(flags, 0) != 0
 
 
 @gluon.jit
-def _load(Q, K, V, shared, batch, order, P: gl.constexpr, F: gl.constexpr):
+def _wrap(shared, tiles):
+    """A smaller count with the same slot and phase, so that no length of run overflows it."""
+    return tiles % (2 * shared.k.shape[0])
+
+
+@gluon.jit
+def _send_item(Q, K, V, shared, batch, work, mode, n, tiles, F: gl.constexpr):
+    """Send `work` as item `n`, after so many key `tiles`. Returns their new count."""
+    GROUPS: gl.constexpr = shared.q.shape[0]
     KEYS: gl.constexpr = shared.k.shape[1]
-    turns, mode = item_count(order), gl.to_tensor(_ANCHORED if P.anchored else _EXACT)
-    turn, checked, items, tiles = 0, 0, 0, 0
-    while turn < turns:
-        work = locate(dealt_item(turn), order, batch, 64 * P.groups, False, F)
-        span, kv_head = key_span(work, work.first, 64 * P.groups, KEYS), work.head // batch.group
-        post_item(
-            shared.item_ring,
-            shared.items,
-            items,
-            work,
-            (mode, span.start, span.end, flat_row(batch, work, work.head, 0)),
-        )
-        arrived = claim(shared.q_ring, items, P.groups * Q.block_type.nbytes)
-        for group in gl.static_range(gl.constexpr(P.groups)):
-            at = bounded(Q, work.entry, work.head, work.q.start, work.q.length, work.first + 64 * group)
-            tma_load(Q, at, arrived, shared.q.index(group))
-        for tile in range(span.start, span.end):
-            at = bounded(K, work.entry, kv_head, work.kv.start, work.kv.length, tile * KEYS)
-            tma_load(K, at, claim(shared.k_ring, tiles, K.block_type.nbytes), slot(shared.k, tiles))
-            tma_load(V, at, claim(shared.v_ring, tiles, V.block_type.nbytes), slot(shared.v, tiles))
-            tiles += 1
-        items += 1
-        turn += 1
-        # The newest item is still running, so it is checked only when there is no other to send.
-        while (mode == _ANCHORED) & (checked < gl.where(turn < turns, turn - 1, turn)):
-            if _overflowed(shared, checked):
-                mode, turn = gl.to_tensor(_EXACT), checked
-            checked += 1
-    post(shared.item_ring, shared.items, items, (0,))
+    span, kv_head = key_span(work, work.first, 64 * GROUPS, KEYS), work.head // batch.group
+    post_item(
+        shared.item_ring, shared.items, n, work, (mode, span.start, span.end, flat_row(batch, work, work.head, 0))
+    )
+    arrived = claim(shared.q_ring, n, GROUPS * Q.descriptor.block_type.nbytes)
+    for group in gl.static_range(GROUPS):
+        load_rows(Q, work, work.q, work.head, work.first + 64 * group, 0, arrived, shared.q.index(group))
+    for key in range(span.start * KEYS, span.end * KEYS, KEYS):
+        arrived = claim(shared.k_ring, tiles, K.descriptor.block_type.nbytes)
+        load_rows(K, work, work.kv, kv_head, key, 0, arrived, slot(shared.k, tiles))
+        arrived = claim(shared.v_ring, tiles, V.descriptor.block_type.nbytes)
+        load_rows(V, work, work.kv, kv_head, key, 0, arrived, slot(shared.v, tiles))
+        tiles += 1
+    return _wrap(shared, tiles)
+
+
+@gluon.jit
+def _load(Q, K, V, TAKEN, shared, batch, order, contested, P: gl.constexpr, F: gl.constexpr):
+    """Programs take items in turn, or if they are `contested`, as each comes free: `TAKEN` counts those."""
+    count, mode = order.lanes * order.tiles, gl.to_tensor(_ANCHORED if P.anchored else _EXACT)
+    item, before, queued, n, tiles = gl.program_id(0), -1, -1, 0, 0
+    while item < count:
+        work = locate(item, order, batch, 64 * P.groups, False, F)
+        tiles = _send_item(Q, K, V, shared, batch, work, mode, n, tiles, F)
+        # Each item is checked while the next one runs, so a repeat takes in both.
+        if _must_repeat(shared, n - 1, mode):
+            mode, item, queued = gl.to_tensor(_EXACT), before, item
+        else:
+            before = item
+            if queued >= 0:
+                item, queued = queued, -1
+            elif contested != 0:
+                item = gl.num_programs(0) + gl.atomic_add(TAKEN, 1, sem="relaxed")
+            else:
+                item += gl.num_programs(0)
+            if item >= count:
+                if _must_repeat(shared, n, mode):
+                    mode, item, queued = gl.to_tensor(_EXACT), before, item
+        n += 1
+    post(shared.item_ring, shared.items, n, (0,))
 
 
 @gluon.jit
@@ -136,7 +164,10 @@ def _skip(shared, first, last):
 
 @gluon.jit
 def _start_scores(q, shared, n):
+    """`q` is the group's rows, or their index in shared memory if they are too wide for registers."""
     KEYS: gl.constexpr = shared.k.shape[1]
+    if len(q.shape) == 0:
+        q = shared.q.index(q + opaque_zero(n))
     wait_for(shared.k_ring.full, n)
     blank = gl.zeros([64, KEYS], gl.float32, accumulator_layout(KEYS))
     return warpgroup_mma(q, slot(shared.k, n).permute((1, 0)), blank, use_acc=False, is_async=True)
@@ -149,9 +180,19 @@ def _mask(s, work, first_row, tile, F: gl.constexpr):
 
 
 @gluon.jit
+def _eighths(p):
+    """A tile whose middle axis lies within each thread. Threads join their results only once, at the end."""
+    return p.reshape(64, p.shape[1] // 8, 8)
+
+
+@gluon.jit
+def _by_thread(partial):
+    return gl.convert_layout(partial, accumulator_layout(8), assert_trivial=True)
+
+
+@gluon.jit
 def _partial_sums(p):
-    """Row sums `[64, 8]` over each thread's own columns. Threads add theirs together only once, at the end."""
-    return gl.convert_layout(gl.sum(p.reshape(64, p.shape[1] // 8, 8), 1), accumulator_layout(8), assert_trivial=True)
+    return _by_thread(gl.sum(_eighths(p), 1))
 
 
 @gluon.jit
@@ -175,7 +216,7 @@ def _as_operand(pairs, shared):
 @gluon.jit
 def _visit(state, fixed, start, end, MASKED: gl.constexpr, ANCHORED: gl.constexpr, F: gl.constexpr):
     """Each step finds the weights of one tile while the tensor cores multiply those of the one before by V."""
-    acc, pairs, top, total = state
+    acc, pairs, top, total, peak = state
     q, shared, work, first_row, origin, scale = fixed
     for n in range(origin + start, origin + end):
         previous = _as_operand(pairs, shared)
@@ -187,7 +228,9 @@ def _visit(state, fixed, start, end, MASKED: gl.constexpr, ANCHORED: gl.constexp
         if MASKED:
             s = _mask(s, work, first_row, n - origin, F)
         if ANCHORED:
-            p = weights(s, top[:, None], scale, F.scaled)
+            p = weights(s, level_of_top(top, scale, F.scaled)[:, None], scale, F.scaled)
+            # Positive floats are ordered as their bits are, and one instruction finds the largest of three integers.
+            peak = gl.maximum(peak, _by_thread(gl.max(_eighths(p.to(gl.int32, bitcast=True)), 1)))
         else:
             p, top, shrink = softmax_step(s, top, scale, F.scaled, MASKED)
             total = _scale_rows(total, shrink)
@@ -197,31 +240,31 @@ def _visit(state, fixed, start, end, MASKED: gl.constexpr, ANCHORED: gl.constexp
         pairs = _pack(p, shared)
         if not ANCHORED:
             acc = _scale_rows(acc, shrink)
-    return acc, pairs, top, total
+    return acc, pairs, top, total, peak
 
 
 @gluon.jit
 def _attend(shared, item, n, span, origin, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
-    """The output's sum, the top and the weights' sum for 64 rows. Key tile `t` is number `origin + t` in the rings."""
+    """The sums of 64 rows, whose key tile `t` is number `origin + t` in the rings."""
     KEYS: gl.constexpr = shared.k.shape[1]
     V_WIDTH: gl.constexpr = shared.v.shape[2]
+    HOLD_Q: gl.constexpr = shared.q.shape[2] <= 128  # in registers, which spares shared memory's bandwidth
     work, first_row = item.work, item.work.first + 64 * ME
     acc = gl.zeros([64, V_WIDTH], gl.float32, accumulator_layout(V_WIDTH))
     top = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
     total = gl.zeros([64, 8], gl.float32, accumulator_layout(8))
+    peak, anchor = gl.zeros([64, 8], gl.int32, accumulator_layout(8)), top
     wait_for(shared.q_ring.full, n)
     if span.start < span.end:
-        q = shared.q.index(ME)
-        if P.q_in_registers:
-            q = q.load(operand_layout(KEYS))
+        q = shared.q.index(ME).load(operand_layout(KEYS)) if HOLD_Q else gl.to_tensor(ME)
         s = scores(warpgroup_mma_wait(0, deps=[_start_scores(q, shared, origin + span.start)]), scale, F)
         release(shared.k_ring, origin + span.start)
-        if P.q_in_registers:
+        if HOLD_Q:
             release(shared.q_ring, n)
         if needs_mask(span, span.start):
             s = _mask(s, work, first_row, span.start, F)
         p, top, _ = softmax_step(s, top, scale, F.scaled, True)
-        state, fixed = (acc, _pack(p, shared), top, _partial_sums(p)), (q, shared, work, first_row, origin, scale)
+        state, fixed = (acc, _pack(p, shared), top, _partial_sums(p), peak), (q, shared, work, first_row, origin, scale)
         tile = span.start + 1
         if F.left:  # through the first full tile, so that every row has a top to anchor to
             first_full = gl.minimum(span.full_start + 1, span.end)
@@ -231,8 +274,9 @@ def _attend(shared, item, n, span, origin, scale, ME: gl.constexpr, P: gl.conste
         if P.anchored:  # the loop for masked tiles has the running maximum, and serves full ones as well
             full_end = gl.where(item.mode == _EXACT, tile, full_end)
         state = _visit(state, fixed, tile, full_end, False, P.anchored, F)
-        acc, pairs, top, total = _visit(state, fixed, full_end, span.end, True, False, F)
-        if not P.q_in_registers:
+        anchor = state[2]
+        acc, pairs, top, total, peak = _visit(state, fixed, full_end, span.end, True, False, F)
+        if not HOLD_Q:
             release(shared.q_ring, n)
         last = origin + span.end - 1
         wait_for(shared.v_ring.full, last)
@@ -240,7 +284,12 @@ def _attend(shared, item, n, span, origin, scale, ME: gl.constexpr, P: gl.conste
         release(shared.v_ring, last)
     else:
         release(shared.q_ring, n)
-    return acc, top, gl.convert_layout(gl.sum(total, 1), top.type.layout)
+    total = gl.convert_layout(gl.sum(total, 1), top.type.layout)
+    peak = gl.convert_layout(gl.max(peak, 1), top.type.layout).to(gl.float32, bitcast=True)
+    divisor = total
+    if P.anchored:  # the largest weight is not 1, so the output divides by it as it was rounded
+        divisor += (peak.to(shared.v.dtype).to(gl.float32) - peak) * decay(anchor, top, scale, F.scaled)
+    return Sums(acc, top, total, divisor, peak > _TOO_LARGE)
 
 
 @gluon.jit
@@ -249,7 +298,7 @@ def _store(OUT, staging, acc, factor, work, first_row):
     factor = gl.convert_layout(factor, gl.SliceLayout(1, acc.type.layout))
     if first_row + 64 > work.q.length:
         acc = clear_rows(acc, factor != 0)
-    out = (acc * factor[:, None]).to(OUT.dtype)
+    out = (acc * factor[:, None]).to(staging.dtype)
     if staging.shape[1] == out.shape[1]:
         parts = (out,)
     else:
@@ -257,15 +306,13 @@ def _store(OUT, staging, acc, factor, work, first_row):
     for i in gl.static_range(gl.constexpr(len(parts))):
         tma_store_wait(0)
         barrier()
-        at = bounded(OUT, work.entry, work.head, work.q.start, work.q.size, first_row, i * staging.shape[1])
-        send(OUT, at, staging, parts[i])
+        send_rows(OUT, work, work.q, first_row, i * staging.shape[1], staging, parts[i])
 
 
 @gluon.jit
 def _group(OUT, LSE, shared, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
     KEYS: gl.constexpr = shared.k.shape[1]
     BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS))
-    overflowed = gl.zeros([64], gl.int32, BY_ROW)
     n, tiles = 0, 0
     item = _receive_item(shared, n)
     while item.mode != _STOP:
@@ -273,20 +320,19 @@ def _group(OUT, LSE, shared, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.con
         span, origin = key_span(work, first_row, 64, KEYS), tiles - item.start
         if F.left:
             _skip(shared, tiles, gl.where(span.start < span.end, origin + span.start, tiles))
-        acc, top, total = _attend(shared, item, n, span, origin, scale, ME, P, F)
+        sums = _attend(shared, item, n, span, origin, scale, ME, P, F)
         _skip(shared, gl.where(span.start < span.end, origin + span.end, tiles), origin + item.end)
-        tiles = origin + item.end
+        tiles = _wrap(shared, origin + item.end)
         if P.anchored:
-            overflowed |= (total > _TOO_LARGE).to(gl.int32)
-            shared.overflowed.index(ME).store(overflowed)
+            shared.overflowed.index(2 * ME + (n & 1)).store(sums.overflowed.to(gl.int32))
             barrier()
             if item.mode == _EXACT:  # a first result must have landed before a second is sent
                 gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, False, 1)
         release(shared.item_ring, n)
 
         rows = first_row + gl.arange(0, 64, BY_ROW)
-        factor, lse = finish_rows(top, total, rows < work.q.length, F)
-        _store(OUT, shared.out.index(ME), acc, factor, work, first_row)
+        factor, lse = finish_rows(sums.top, sums.total, sums.divisor, rows < work.q.length, scale, F)
+        _store(OUT, shared.out.index(ME), sums.acc, factor, work, first_row)
         gl.store(LSE + item.flat_row + rows, lse, rows < work.q.size)
         n += 1
         item = _receive_item(shared, n)
@@ -294,7 +340,7 @@ def _group(OUT, LSE, shared, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.con
 
 
 @gluon.jit
-def hopper_forward(Q, K, V, OUT, LSE, batch, order, scale, P: gl.constexpr, F: gl.constexpr):
+def hopper_forward(Q, K, V, OUT, steps, LSE, TAKEN, contested, batch, order, scale, P: gl.constexpr, F: gl.constexpr):
     """A persistent program. A loader finds each item, 64 rows for each warpgroup, and sends them its Q, K and V.
 
     The loader runs ahead by the depth of the rings, so the next item's Q and K arrive during this one's epilogue.
@@ -305,24 +351,25 @@ def hopper_forward(Q, K, V, OUT, LSE, batch, order, scale, P: gl.constexpr, F: g
     """
     shared = Shared(
         allocate_words(gl.int32, 2, ITEM_WORDS),
-        allocate_tiles(Q.dtype, P.groups, 64, Q.block_shape[4]),
-        allocate_tiles(K.dtype, P.stages, K.block_shape[3], K.block_shape[4]),
-        allocate_tiles(V.dtype, P.stages, V.block_shape[3], V.block_shape[4]),
-        allocate_tiles(OUT.dtype, P.groups, 64, OUT.block_shape[4]),
-        allocate_words(gl.int32, P.groups, 64),
+        allocate_tiles(Q.dtype, P.groups, 64, Q.block_shape[3]),
+        allocate_tiles(K.dtype, P.stages, K.block_shape[2], K.block_shape[3]),
+        allocate_tiles(V.dtype, P.stages, V.block_shape[2], V.block_shape[3]),
+        allocate_tiles(OUT.dtype, P.groups, 64, OUT.block_shape[3]),
+        allocate_words(gl.int32, 2 * P.groups, 64),
         allocate_ring(2, 1, P.groups),
         allocate_ring(1, 1, P.groups),
         allocate_ring(P.stages, 1, P.groups),
         allocate_ring(P.stages, 1, P.groups),
     )
     fence_async_shared()
+    q, k, v, out = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2]), Bounded(OUT, steps[3])
     # The loader comes first, since only that partition reads the kernel's many arguments without holding them.
     if P.groups == 2:
         gl.warp_specialize(
             [
-                (_load, (Q, K, V, shared, batch, order, P, F)),
-                (_group, (OUT, LSE, shared, scale, gl.constexpr(0), P, F)),
-                (_group, (OUT, LSE, shared, scale, gl.constexpr(1), P, F)),
+                (_load, (q, k, v, TAKEN, shared, batch, order, contested, P, F)),
+                (_group, (out, LSE, shared, scale, gl.constexpr(0), P, F)),
+                (_group, (out, LSE, shared, scale, gl.constexpr(1), P, F)),
             ],
             [4, 4],
             [232, 232],
@@ -330,10 +377,10 @@ def hopper_forward(Q, K, V, OUT, LSE, batch, order, scale, P: gl.constexpr, F: g
     else:
         gl.warp_specialize(
             [
-                (_load, (Q, K, V, shared, batch, order, P, F)),
-                (_group, (OUT, LSE, shared, scale, gl.constexpr(0), P, F)),
-                (_group, (OUT, LSE, shared, scale, gl.constexpr(1), P, F)),
-                (_group, (OUT, LSE, shared, scale, gl.constexpr(2), P, F)),
+                (_load, (q, k, v, TAKEN, shared, batch, order, contested, P, F)),
+                (_group, (out, LSE, shared, scale, gl.constexpr(0), P, F)),
+                (_group, (out, LSE, shared, scale, gl.constexpr(1), P, F)),
+                (_group, (out, LSE, shared, scale, gl.constexpr(2), P, F)),
             ],
             [4, 4, 4],
             [160, 160, 160],

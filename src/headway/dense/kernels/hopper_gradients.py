@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.dense.kernels.bounded import bounded
+from headway.dense.kernels.bounded import send_rows
 from headway.dense.kernels.dq_sums import add_to_sums
 from headway.dense.kernels.items import receive_item
 from headway.dense.kernels.rows import clear_rows, scores
@@ -14,11 +14,11 @@ from headway.device.hopper import barrier, mbarrier, tma_store_wait, warpgroup_m
 from headway.device.pipeline import (
     accumulator_layout,
     finish_first,
+    opaque_zero,
     operand_layout,
     publish,
     read_words,
     release,
-    send,
     slot,
     wait_for,
 )
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 @gluon.jit
 def _receive_step(shared, n):
     wait_for(shared.ring.full, n)
-    words = read_words(slot(shared.steps, n))
+    words = read_words(slot(shared.step, n))
     return Step(words[0], words[1], words[2], words[3])
 
 
@@ -52,51 +52,45 @@ def _start_product(a, b):
 
 
 @gluon.jit
-def _opaque_zero(n):
-    """Indexed by a constant, a tile's many `wgmma` descriptors would be hoisted out of the loop, and spill."""
-    return n >> 30
-
-
-@gluon.jit
 def _p_and_ds(s_pending, dp_pending, shared, n, work, first_key, step, scale, PARTS: gl.constexpr, F: gl.constexpr):
     """P and dS, rounded. The exponentials run while the `PARTS` products that make dP are still in flight."""
     ROWS: gl.constexpr = shared.q.shape[1]
     BY_COLUMN: gl.constexpr = gl.SliceLayout(0, accumulator_layout(ROWS))
-    if not F.x & 4:
-        top = slot(shared.top, n).load(BY_COLUMN)
+    EARLY: gl.constexpr = ROWS == 64  # there are registers to load the statistics ahead of each wait
+    if EARLY:
+        level = slot(shared.level, n).load(BY_COLUMN)
     s = scores(warpgroup_mma_wait(PARTS, deps=[s_pending]), scale, F)
     if step.masked != 0:
         keys = first_key + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(ROWS)))
         s = mask_rows(s, keys, step.row, gl.arange(0, ROWS, BY_COLUMN), work, F)
-    if F.x & 4:
-        top = slot(shared.top, n).load(BY_COLUMN)
-    p = weights(s, top[None, :], scale, F.scaled)
-    if F.x & 2:
+    if not EARLY:
+        level = slot(shared.level, n).load(BY_COLUMN)
+    p = weights(s, level[None, :], scale, F.scaled)
+    if EARLY:
         delta = slot(shared.delta, n).load(BY_COLUMN)
     p = finish_first(p, shared.kv_full, 0)
     dp = warpgroup_mma_wait(0, deps=[dp_pending])
-    if not F.x & 2:
+    if not EARLY:
         delta = slot(shared.delta, n).load(BY_COLUMN)
     ds = p * (dp - delta[None, :])
     return p.to(shared.q.dtype), ds.to(shared.q.dtype)
 
 
 @gluon.jit
-def _send_gradient(DESCRIPTOR, staging, gradient, shared, key, column):
+def _send_gradient(tensor, staging, gradient, shared, key, column):
     work, _ = receive_item(shared.item_ring, shared.item, 0)  # again, so that it held no registers meanwhile
     first_key = work.first + key
     if first_key + 64 > work.kv.length:
         keys = first_key + gl.arange(0, 64, gl.SliceLayout(1, gradient.type.layout))
         gradient = clear_rows(gradient, keys < work.kv.length)
-    at = bounded(DESCRIPTOR, work.entry, work.head, work.kv.start, work.kv.size, first_key, column)
-    send(DESCRIPTOR, at, staging, gradient)
+    send_rows(tensor, work, work.kv, first_key, column, staging, gradient)
 
 
 @gluon.jit
-def _start_dq(shared, n, ME: gl.constexpr, ready):
+def _start_dq(shared, n, ME: gl.constexpr):
     """This group's half of tile `n`'s dQ, over both groups' keys: half its rows, or of 64 rows half the columns."""
-    wait_for(shared.ds_full, n, ready)
-    ds, k = slot(shared.ds, n), shared.k.index(_opaque_zero(n))
+    wait_for(shared.ds_full, n)
+    ds, k = slot(shared.ds, n), shared.k.index(opaque_zero(n))
     if ds.shape[1] == 64:
         return _start_product(ds.permute((1, 0)), k.slice(ME * 64, 64, 1))
     else:
@@ -104,11 +98,11 @@ def _start_dq(shared, n, ME: gl.constexpr, ready):
 
 
 @gluon.jit
-def _add_dq(SUMS, shared, dq, first_row, live_rows, ME: gl.constexpr, F: gl.constexpr):
+def _add_dq(SUMS, shared, dq, first_row, live_rows, ME: gl.constexpr):
     if shared.ds.shape[2] == 64:
-        add_to_sums(SUMS, dq, first_row, live_rows, ME * 64, shared.k.shape[2], F)
+        add_to_sums(SUMS, dq, first_row, live_rows, ME * 64, shared.k.shape[2])
     else:
-        add_to_sums(SUMS, dq, first_row + ME * 64, live_rows - ME * 64, 0, shared.k.shape[2], F)
+        add_to_sums(SUMS, dq, first_row + ME * 64, live_rows - ME * 64, 0, shared.k.shape[2])
 
 
 @gluon.jit
@@ -124,33 +118,28 @@ def own_keys(DK, DV, SUMS, shared, scale, ME: gl.constexpr, F: gl.constexpr):
     trailing_row, trailing_live = 0, 0
     wait_for(shared.kv_full, 0)
     for n in range(steps):
-        k, v = shared.k.index(_opaque_zero(n)).slice(ME * 64, 64), shared.v.index(ME + _opaque_zero(n))
+        k, v = shared.k.index(opaque_zero(n)).slice(ME * 64, 64), shared.v.index(ME + opaque_zero(n))
         q, dout, step = slot(shared.q, n), slot(shared.dout, n), _receive_step(shared, n)
         s_pending = _start_product(k, q.permute((1, 0)))
         dp_pending = _start_product(v, dout.permute((1, 0)))
         p, ds = _p_and_ds(s_pending, dp_pending, shared, n, work, work.first + ME * 64, step, scale, 1, F)
         p, ds_operand = gl.convert_layout(p, operand_layout(WIDTH)), gl.convert_layout(ds, operand_layout(WIDTH))
-        if F.x & 8:
-            dq_pending = _start_dq(shared, gl.maximum(n - 1, 0), ME, n > 0)
-            dv_pending = warpgroup_mma(p, dout, dv, is_async=True)
-            dk_pending = warpgroup_mma(ds_operand, q, dk, is_async=True)
         publish(slot(shared.ds, n).slice(ME * 64, 64), ds)
         mbarrier.arrive(slot(shared.ds_full, n))
-        if not F.x & 8:
-            dq_pending = _start_dq(shared, gl.maximum(n - 1, 0), ME, True)
-            dv_pending = warpgroup_mma(p, dout, dv, is_async=True)
-            dk_pending = warpgroup_mma(ds_operand, q, dk, is_async=True)
+        dq_pending = _start_dq(shared, gl.maximum(n - 1, 0), ME)
+        dv_pending = warpgroup_mma(p, dout, dv, is_async=True)
+        dk_pending = warpgroup_mma(ds_operand, q, dk, is_async=True)
         dq = warpgroup_mma_wait(2, deps=[dq_pending])
         if n > 0:
-            _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME, F)
+            _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME)
         dv, dk, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_pending, dk_pending, p, ds_operand])
         release(shared.ring, n)
         trailing_row, trailing_live = step.flat_row, step.live
     staging = shared.v.index(ME)  # the other group may still be reading K
     _send_gradient(DV, staging, dv, shared, ME * 64, 0)
     if steps > 0:
-        dq = warpgroup_mma_wait(0, deps=[_start_dq(shared, steps - 1, ME, True)])
-        _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME, F)
+        dq = warpgroup_mma_wait(0, deps=[_start_dq(shared, steps - 1, ME)])
+        _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME)
     tma_store_wait(0)
     barrier()
     _send_gradient(DK, staging, dk * scale, shared, ME * 64, 0)
@@ -161,9 +150,9 @@ def own_keys(DK, DV, SUMS, shared, scale, ME: gl.constexpr, F: gl.constexpr):
 def _start_halves(halves, rows, n):
     """`[halves] @ rows.T`, for a left operand that is stored as two tiles side by side."""
     HALF: gl.constexpr = halves.shape[2]
-    left = _start_product(halves.index(_opaque_zero(n)), rows.slice(0, HALF, 1).permute((1, 0)))
+    left = _start_product(halves.index(opaque_zero(n)), rows.slice(0, HALF, 1).permute((1, 0)))
     right = rows.slice(HALF, HALF, 1).permute((1, 0))
-    return warpgroup_mma(halves.index(1 + _opaque_zero(n)), right, left, is_async=True)
+    return warpgroup_mma(halves.index(1 + opaque_zero(n)), right, left, is_async=True)
 
 
 @gluon.jit
@@ -181,13 +170,13 @@ def own_columns(DK, DV, SUMS, shared, scale, ME: gl.constexpr, F: gl.constexpr):
         p, ds_operand = gl.convert_layout(p, operand_layout(V_HALF)), gl.convert_layout(ds, operand_layout(HALF))
         dv_pending = warpgroup_mma(p, dout.slice(ME * V_HALF, V_HALF, 1), dv, is_async=True)
         dk_pending = warpgroup_mma(ds_operand, q.slice(ME * HALF, HALF, 1), dk, is_async=True)
-        mine = ME + _opaque_zero(n)
+        mine = ME + opaque_zero(n)
         publish(shared.ds.index(mine), ds)
         dv, dk, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_pending, dk_pending, p, ds_operand])
         dq_pending = _start_product(shared.ds.index(mine).permute((1, 0)), shared.k.index(mine))
         release(shared.ring, n)
         dq = warpgroup_mma_wait(0, deps=[dq_pending])
-        add_to_sums(SUMS, dq, step.flat_row, step.live, ME * HALF, 2 * HALF, F)
+        add_to_sums(SUMS, dq, step.flat_row, step.live, ME * HALF, 2 * HALF)
     if steps > 0:  # the other group reads these halves of K and V until it releases the last tile
         wait_for(shared.ring.empty, steps - 1)
     _send_gradient(DV, shared.v.index(ME), dv, shared, 0, ME * V_HALF)

@@ -44,11 +44,11 @@ def portable_dkdv(
             q = load_rows(row_pointers(Q, work.entry, head, at), live, W.dim, W.width)
             dout = load_rows(row_pointers(DOUT, work.entry, head, at), live, W.v_dim, W.v_width)
             lse, delta = load_row_statistics(LSE, DELTA, flat_row(batch, work, head, rows), live)
-            top, delta = backward_statistics(lse, delta, F)
+            level, delta = backward_statistics(lse, delta, F)
             s = scores(product(k, q.T), scale, F)
             if needs_mask(span, tile):
                 s = mask_rows(s, keys, tile * ROWS, columns, work, F)
-            p = weights(s, top[None, :], scale, F.scaled)
+            p = weights(s, level[None, :], scale, F.scaled)
             dv = product(p, dout, dv)
             dk = product(p * (product(v, dout.T) - delta[None, :]), q, dk)
     at = work.kv.start + keys

@@ -11,7 +11,7 @@ from headway.device.softmax import weights
 
 @triton.jit
 def _visit(dq, fixed, span, KEYS: tl.constexpr, MASKED: tl.constexpr, W: tl.constexpr, F: tl.constexpr):
-    q, dout, top, delta, K, V, work, kv_head, rows, scale = fixed
+    q, dout, level, delta, K, V, work, kv_head, rows, scale = fixed
     columns = tl.arange(0, KEYS)
     for i in range(tile_count(span, MASKED)):
         first = nth_tile(span, i, MASKED) * KEYS
@@ -20,7 +20,7 @@ def _visit(dq, fixed, span, KEYS: tl.constexpr, MASKED: tl.constexpr, W: tl.cons
         s = scores(product(q, k.T), scale, F)
         if MASKED:
             s = mask_keys(s, rows, first, columns, work, F)
-        ds = weights(s, top[:, None], scale, F.scaled) * (product(dout, v.T) - delta[:, None])
+        ds = weights(s, level[:, None], scale, F.scaled) * (product(dout, v.T) - delta[:, None])
         dq = product(ds, k, dq)
     return dq
 
@@ -49,9 +49,9 @@ def portable_dq(
     q = load_rows(row_pointers(Q, work.entry, work.head, at), live, W.dim, W.width)
     dout = load_rows(row_pointers(DOUT, work.entry, work.head, at), live, W.v_dim, W.v_width)
     lse, delta = load_row_statistics(LSE, DELTA, flat_row(batch, work, work.head, rows), live)
-    top, delta = backward_statistics(lse, delta, F)
+    level, delta = backward_statistics(lse, delta, F)
     span = key_span(work, work.first, ROWS, KEYS)
-    fixed = (q, dout, top, delta, K, V, work, work.head // batch.group, rows, scale)
+    fixed = (q, dout, level, delta, K, V, work, work.head // batch.group, rows, scale)
     dq = zero_rows(ROWS, W.width)
     dq = _visit(dq, fixed, span, KEYS, False, W, F)
     dq = _visit(dq, fixed, span, KEYS, True, W, F)

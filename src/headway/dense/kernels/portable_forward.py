@@ -44,7 +44,7 @@ def portable_forward(
     span, fixed = key_span(work, work.first, ROWS, KEYS), (q, K, V, work, work.head // batch.group, rows, scale)
     state = _visit(state, fixed, span, KEYS, False, W, F)
     acc, top, total = _visit(state, fixed, span, KEYS, True, W, F)
-    factor, lse = finish_rows(top, total, live, F)
+    factor, lse = finish_rows(top, total, total, live, scale, F)
     out = clear_rows(acc * factor[:, None], live)
     store_rows(row_pointers(OUT, work.entry, work.head, work.q.start + rows), out, stored, W.v_dim)
     tl.store(LSE + flat_row(batch, work, work.head, rows), lse, stored)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from headway.device.softmax import log_sum_exp, top_of
+from headway.device.softmax import level_of_lse, log_sum_exp
 
 
 @triton.jit
@@ -16,11 +16,11 @@ def scores(products, scale, F: tl.constexpr):
 
 
 @triton.jit
-def finish_rows(top, total, live, F: tl.constexpr):
+def finish_rows(top, total, divisor, live, scale, F: tl.constexpr):
     """The factor that turns each row's sum into its output, and its LSE: 0 and -inf for a row that saw nothing."""
     live &= total != 0
-    total = tl.where(live, total, 1.0)
-    return tl.where(live, 1 / total, 0.0), tl.where(live, log_sum_exp(top, total, F.scaled), float("-inf"))
+    lse = log_sum_exp(top, tl.where(live, total, 1.0), scale, F.scaled)
+    return tl.where(live, 1 / tl.where(live, divisor, 1.0), 0.0), tl.where(live, lse, float("-inf"))
 
 
 @triton.jit
@@ -36,5 +36,5 @@ def load_row_statistics(LSE, DELTA, flat_rows, live):
 
 @triton.jit
 def backward_statistics(lse, delta, F: tl.constexpr):
-    """The top and delta that give P and dS. Both of those are exactly 0 in rows that are hidden or saw nothing."""
-    return top_of(lse, F.scaled), tl.where(lse == float("-inf"), 0.0, delta)
+    """The level and delta that give P and dS. Both of those are exactly 0 in rows that are hidden or saw nothing."""
+    return level_of_lse(lse, F.scaled), tl.where(lse == float("-inf"), 0.0, delta)

@@ -15,7 +15,6 @@ class Features(NamedTuple):
     packed: bool  # sequences lie end to end in one batch entry
     left: bool  # a window hides earlier keys
     scaled: bool  # see `headway.device.softmax`
-    x: int = 0
 
 
 class Batch(NamedTuple):
@@ -45,12 +44,13 @@ class Batch(NamedTuple):
 class Order(NamedTuple):
     """A grid of work items: `tiles` for each of `lanes`, a lane being one head of one batch entry.
 
-    Lanes go in sections, few enough that what they read stays in L2. Within a section the longest tiles come first.
+    Lanes go one by one, so that what they read stays in L2, and each begins with its longest tile. The last `tail`
+    lanes go together instead, so that the grid ends on the shortest tiles of them all.
     """
 
     lanes: Any
     tiles: Any
-    section: Any
+    tail: Any
 
 
 class Extent(NamedTuple):
@@ -122,24 +122,10 @@ def _extent(cu_seqlens, lengths, has_lengths, i, count, size, PACKED: tl.constex
 
 
 @triton.jit
-def item_count(order):
-    """How many items this program takes. They are dealt in rounds, back and forth, to even out falling costs."""
-    items, programs = order.lanes * order.tiles, tl.num_programs(0)
-    rounds = items // programs
-    return rounds + (dealt_item(rounds) < items).to(tl.int32)
-
-
-@triton.jit
-def dealt_item(turn):
-    programs, me = tl.num_programs(0), tl.program_id(0)
-    return turn * programs + tl.where(turn % 2 == 0, me, programs - 1 - me)
-
-
-@triton.jit
 def locate(item, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, F: tl.constexpr):
     """The tile of `BLOCK` rows of a query head, or keys of a KV head, that work item `item` stands for."""
-    first_lane = item // (order.section * order.tiles) * order.section
-    within, width = item - first_lane * order.tiles, tl.minimum(order.section, order.lanes - first_lane)
+    first_lane = tl.minimum(item // order.tiles, order.lanes - order.tail)
+    within, width = item - first_lane * order.tiles, tl.where(first_lane < order.lanes - order.tail, 1, order.tail)
     lane, tile = first_lane + within % width, within // width
     if BY_KEYS:
         heads, cu_seqlens, size = batch.heads // batch.group, batch.cu_seqlens_k, batch.kv_size
