@@ -178,6 +178,16 @@ def test_a_ring_sums_the_gradients_of_its_parts():
 
 
 @pytest.mark.gpu
+@every_kernel
+def test_what_is_bitwise_repeatable(backend):
+    problem = draw(4, 1500, heads=8, dim=128)
+    first = run(backend, *problem, causal=True)
+    for _ in range(20):
+        for name, x in run(backend, *problem, causal=True).items():
+            assert (backend, name) == ("hopper", "dq") or torch.equal(x, first[name]), name
+
+
+@pytest.mark.gpu
 @every_backend
 def test_graph_replays_follow_the_lengths(backend):
     problem, lengths = draw(2, 300), ints(300, 20)

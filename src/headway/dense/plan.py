@@ -67,6 +67,8 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
     where = f"this GPU is sm_{card.arch}" if card.arch else "this is Triton's interpreter"
     if backend == "hopper" and card.arch != 90:
         return f"it needs sm_90, and {where}"
+    if backend == "hopper" and problem.deterministic:
+        return "it sums dQ in no fixed order, and torch.use_deterministic_algorithms is on"
     if 0 < card.arch < 80:
         return f"it needs sm_80 or later, and {where}"
     if problem.dtype == torch.float64 or (backend == "hopper" and problem.dtype == torch.float32):
@@ -157,16 +159,19 @@ def _hopper_forward(problem: Problem, card: Card, width: int) -> Tiling:
 
 def _portable(problem: Problem, card: Card) -> _Kernels:
     width, v_width = _width(problem.dim, 16), _width(problem.v_dim, 16)
-    widest, roomy = max(width, v_width), card.shared_bytes >= 160 << 10
+    # Rows, keys, warps and stages: large tiles that do not spill. `wgmma` leaves more registers than `mma.sync` does.
+    widest, wgmma = max(width, v_width), card.arch == 90
     if problem.dtype == torch.float32:  # products run on the FMA units, from registers
         forward = dq = (32, 32, 4, 2) if widest <= 32 else (32, 32 if widest <= 128 else 16, 8, 2)
         dkdv = (32, 32, 8, 2) if widest <= 64 else (16, 32, 8, 2 if widest <= 128 else 1)
     elif widest <= 64:
-        forward, dq, dkdv = (64, 128, 4, 2), (64, 64, 4, 3), (32, 64, 4, 2)
+        forward, dq, dkdv = (64, 64, 4, 3), (64, 64, 4, 3), (32, 32, 4, 2)
+        if wgmma:
+            forward, dkdv = (64, 128, 4, 2), (32, 64, 4, 2)
     elif widest <= 128:
-        forward, dq, dkdv = (64, 64, 4, 3 if roomy else 2), (64, 64, 4, 2), (32, 128, 8, 2)
+        forward, dq, dkdv = (64, 64, 4, 3), (64, 32, 4, 3), (32, 128 if wgmma else 64, 8, 2)
     else:
-        forward, dq, dkdv = (64, 32, 4, 2), (64, 32, 8, 2 if roomy else 1), (32, 32, 8, 2)
+        forward, dq, dkdv = (64, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2)
     backward = (
         tiling(problem, card, "portable_dkdv", *dkdv, by_keys=True),
         tiling(problem, card, "portable_dq", *dq),

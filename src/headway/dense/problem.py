@@ -60,6 +60,7 @@ class Problem(NamedTuple):
     device: torch.device
     options: Options
     index_dtypes: tuple[torch.dtype | None, ...]
+    deterministic: bool
 
     @property
     def packed(self) -> bool:
@@ -180,7 +181,9 @@ def _count_sequences(cu_seqlens_q: Meta | None) -> int:
     return shape[0] - 1  # type: ignore[no-any-return]
 
 
-def _describe(q: Meta, k: Meta, v: Meta, indices: tuple[Meta | None, ...], options: Options) -> Problem:
+def _describe(
+    q: Meta, k: Meta, v: Meta, indices: tuple[Meta | None, ...], options: Options, deterministic: bool
+) -> Problem:
     layout, (_, dtype, device) = options.layout, q
     for name, x in (("q", q), ("k", k), ("v", v)):
         if len(x[0]) != len(layout):
@@ -192,7 +195,19 @@ def _describe(q: Meta, k: Meta, v: Meta, indices: tuple[Meta | None, ...], optio
     sequences = _count_sequences(indices[0]) if layout == "thd" else entries
     dtypes = tuple([None if x is None else x[1] for x in indices])
     problem = Problem(
-        entries, sequences, heads, kv_heads, q_size, kv_size, dim, v[0][-1], dtype, device, options, dtypes
+        entries,
+        sequences,
+        heads,
+        kv_heads,
+        q_size,
+        kv_size,
+        dim,
+        v[0][-1],
+        dtype,
+        device,
+        options,
+        dtypes,
+        deterministic,
     )
 
     _check_meta("k", k, problem.shape_of("k"), (dtype,), device)
@@ -225,4 +240,5 @@ def describe(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options
     metas: tuple[Meta | None, ...] = _NO_INDICES
     if indices is not NO_INDICES:
         metas = tuple([None if x is None else meta(name, x) for name, x in zip(Indices._fields, indices, strict=True)])
-    return (_describe if symbolic else _describe_cached)(meta("q", q), meta("k", k), meta("v", v), metas, options)
+    check, deterministic = _describe if symbolic else _describe_cached, torch.are_deterministic_algorithms_enabled()
+    return check(meta("q", q), meta("k", k), meta("v", v), metas, options, deterministic)

@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+import headway
+from headway.dense.plan import plan
+from headway.dense.problem import NO_INDICES, check_options, describe
+from headway.device.card import A100, H100, Card
+from tests.dense.harness import BACKENDS, draw
+
+
+def planned(card, batch=4, length=4096, heads=8, dim=128, dtype=torch.bfloat16, causal=False, backend=None):
+    q = torch.empty(batch, length, heads, dim, dtype=dtype, device="meta")
+    return plan(describe(q, q, q, NO_INDICES, check_options("bshd", causal, None, None, None, backend)), card)
+
+
+@pytest.mark.parametrize(
+    ("card", "change", "backend", "reason"),
+    [
+        (H100, {}, "hopper", "hopper is faster"),
+        (H100, {"dtype": torch.float32}, "triton", "no kernel for torch.float32"),
+        (H100, {"dtype": torch.float64}, "reference", "no kernel for torch.float64"),
+        (H100, {"dim": 257}, "reference", "head sizes up to 256, not 257"),
+        (H100, {"length": 2**30, "batch": 1, "heads": 1}, "reference", "lengths up to"),
+        (H100, {"batch": 2**16}, "reference", "rows over all heads"),
+        (H100, {"backend": "triton"}, "triton", "backend='triton' was named"),
+        (A100, {}, "triton", "needs sm_90, and this GPU is sm_80"),
+        (Card(75, 40, 64 << 10, 4 << 20), {}, "reference", "needs sm_80 or later"),
+        (None, {}, "reference", "needs an NVIDIA GPU"),
+    ],
+)
+def test_the_back_end_and_why_not_the_others(card, change, backend, reason):
+    chosen = planned(card, **change)
+    assert chosen.backend == backend
+    assert len(chosen.passed_over) == 2 and reason in str(chosen)
+
+
+def test_deterministic_mode_takes_the_kernels_without_atomics():
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert planned(H100).backend == "triton"
+        with pytest.raises(ValueError, match="use_deterministic_algorithms"):
+            planned(H100, backend="hopper")
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_only_uneven_items_that_outnumber_the_sms_are_contested():
+    assert planned(H100, causal=True).forward.contested
+    assert not planned(H100).forward.contested
+    assert not planned(H100, batch=1, length=256, causal=True).forward.contested
+
+
+def test_float16_is_never_anchored():
+    assert planned(H100).forward.anchored and not planned(H100, dtype=torch.float16).forward.anchored
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+def test_shapes_share_a_few_kernels(dim):
+    plans = [planned(H100, batch, length, dim=dim) for batch in (1, 3, 64) for length in (1, 100, 777, 2048, 30001)]
+    assert len({tuple(tiling[:5] for tiling in (p.forward, *p.backward)) for p in plans}) <= 2
+
+
+def test_explain_names_the_kernels_and_tiles():
+    chosen = headway.explain(*draw()[:3], causal=True)
+    assert chosen.backend == BACKENDS[0]
+    assert f"{chosen.forward.kernel}: {chosen.forward.rows} rows x {chosen.forward.keys} keys" in str(chosen)
