@@ -22,12 +22,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def poisoned_empty(monkeypatch):
     """Outputs and scratch start as NaN, so that an element that nothing wrote cannot pass for a result."""
-    empty = torch.empty
 
-    def poisoned(*args, **kwargs):
-        x = empty(*args, **kwargs)
-        if x.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64) and not x.requires_grad:
-            x.fill_(torch.nan)
-        return x
+    def poisoning(allocate):
+        def poisoned(*args, **kwargs):
+            x = allocate(*args, **kwargs)
+            if x.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64) and not x.requires_grad:
+                x.fill_(torch.nan)
+            return x
 
-    monkeypatch.setattr(torch, "empty", poisoned)
+        return poisoned
+
+    for name in ("empty", "empty_like"):
+        monkeypatch.setattr(torch, name, poisoning(getattr(torch, name)))

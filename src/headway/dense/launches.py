@@ -139,7 +139,7 @@ class Launches:
         return outer_strides(self.problem, name, self.strides[name])
 
     def _bounded(self, *blocks: tuple[str, int, int]) -> tuple[Any, ...]:
-        """For each name, rows and columns of a tile, a descriptor as `kernels.bounded` explains. Then all their steps."""
+        """A descriptor for each `(name, rows, columns)`, as `kernels.bounded` explains, and then all their steps."""
         descriptors, steps = [], []
         for name, rows, columns in blocks:
             strides = self._outer(name)

@@ -118,6 +118,10 @@ class _Attention(torch.autograd.Function):
         return *passes.backward(problem, dout, q, k, v, out, lse, dlse, indices), None, None
 
 
+# `Function.apply` wraps this in checks for torch.func, which `attend` has made already.
+_apply = super(torch.autograd.Function, _Attention).apply
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> tuple[Tensor, Tensor]:
     if intercepted(q, k, v):
         _refuse_transforms()
@@ -128,5 +132,5 @@ def attend(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) 
     if (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)) or (
         forward_ad._current_level >= 0
     ):
-        return _Attention.apply(q, k, v, problem, indices)  # type: ignore[no-any-return]
+        return _apply(q, k, v, problem, indices)  # type: ignore[no-any-return]
     return passes.forward(problem, q, k, v, indices)

@@ -106,11 +106,11 @@ def forward(
     lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     if out is None:
-        out = torch.empty(problem.shape_of("out"), dtype=problem.dtype, device=problem.device)
+        out = torch.empty(*problem.shape_of("out"), dtype=problem.dtype, device=problem.device)
     if lse is not None and not lse.is_contiguous():
         return out, lse.copy_(forward(problem, q, k, v, indices, out)[1])
     if lse is None:
-        lse = torch.empty(problem.lse_shape, dtype=problem.lse_dtype, device=problem.device)
+        lse = torch.empty(*problem.lse_shape, dtype=problem.lse_dtype, device=problem.device)
     _run(problem, {"q": q, "k": k, "v": v, "out": out}, {"lse": lse}, indices)
     return out, lse
 
@@ -127,10 +127,10 @@ def backward(
     indices: Indices,
     gradients: tuple[Tensor | None, ...] = (None, None, None),
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = (
-        torch.empty(x.shape, dtype=problem.dtype, device=problem.device) if given is None else given
-        for x, given in zip((q, k, v), gradients, strict=True)
-    )
+    dq, dk, dv = gradients
+    dq = torch.empty_like(q, memory_format=torch.contiguous_format) if dq is None else dq
+    dk = torch.empty_like(k, memory_format=torch.contiguous_format) if dk is None else dk
+    dv = torch.empty_like(v, memory_format=torch.contiguous_format) if dv is None else dv
     extras = {"lse": lse.contiguous()} if dlse is None else {"lse": lse.contiguous(), "dlse": dlse.contiguous()}
     _run(problem, {"q": q, "k": k, "v": v, "out": out, "dout": dout, "dq": dq, "dk": dk, "dv": dv}, extras, indices)
     return dq, dk, dv

@@ -18,9 +18,9 @@ from headway.device.hopper import (
 )
 from headway.device.pipeline import (
     accumulator_layout,
-    allocate_words,
     allocate_ring,
     allocate_tiles,
+    allocate_words,
     claim,
     finish_first,
     opaque_zero,
@@ -43,7 +43,7 @@ class Pipeline(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """Shared memory. `q` and `out` have a part for each group, and `overflowed` one for each group and slot of `items`."""
+    """Shared memory. `q` and `out` have a part for each group. `overflowed` has two, for the slots of `items`."""
 
     items: Any
     q: Any

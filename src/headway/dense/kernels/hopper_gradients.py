@@ -26,7 +26,7 @@ from headway.device.softmax import weights
 
 
 class Step(NamedTuple):
-    """What the loader says of a tile of rows: where it begins, in its sequence and in all, and how many rows are left."""
+    """The loader's message on a tile of rows: its first row, in its sequence and in all, and the rows left."""
 
     masked: Any
     row: Any
