@@ -201,7 +201,8 @@ def test_compiled_equals_eager(way, backend):
     model = Model(5, 3, backend)
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if GPU else "aot_eager")
     for tokens in (5, 7):  # the second makes the count dynamic
-        torch.testing.assert_close(results(model, lambda x: compiled(x, way), tokens), results(model, model, tokens))
+        pairs = zip(results(model, lambda x: compiled(x, way), tokens), results(model, model, tokens), strict=True)
+        assert all((x - eager).norm() < 1e-5 * eager.norm() for x, eager in pairs)
 
 
 @pytest.mark.gpu

@@ -54,67 +54,65 @@ def _clamp(n: int, low: int, high: int) -> int:
     return max(low, min(n, high))
 
 
-def _whole_rows(dim: int, stages: int = 1, warps_per_sm: int = 0) -> Tile:
-    """Sixteen values of each plane to a thread, in at least four warps."""
+def _whole_rows(dim: int, least: int) -> Tile:
+    """At least `least` values of each plane, 16 to a thread. Wide rows get 32, since each warp slows a row's sum."""
     width = padded(dim)
-    tokens = _clamp(2048 // width, 1, 32)
-    warps = _clamp(tokens * width // 512, 4, 16)
-    return Tile(tokens, width, warps, stages, warps_per_sm // warps)
+    tokens = _clamp(least // width, 1, 32)
+    return Tile(tokens, width, _clamp(tokens * width // 512, 1, max(8, width // 1024)))
 
 
-def _stages(card: Card, stage_bytes: int, most: int) -> int:
-    return _clamp(card.shared_bytes * 3 // 4 // stage_bytes + 1, 1, most)
+def _streamed(tile: Tile, planes: int, dtype: torch.dtype, card: Card, warps_per_sm: int) -> Tile:
+    """Three stages where the programs of an SM have the shared memory: two tiles of each plane in flight."""
+    per_sm = max(1, warps_per_sm // tile.warps) if tile.tokens * tile.width <= 512 * tile.warps else 1
+    stage_bytes = per_sm * planes * tile.tokens * tile.width * dtype.itemsize
+    return tile._replace(per_sm=per_sm, stages=_clamp(1 + card.shared_bytes * 3 // 4 // stage_bytes, 1, 3))
 
 
 @functools.cache
 def plan_forward(shape: Shape, card: Card) -> Plan:
     sources, queries, width = padded(shape.sources), padded(shape.queries), padded(shape.dim)
-    size = shape.dtype.itemsize
-    if shape.queries == 1:
-        return Plan("single", _whole_rows(shape.dim, _stages(card, max(width, 2048) * size, 3)))
+    if queries == 1:
+        return Plan("single", _streamed(_whole_rows(shape.dim, 512), 1, shape.dtype, card, 16))
     if sources <= 8 and sources * width <= 16384:
         return Plan("resident", Tile(1, width, _clamp(width // 512, 1, 16)))
-    queries = max(16, queries)
-    logits = Tile(64, _clamp(width, 16, 256 // size), 4, 3, queries=queries)
-    return Plan(
-        "mix",
-        Tile(1, _clamp(width, 16, 8192 // size // max(queries, sources)), 4, 3, 0, max(16, sources), queries),
-        logits,
-    )
+    sources, queries, size = max(16, sources), max(16, queries), shape.dtype.itemsize
+    logits = Tile(64, _clamp(width, 16, 8192 // size // max(32, queries)), 4, 3, queries=queries)
+    run = _clamp(width, 16, 16384 // size // max(sources, queries))
+    return Plan("mix", Tile(1, run, 4, 3, sources=sources, queries=queries), logits)
 
 
 def _pairs(shape: Shape) -> tuple[int, int, int]:
     """Tokens, sources and queries for a tile whose rows and columns both reach the 16 that a product needs."""
     sources, queries = padded(shape.sources), padded(shape.queries)
-    tokens = _clamp(16 // sources, 1, _clamp(64 // queries, 1, 4))
+    tokens = _clamp(16 // sources, 1, _clamp(64 // queries, 1, 8))
     return tokens, max(sources, 16 // tokens), max(queries, 16 // tokens)
 
 
 @functools.cache
 def plan_backward(shape: Shape, card: Card, carried: bool) -> Plan:
-    width, size = max(16, padded(shape.dim)), shape.dtype.itemsize
     if shape.queries == 1:
-        stage_bytes = max(width, 2048) * size * (1 + carried)
-        return Plan("single", _whole_rows(shape.dim, _stages(card, stage_bytes, 3), 16))
+        return Plan("single", _streamed(_whole_rows(shape.dim, 2048), 1 + carried, shape.dtype, card, 16))
+    width, size = max(16, padded(shape.dim)), shape.dtype.itemsize
     tokens, sources, queries = _pairs(shape)
-    rows = tokens * (sources * (1 + carried) + queries)
-    widest = 16384 // size // max(16, tokens * sources, queries)
-    while widest * rows * size > card.shared_bytes // 3:
-        widest //= 2
-    if width <= widest:
-        return Plan(
-            "tiles", Tile(tokens, width, _clamp(width // 64, 4, 8), 3, 1 if width > 256 else 2, sources, queries)
-        )
-    main = Tile(tokens, widest // 2, 4, 3, 2, sources, queries)
-    first = Tile(tokens, 256 // size, 2, 3, 0, sources, queries)
-    return Plan("tiles", main, first if shape.sources > 1 else None)
+    rows, columns = tokens * sources, tokens * queries
+    # Registers bound the accumulators. Shared memory holds the tiles in flight, the queries, and dv on its way out.
+    stages = 3 if rows * queries <= 1024 else 2
+    column_bytes = size * ((stages - 1) * (rows * (1 + carried) + columns) + rows) + 4 * max(16, queries)
+    room = card.shared_bytes - 8 * rows * ((stages - 1) * queries + columns) - (8 << 10)  # less the small matrices
+    widest = min(16384 // size // max(rows, queries), padded(room // column_bytes + 1) // 2)
+    main = Tile(tokens, min(width, widest), 8, stages, 1, sources, queries)
+    if main.width < widest:
+        main = main._replace(warps=4, per_sm=2)
+    if width <= widest or shape.sources == 1:
+        return Plan("tiles", main)
+    return Plan("tiles", main, Tile(tokens, 256 // size, 2, 3, sources=sources, queries=queries))
 
 
 @functools.cache
 def plan_merge_forward(dim: int) -> Tile:
-    return _whole_rows(dim)
+    return _whole_rows(dim, 2048)
 
 
 @functools.cache
 def plan_merge_backward(dim: int, dtype: torch.dtype, card: Card) -> Tile:
-    return _whole_rows(dim, 1, 16)
+    return _streamed(_whole_rows(dim, 2048), 4, dtype, card, 8)

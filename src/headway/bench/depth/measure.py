@@ -50,7 +50,8 @@ def _measure_pass(inputs: Inputs, pass_name: str, names: Sequence[str]) -> list[
     for name, result in results.items():
 
         def first_call(name: str = name) -> dict[str, Verdict]:
-            call = calls[name] = getattr(CONTENDERS[name](inputs), pass_name)
+            passes = CONTENDERS[name](inputs)
+            call = calls[name] = passes.backward if pass_name == BACKWARD else passes.forward
             return inputs.judge(call())
 
         if reason := absence(name, device) or refusal(name, inputs.workload):

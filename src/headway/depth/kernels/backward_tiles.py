@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from headway.depth.kernels.pairs import load_softmax, own_cells, pairs, softmax_gradient
+from headway.depth.kernels.pairs import entries, exists, load_softmax, pairs, softmax_gradient, spread
 from headway.depth.kernels.planes import cell, pick, present, product
 
 
@@ -14,6 +14,11 @@ def _sloped(slope, x, total):
         return tl.dot(slope, x.to(tl.float32), total, input_precision="tf32")
     else:
         return product(slope.to(x.dtype), x, total)
+
+
+@triton.jit
+def _rows(planes, token, d, D: tl.constexpr):
+    return (planes + token * D)[:, None] + d
 
 
 @triton.jit
@@ -45,47 +50,49 @@ def backward_tiles(
     INNER: tl.constexpr = max(16, QUERIES)
     dtype: tl.constexpr = sources[0].dtype.element_ty
     d = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    inside = (d < D) | (D % WIDTH == 0)
     repeated = (tl.arange(0, INNER) % QUERIES)[:, None]
-    w = tl.load(queries + repeated * D + d, (repeated < sizes.queries) & (d < D), 0).to(dtype)
+    w = tl.load(queries + repeated * D + d, (repeated < sizes.queries) & inside, 0).to(dtype)
     dw = tl.zeros([INNER, WIDTH], tl.float32)
 
     row, source = pairs(TOKENS, SOURCES)
     column, query = pairs(TOKENS, QUERIES)
-    v_planes, dv_planes = pick(sources, source), pick(dsources, source)
-    g_planes, dlse_planes = pick(douts, query), pick(dlses, query)
+    is_source, is_query = source < sizes.sources, query < sizes.queries
+    diagonal = tl.arange(0, TOKENS * SOURCES)[:, None] == tl.arange(0, TOKENS * SOURCES)[None, :]
+    last_column = cell(row, source, sizes.queries, sizes)
+    dout, dlse = pick(douts, query), pick(dlses, query)
+    v_at, dv_at = _rows(pick(sources, source), row, d, D), _rows(pick(dsources, source), row, d, D)
+    g_at = _rows(dout, column, d, D)
     if carried is not None:
-        carried_planes = pick(carried, source)
+        later = pick(carried, source)
+        later_at = _rows(later, row, d, D)
 
     for tile in tl.range(tl.program_id(1), tl.cdiv(sizes.tokens, TOKENS), tl.num_programs(1), num_stages=STAGES):
-        first = tl.cast(tile, tl.int64) * TOKENS
-        row_token, column_token = first + row, first + column
-        live = (row_token < sizes.tokens) & (source < sizes.sources)
-        asked = (column_token < sizes.tokens) & (query < sizes.queries)
-        at, inside = row_token[:, None] * D + d, live[:, None] & (d < D)
-        v = tl.load(v_planes[:, None] + at, inside, 0)
-        g = tl.load((g_planes + column_token * D)[:, None] + d, (asked & present(g_planes))[:, None] & (d < D), 0)
+        first, left = tl.cast(tile, tl.int64) * TOKENS, sizes.tokens - tile * TOKENS
+        live = exists(row, is_source, left)
+        v = tl.load(v_at + first * D, live[:, None] & inside, 0)
+        g = tl.load(g_at + first * D, exists(column, is_query & present(dout), left)[:, None] & inside, 0)
 
-        p, z = load_softmax(records, row_token, source, column_token, query, sizes)
-        last_column = cell(row_token, source, sizes.queries, sizes)
+        record = cell(first, 0, 0, sizes)
+        p, z = load_softmax(records + record, left, sizes, TOKENS, SOURCES, QUERIES)
         if slopes is None:
-            rstd = tl.load(records + last_column, live, 0)
-            dlse = tl.load(dlse_planes + column_token, asked & present(dlse_planes), 0)
-            if LONE:
-                slope = p * dlse[None, :] * rstd[:, None]
-                shrink = tl.sum(slope * z, 1) * rstd / D
-            else:
-                slope, shrink = softmax_gradient(p, z, rstd, product(v, g.T), dlse, D)
+            rstd = tl.load(records + record + last_column, live, 0)
+            pull = tl.load(dlse + column + first, exists(column, is_query & present(dlse), left), 0)
+            slope, shrink = softmax_gradient(p, z, None if LONE else product(v, g.T), rstd, pull, D)
         else:
-            cells, own = own_cells(row_token, source, column_token, query, sizes)
-            slope, shrink = tl.load(slopes + cells, own, 0), tl.load(slopes + last_column, live, 0)
-        slope = tl.sum(slope.reshape(TOKENS * SOURCES, TOKENS * QUERIES // INNER, INNER), 1)
+            cells, real = entries(left, sizes, TOKENS, SOURCES, QUERIES)
+            slope = tl.load(slopes + record + cells, real, 0).reshape(p.shape)
+            shrink = tl.load(slopes + record + last_column, live, 0)
+        slope = spread(slope, INNER // QUERIES)
 
-        dv = _sloped(slope, w, product(p.to(dtype), g)) - shrink[:, None] * v.to(tl.float32)
+        # Even the shrinking is a product: Triton swizzles a tile in shared memory only if nothing else reads it.
+        dv = _sloped(tl.where(diagonal, -shrink[:, None], 0), v, product(spread(p, TOKENS).to(dtype), g))
+        dv = _sloped(slope, w, dv)
         if carried is not None:
-            dv += tl.load(carried_planes[:, None] + at, inside & present(carried_planes)[:, None], 0).to(tl.float32)
-        tl.store(dv_planes[:, None] + at, dv, inside)
+            dv += tl.load(later_at + first * D, exists(row, is_source & present(later), left)[:, None] & inside, 0)
+        tl.store(dv_at + first * D, dv, live[:, None] & inside)
         dw = _sloped(slope.T, v, dw)
 
     query = tl.arange(0, QUERIES)[:, None]
     share = partials + (tl.program_id(1) * sizes.queries + query) * D + d
-    tl.store(share, tl.sum(dw.reshape(INNER // QUERIES, QUERIES, WIDTH), 0), (query < sizes.queries) & (d < D))
+    tl.store(share, tl.sum(dw.reshape(INNER // QUERIES, QUERIES, WIDTH), 0), (query < sizes.queries) & inside)
