@@ -7,8 +7,8 @@ from rich.console import Console
 
 from headway.bench import depth, registry
 from headway.bench.depth import contenders
+from headway.bench.depth.connections import loss_of
 from headway.bench.depth.measure import measure_workload
-from headway.bench.depth.model import loss_of
 from headway.bench.depth.training import Trainer
 from headway.bench.depth.workloads import BACKWARD, FORWARD, PUBLISHED, ROWS
 from headway.bench.records import RecordWriter

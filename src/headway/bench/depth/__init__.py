@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from headway.bench.depth import model
+from headway.bench.depth import connections
 from headway.bench.depth.contenders import CONTENDERS
 from headway.bench.depth.measure import measure_workload
 from headway.bench.depth.report import Row, show_report
@@ -25,7 +25,7 @@ def suites() -> dict[str, list[str]]:
 
 
 def _measure(workload: Workload | Training, run: Run) -> list[Row]:
-    everyone = model.NAMES if isinstance(workload, Training) else CONTENDERS
+    everyone = connections.NAMES if isinstance(workload, Training) else CONTENDERS
     names = [name for name in everyone if name not in PEERS or run.wants(name)]
     if isinstance(workload, Training):
         return [Row(workload.name, STEP, None, measure_training(workload, names, run.device, run.seed))]

@@ -11,6 +11,7 @@ from torch import Tensor
 from headway.bench.accuracy import Standard, full_precision
 
 Results = dict[str, Tensor]
+Attend = Callable[..., tuple[Tensor, Tensor]]
 
 
 def attend(sources: Tensor, queries: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
@@ -26,7 +27,7 @@ def run_model(
     sublayers: Sequence[Callable[[Tensor], Tensor]],
     queries: Tensor,
     block_size: int,
-    mix: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = attend,
+    mix: Attend = attend,
 ) -> Tensor:
     """One softmax for each sublayer, over the finished blocks and the running sum."""
     sources = [embedding]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ SAMPLED_TOKENS, FLOAT64_ELEMENTS = 256, 2**27
 
 
 def run_calls(
-    workload: Workload, sources: Tensor, queries: Tensor, attend: Callable[..., tuple[Tensor, Tensor]]
+    workload: Workload, sources: Tensor, queries: Tensor, attend: definition.Attend
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs and the LSEs of each call."""
     parts = zip(workload.calls, queries.split([call.queries for call in workload.calls]), strict=True)

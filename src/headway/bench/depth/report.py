@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rich.table import Table
 
-from headway.bench.depth.model import PLAIN
+from headway.bench.depth.connections import PLAIN
 from headway.bench.depth.workloads import BACKWARD, FORWARD, PUBLISHED, STEP
 from headway.bench.records import Result
 from headway.bench.run import OURS, Run

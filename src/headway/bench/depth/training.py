@@ -9,9 +9,10 @@ from torch import Tensor
 
 from headway.bench.accuracy import Standard, Verdict, full_precision
 from headway.bench.depth import definition
+from headway.bench.depth.connections import PLAIN, Loss, by_definition, loss_of
 from headway.bench.depth.contenders import absence
 from headway.bench.depth.measure import check
-from headway.bench.depth.model import PLAIN, Loss, Transformer, by_definition, loss_of
+from headway.bench.depth.model import Transformer
 from headway.bench.depth.workloads import STEP, Training, dtype_on
 from headway.bench.failure import Failure
 from headway.bench.memory import peak_bytes
