@@ -26,7 +26,7 @@ LENGTHS = zeros(2, dtype=torch.int32)
         ({"v": zeros(2, 7, 2, 16, device="meta")}, ValueError, "v must be on device cpu"),
         ({"k": zeros(1, 7, 2, 8)}, ValueError, r"k must have shape \(2, 7, 2, 8\)"),
         ({"k": zeros(2, 7, 2, 9)}, ValueError, r"k must have shape \(2, 7, 2, 8\)"),
-        ({"v": zeros(2, 6, 2, 16)}, ValueError, r"v must have shape \(2, 7, 2, 16\)"),
+        ({"v": zeros(2, 6, 2, 16)}, ValueError, r"v must have shape \(2, 7, 2, 16\) to match k"),
         ({"q": zeros(2, 5, 3, 8)}, ValueError, "q's 3 heads must be a multiple of the 2"),
         ({"v": zeros(2, 7, 2, 0)}, ValueError, "v must have a head size of 1 or more"),
         ({"window": (-1, -1)}, ValueError, r"window\[0\] must be 0 or more, or None"),

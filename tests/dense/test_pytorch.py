@@ -134,6 +134,15 @@ def test_checkpointing(backend, reentrant):
     assert_accurate({"out": out, "dq": q.grad, "dk": k.grad, "dv": v.grad}, q, k, v, dout, causal=True)
 
 
+@every_backend
+def test_values_that_are_not_in_memory(backend):
+    q, k, v, dout = draw(1, 20)
+    assert_accurate(run(backend, q, k, torch._neg_view(v), torch._neg_view(dout)), q, k, -v, -dout)
+    out, lse = headway.attention(q.requires_grad_(), k, v, return_lse=True, backend=backend)
+    (out.sgn().sum() + lse.sgn().sum()).backward()  # whose gradients are zeros without storage
+    assert not q.grad.any()
+
+
 def test_inference_mode():
     with torch.inference_mode():
         problem = draw(1, 20)
@@ -160,8 +169,9 @@ def test_autograd_sees_that_a_callers_buffer_was_overwritten():
 
 def test_other_derivatives_are_errors_and_not_zeros():
     q, k, v, dout = draw(1, 20)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        headway.attention(forward_ad.make_dual(q, dout), k, v)
+    for keys in (k, k.as_subclass(type("Subclass", (torch.Tensor,), {}))):
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+            headway.attention(forward_ad.make_dual(q, dout), keys, v)
     with pytest.raises(NotImplementedError, match=r"torch\.func"):
         torch.func.jvp(lambda q: headway.attention(q, k, v), (q,), (dout,))
     (dq,) = torch.autograd.grad(headway.attention(q.requires_grad_(), k, v), q, dout, create_graph=True)
@@ -231,7 +241,8 @@ def test_the_current_stream(backend):
 
 @pytest.mark.gpu
 @every_kernel
-def test_a_thread_that_has_not_used_the_gpu(backend):
+def test_a_thread_that_has_not_used_the_gpu(backend, monkeypatch):
+    monkeypatch.undo()  # poisoning the outputs would give the thread a context
     problem, other, results = draw(), draw(seed=1), []
     run(backend, *other)
     thread = threading.Thread(target=lambda: results.append(headway.attention(*problem[:3], backend=backend)))

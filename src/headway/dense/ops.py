@@ -92,10 +92,14 @@ def intercepted(*tensors: Any) -> bool:
     return torch._C._are_functorch_transforms_active() or tensors[0].is_meta
 
 
-def _refuse_transforms() -> None:
-    """Under `torch.func.jvp`, an operator without a rule would be given a derivative of zero."""
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+def _refuse_transforms(*tensors: Any) -> None:
+    """Forward-mode derivatives would pass these operators by, and come out as zero."""
+    if torch.compiler.is_compiling():
+        return
+    if torch._C._are_functorch_transforms_active():
         raise NotImplementedError("headway's attention does not support torch.func transforms")
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError("headway's attention has no forward-mode derivative")
 
 
 class _Attention(torch.autograd.Function):
@@ -123,14 +127,11 @@ _apply = super(torch.autograd.Function, _Attention).apply
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> tuple[Tensor, Tensor]:
-    if intercepted(q, k, v):
-        _refuse_transforms()
+    if intercepted(q, k, v) or forward_ad._current_level >= 0:
+        _refuse_transforms(q, k, v)
         describe(q, k, v, indices, options, symbolic=True)
         return attention_forward(q, k, v, *indices, *options)  # type: ignore[no-any-return]
     problem = describe(q, k, v, indices, options)
-    # A forward-mode tangent must reach the function too, which refuses it. Around the function it would be lost.
-    if (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)) or (
-        forward_ad._current_level >= 0
-    ):
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return _apply(q, k, v, problem, indices)  # type: ignore[no-any-return]
     return passes.forward(problem, q, k, v, indices)

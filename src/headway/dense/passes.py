@@ -14,6 +14,7 @@ from headway.dense.plan import Plan, plan
 from headway.dense.problem import NO_INDICES, Indices, Problem
 from headway.dense.strides import addressable, padded_like
 from headway.device.card import card_of
+from headway.device.tensors import materialised
 
 Buffers = dict[str, Any]
 
@@ -105,6 +106,7 @@ def forward(
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    q, k, v = materialised(q), materialised(k), materialised(v)
     if out is None:
         out = torch.empty(*problem.shape_of("out"), dtype=problem.dtype, device=problem.device)
     if lse is not None and not lse.is_contiguous():
@@ -127,10 +129,15 @@ def backward(
     indices: Indices,
     gradients: tuple[Tensor | None, ...] = (None, None, None),
 ) -> tuple[Tensor, Tensor, Tensor]:
+    dout, q, k, v, out, lse = map(materialised, (dout, q, k, v, out, lse))
     dq, dk, dv = gradients
     dq = torch.empty_like(q, memory_format=torch.contiguous_format) if dq is None else dq
     dk = torch.empty_like(k, memory_format=torch.contiguous_format) if dk is None else dk
     dv = torch.empty_like(v, memory_format=torch.contiguous_format) if dv is None else dv
-    extras = {"lse": lse.contiguous()} if dlse is None else {"lse": lse.contiguous(), "dlse": dlse.contiguous()}
+    extras = (
+        {"lse": lse.contiguous()}
+        if dlse is None
+        else {"lse": lse.contiguous(), "dlse": materialised(dlse).contiguous()}
+    )
     _run(problem, {"q": q, "k": k, "v": v, "out": out, "dout": dout, "dq": dq, "dk": dk, "dv": dv}, extras, indices)
     return dq, dk, dv

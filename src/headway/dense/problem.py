@@ -164,13 +164,16 @@ def check_tensor(name: str, x: Any, shape: Sequence[int], dtype: torch.dtype, de
     _check_meta(name, meta(name, x), shape, (dtype,), device)
 
 
-def _check_meta(name: str, x: Meta, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device) -> None:
+def _check_meta(
+    name: str, x: Meta, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device, like: str = ""
+) -> None:
     if x[1] not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(str(dtype) for dtype in dtypes)}, got {x[1]}")
     if x[2] != device:
         raise ValueError(f"{name} must be on device {device}, got {x[2]}")
     if tuple(x[0]) != tuple(shape):
-        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(x[0])}")
+        reason = f" to match {like}" if like else ""
+        raise ValueError(f"{name} must have shape {tuple(shape)}{reason}, got {tuple(x[0])}")
 
 
 def _count_sequences(cu_seqlens_q: Meta | None) -> int:
@@ -210,8 +213,8 @@ def _describe(
         deterministic,
     )
 
-    _check_meta("k", k, problem.shape_of("k"), (dtype,), device)
-    _check_meta("v", v, problem.shape_of("v"), (dtype,), device)
+    _check_meta("k", k, problem.shape_of("k"), (dtype,), device, "q")
+    _check_meta("v", v, problem.shape_of("v"), (dtype,), device, "k")
     if kv_heads == 0 or heads % kv_heads != 0:
         raise ValueError(f"q's {heads} heads must be a multiple of the {kv_heads} heads of k and v")
     if dim == 0 or problem.v_dim == 0:

@@ -98,7 +98,11 @@ def _encoder(tiles: Tiles, layout: Any) -> Callable[[int], Any]:
 
     @functools.lru_cache(64)
     def encode(address: int) -> Any:
-        return make_tensordesc_arg(descriptor(tiles, address), layout, *unused)[0]
+        try:
+            return make_tensordesc_arg(descriptor(tiles, address), layout, *unused)[0]
+        except RuntimeError:  # a thread has no CUDA context until its first call to the runtime
+            torch.cuda.current_stream().query()
+            return make_tensordesc_arg(descriptor(tiles, address), layout, *unused)[0]
 
     return encode
 
