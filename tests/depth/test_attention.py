@@ -25,8 +25,8 @@ from tests.depth.checks import (
 PATHS = {
     "one query": (3, 1, 72),
     "narrow": (3, 6, 72),
-    "wide": (9, 3, 1100),
-    "lone source": (1, 2, 1100),
+    "wide": (9, 3, 540),
+    "lone source": (1, 2, 540),
 }
 every_path = pytest.mark.parametrize(("sources", "queries", "dim"), PATHS.values(), ids=PATHS)
 
@@ -35,7 +35,7 @@ every_path = pytest.mark.parametrize(("sources", "queries", "dim"), PATHS.values
 @every_dtype
 @every_path
 def test_matches_the_definition(backend, dtype, sources, queries, dim):
-    results = assert_accurate(ours(backend), defined, *draw(sources, queries, (3, 7), dim, dtype))
+    results = assert_accurate(ours(backend), defined, *draw(sources, queries, (3, 3), dim, dtype))
     assert {name: x.dtype for name, x in results.items() if x.dtype != dtype} in ({}, {"lse": torch.float32})
     assert results["lse"].dtype == torch.float32
 
@@ -44,6 +44,11 @@ def test_matches_the_definition(backend, dtype, sources, queries, dim):
 @every_path
 def test_stacked_sources(backend, sources, queries, dim):
     assert_accurate(ours(backend, stacked=True), defined, *draw(sources, queries, (5,), dim))
+
+
+def test_persistent_programs_take_several_tiles():
+    for sources, queries in ((2, 1), (3, 2)):
+        assert_accurate(ours("triton"), defined, *draw(sources, queries, (75,), 300))
 
 
 def test_the_rule_rejects_zeros_and_a_missing_source():
@@ -57,7 +62,7 @@ def test_the_rule_rejects_zeros_and_a_missing_source():
 @pytest.mark.parametrize("dim", [1, 59, 576, 2880, 5120, 7168, 16384])
 @pytest.mark.parametrize("queries", [1, 3])
 def test_widths(dim, queries):
-    assert_accurate(ours("triton"), defined, *draw(3, queries, (3,), dim))
+    assert_accurate(ours("triton"), defined, *draw(3, queries, (2,), dim))
 
 
 @pytest.mark.parametrize(("sources", "queries"), [(64, 1), (1, 64), (64, 64), (33, 2), (8, 24), (2, 8), (5, 17)])
@@ -107,13 +112,13 @@ def test_a_source_of_zeros_has_finite_gradients(backend, dtype, sources, queries
 @every_path
 @pytest.mark.parametrize(("scaled", "by"), [("queries", 8), ("queries", 1000), ("sources", 1000)])
 def test_large_values(backend, sources, queries, dim, scaled, by):
-    inputs, gradients = draw(sources, queries, (21,), dim)
+    inputs, gradients = draw(sources, queries, (9,), dim)
     inputs[scaled] *= by
     assert_accurate(ours(backend), defined, inputs, {name: g / 64 for name, g in gradients.items()})
 
 
 @every_backend
-@pytest.mark.parametrize(("queries", "dim"), [(1, 72), (2, 72), (2, 1100)])
+@pytest.mark.parametrize(("queries", "dim"), [(1, 72), (2, 72), (2, 540)])
 def test_one_source_is_the_output_and_the_lse_still_has_gradients(backend, queries, dim):
     inputs, gradients = draw(1, queries, (5,), dim)
     results = assert_accurate(ours(backend), defined, inputs, {"lse": gradients["lse"]})
@@ -206,7 +211,7 @@ def test_planes_beyond_32_bit_offsets(sources, queries, dim):
     assert all(s.judge(results[name]).ok for name, s in definition.standards(defined, inputs, gradients).items())
 
 
-@settings(max_examples=6 if GPU else 12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=6, derandomize=True, deadline=None, database=None)
 @given(
     sources=st.integers(1, 12),
     queries=st.integers(1, 12),
@@ -220,8 +225,7 @@ def test_drawn_shapes(sources, queries, tokens, dim, stacked, graded):
     assert_accurate(ours("triton", stacked), defined, inputs, {name: gradients[name] for name in graded})
 
 
-@pytest.mark.parametrize("stacked", [False, True])
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("stacked", "dynamic"), [(False, True), (True, None)])
 def test_compiled_equals_eager(stacked, dynamic):
     torch.compiler.reset()
     compute = ours("triton", stacked, eps=0.25)

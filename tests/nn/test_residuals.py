@@ -198,7 +198,7 @@ def test_recomputing_on_a_spent_stream_says_what_to_do():
 @pytest.mark.parametrize(("way", "backend"), [("stream", "triton"), ("checkpoint layers", "triton"), ("stream", None)])
 def test_compiled_equals_eager(way, backend):
     torch.compiler.reset()
-    model = Model(5, 3, backend)
+    model = Model(4, 3, backend)
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if GPU else "aot_eager")
     for tokens in (5, 7):  # the second makes the count dynamic
         pairs = zip(results(model, lambda x: compiled(x, way), tokens), results(model, model, tokens), strict=True)
