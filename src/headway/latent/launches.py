@@ -1,20 +1,20 @@
 """Turn a problem and its plan into kernel launches."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from headway.device.arguments import Long, Pointer
 from headway.device.launch import Launch
 from headway.latent.kernels.append import append_tokens
-from headway.latent.kernels.arguments import Batch, Cache, CachePart, Queries, QueryPart, Results
+from headway.latent.kernels.arguments import Batch, Cache, Queries, Results, Rows
 from headway.latent.kernels.merge import merge_hopper
 from headway.latent.kernels.narrow import decode_narrow
 from headway.latent.kernels.portable import decode_portable
 from headway.latent.kernels.portable_merge import merge_portable
 from headway.latent.kernels.wide import decode_wide
-from headway.latent.plan import Plan
+from headway.latent.plan import Cut, Plan
 from headway.latent.problem import Appending, Part, Problem, Storage
 
 
@@ -26,95 +26,88 @@ class Form(NamedTuple):
     page_size: int
     latent: int
     rope: int
+    native_fp8: bool
 
 
-class Knobs(NamedTuple):
-    early: bool = True
-    prefetch: int = 128
-    double: bool = False
-    direct: bool = True
-    regs: int = 0
-    guess: bool = True
-    pdl: bool = True
-    maxnreg: int = 0
-
-
-def _typed(part: Part, strides: int, dtype: torch.dtype | None = None) -> list[Any]:
-    """A part's pointer, offset and strides, known to be multiples of 16 bytes only if all of them are."""
+def _rows(part: Part, dtype: torch.dtype | None = None) -> Rows:
+    """Its offset and strides are known to be multiples of 16 bytes only if all of them are."""
     multiple = 16 // part.dtype.itemsize if part.aligned else 1
     pointer = Pointer(part.name, dtype or part.dtype, 16 if part.aligned else part.dtype.itemsize)
-    return [pointer, *(Long(n, multiple) for n in (part.offset, *part.strides, 0)[: 1 + strides])]
+    return Rows(pointer, *(Long(n, multiple) for n in (part.offset, *part.strides, 0)[:3]))
 
 
-def cache_argument(storage: Storage, split: int) -> Cache:
+def _cache(storage: Storage, split: int) -> Cache:
     dtype = None if storage.format == "plain" else torch.uint8
-    latent, rope = (CachePart(*_typed(part, 2, dtype)) for part in storage.parts(split))
+    latent, rope = (_rows(part, dtype) for part in storage.parts(split))
     if storage.scales is None:
-        scales = CachePart(Pointer("cache_scale" if dtype else None, torch.float32, 4), 0, 0, 0)
+        scales = Rows(Pointer("cache_scale" if dtype else None, torch.float32, 4), 0, 0, 0)
     else:
-        scales = CachePart(*_typed(storage.scales._replace(alignment=1), 2, torch.uint8))
+        scales = _rows(storage.scales._replace(alignment=1), torch.uint8)
     return Cache(latent, rope, scales, storage.pages)
 
 
 def scratch_size(problem: Problem, plan: Plan) -> int:
-    """In float32 values: an output row and an LSE for each row of each slot."""
-    return plan.slots * problem.rows * (problem.latent + 1)
+    """In values of q's dtype: an output row and a float32 LSE for each row of each slot."""
+    return plan.slots * problem.rows * (problem.latent + 2)
 
 
-def decode_launches(problem: Problem, plan: Plan, X: Knobs = Knobs()) -> tuple[Launch, Launch]:
-    """The decoding kernel and the merge. Their buffers are named as `mla_decode`'s arguments and results are."""
-    storage, places, cut = problem.storage, problem.places, plan.cut
-    latent, rope = (QueryPart(*_typed(part, 3)) for part in problem.q)
-    queries = Queries(latent, rope, problem.queries, problem.heads, int(problem.causal), problem.scale / math.log(2))
+def _queries(problem: Problem) -> Queries:
+    # An axis of one element has stride 0 here, so this is the stride of whichever axis the rows run along.
+    parts = (part._replace(strides=(part.strides[0], part.strides[2] or part.strides[1])) for part in problem.q)
+    latent, rope = (_rows(part) for part in parts)
+    return Queries(latent, rope, problem.queries, problem.heads, int(problem.causal), problem.scale / math.log(2))
+
+
+def _batch(problem: Problem, cut: Cut) -> Batch:
     # Whatever the lengths hold, neither a key's number nor the batch's count of tiles may overflow.
     capacity = min(problem.capacity, 1 << 30, (1 << 30) // problem.batch * cut.keys)
-    batch = Batch(
-        Pointer("kv_lengths", problem.lengths.dtype, 4),
-        Pointer("places" if places else None, places.dtype if places else torch.int32, 4),
-        Long(places.strides[0] if places else 0),
-        places.shape[-1] if places else 0,
-        problem.batch,
-        capacity,
-    )
+    lengths, places = Pointer("kv_lengths", problem.lengths.dtype, 4), problem.places
+    if places is None:
+        return Batch(lengths, Pointer(None, torch.int32), Long(0), Long(0), problem.batch, capacity)
+    stride = places.strides[0]
+    entries = (problem.batch - 1) * stride + math.prod(places.shape[1:])
+    return Batch(lengths, Pointer("places", places.dtype, 4), Long(stride), Long(entries), problem.batch, capacity)
+
+
+def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, Launch]:
+    """The decoding kernel, and the merge."""
+    storage, cut, device = problem.storage, plan.cut, problem.device
+    queries, batch = _queries(problem), _batch(problem, cut)
     results = Results(
         Pointer("out", problem.dtype),
         Pointer("lse", torch.float32),
-        Pointer("parts", torch.float32),
+        Pointer("parts", problem.dtype),
         Long(plan.slots * problem.rows * problem.latent),
         plan.slots - plan.runs,
     )
     page_size = max(1, storage.page_size) if problem.addressing == "table" else 1
-    form = Form(storage.format, problem.addressing, page_size, problem.latent, problem.rope)
+    form = Form(storage.format, problem.addressing, page_size, problem.latent, problem.rope, plan.native_fp8)
     row_tiles = -(-problem.rows // cut.rows)
-    grid = (plan.runs * row_tiles,)
-    args = (queries, cache_argument(storage, problem.latent), batch, results, plan.runs, form, cut)
+    grid, args = (
+        (plan.runs * row_tiles,),
+        (queries, _cache(storage, problem.latent), batch, results, plan.runs, form, cut),
+    )
     if plan.kernel == "portable":
-        decode = Launch(decode_portable, problem.device, grid, args, num_warps=plan.warps, num_stages=plan.stages)
-        args = (queries, batch, results, problem.latent, cut)
-        return decode, Launch(
-            merge_portable,
-            problem.device,
-            (plan.runs, min(problem.rows, 8 * row_tiles)),
-            args,
-            num_warps=4,
-            num_stages=1,
+        merge_grid = (plan.runs, min(problem.rows, 8 * row_tiles))
+        return (
+            Launch(decode_portable, device, grid, args, num_warps=plan.warps, num_stages=2),
+            Launch(merge_portable, device, merge_grid, (queries, batch, results, problem.latent, cut), num_stages=1),
         )
-    narrow = plan.kernel == "narrow"
-    X = X._replace(regs=X.regs or ((152 if cut.rows == 16 else 232) if narrow else 96))
-    maxnreg = X.maxnreg or (168 if narrow and cut.rows == 32 else 128)
-    kernel = decode_narrow if narrow else decode_wide
-    decode = Launch(kernel, problem.device, grid, (*args, X), num_warps=plan.warps, maxnreg=maxnreg)
-    args = (queries, batch, results, cut._replace(rows=0))
-    return decode, Launch(
-        merge_hopper, problem.device, (plan.runs, 4 * row_tiles), args, num_warps=8, launch_pdl=X.pdl, maxnreg=64
+    kernel = decode_narrow if plan.kernel == "narrow" else decode_wide
+    merge_grid, merge_args = (plan.runs, 4 * row_tiles), (queries, batch, results, cut._replace(rows=0))
+    return (
+        Launch(kernel, device, grid, args, num_warps=plan.warps, maxnreg=plan.registers),
+        Launch(
+            merge_hopper, device, merge_grid, merge_args, num_warps=8, maxnreg=64 if cut.parts else 40, launch_pdl=True
+        ),
     )
 
 
 def append_launch(problem: Appending) -> Launch:
     storage = problem.storage
-    latent, rope = (CachePart(*_typed(part, 2)) for part in problem.new)
+    latent, rope = (_rows(part) for part in problem.new)
     slots = Pointer("slots", problem.slots.dtype, 4)
-    args = (cache_argument(storage, problem.latent), latent, rope, slots, storage.page_size)
+    args = (_cache(storage, problem.latent), latent, rope, slots, storage.page_size)
     return Launch(
         append_tokens,
         problem.device,

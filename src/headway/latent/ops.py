@@ -60,7 +60,7 @@ def _prepare(backend: str | None, *arguments: Any) -> Prepared:
     if chosen is None or problem.batch * problem.rows == 0:
         return Prepared(problem)
     how = plan.plan_decode(problem, chosen[1], chosen[0])
-    copy_q = not all(part.aligned for part in problem.q)
+    copy_q = not problem.q_in_rows
     return Prepared(problem, launches.decode_launches(problem, how), launches.scratch_size(problem, how), copy_q)
 
 
@@ -105,7 +105,7 @@ def decode(
         return decode(q, cache, lengths, table, starts, cache_scale, *options)
     out, lse = _allocate(q[0], call.problem.latent)
     # The allocator keeps each stream's blocks apart, and a graph's in a pool of its own: no two calls share these.
-    parts = torch.empty(call.scratch, dtype=torch.float32, device=out.device)
+    parts = torch.empty(call.scratch, dtype=out.dtype, device=out.device)
     buffers = _cache_buffers(cache, cache_scale)
     buffers.update(q=q[0], q_rope=q[-1], kv_lengths=lengths, places=places, out=out, lse=lse, parts=parts)
     for launch in call.launches:

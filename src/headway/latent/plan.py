@@ -14,8 +14,8 @@ NO_BFLOAT16 = "Triton's interpreter cannot compute in bfloat16"
 class Cut(NamedTuple):
     """A tile is `rows` query rows by `keys` keys.
 
-    With `parts` 0, the runs share the batch's tiles equally. Otherwise each sequence has that many runs to itself, of
-    at least `least_tiles` tiles.
+    With `parts` 0, the runs share the batch's tiles equally, and a program reads `lanes` lengths at a time: more than
+    once only if there are `many`. Otherwise each sequence has `parts` runs to itself, of at least `least_tiles` tiles.
     """
 
     rows: int
@@ -27,13 +27,14 @@ class Cut(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """`kernel` is "narrow" or "wide" (Hopper), or "portable". `warps` are the loading ones on Hopper."""
+    """`kernel` is "narrow" or "wide" (Hopper), or "portable". The wide kernel adds three warpgroups to `warps`."""
 
     kernel: str
     cut: Cut
     runs: int
-    warps: int
-    stages: int
+    warps: int = 4
+    registers: int = 255
+    native_fp8: bool = False
 
     @property
     def slots(self) -> int:
@@ -76,31 +77,52 @@ def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
         return f"it needs powers of two from {least}, up to 512 for v_dim and 128 for the rotary width, {widths}"
     if backend == "hopper" and not all(part.aligned for part in storage.parts(problem.latent)):
         return "every row of cache must be contiguous, and begin on a multiple of 16 bytes"
+    if any(
+        stride >> 32 for part in (*storage.parts(problem.latent), storage.scales) if part for stride in part.strides
+    ):
+        return "the strides of cache and of cache_scale must be under 2 ** 32 elements"
     return _strided(storage, problem.latent)
+
+
+def _runs(most: int, batch: int) -> int:
+    """Where it idles few SMs, a count that divides the batch or is a multiple of it.
+
+    Runs over equal lengths then end with their sequences, and leave fewer parts or none.
+    """
+    return next(
+        (runs for runs in range(most, most - most // 32 - 1, -1) if runs % batch == 0 or batch % runs == 0), most
+    )
+
+
+def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
+    """The kernel and its tiles, with as many runs as the card holds programs."""
+    quantised = problem.storage.format != "plain"
+    if backend == "triton":
+        # A second program on an SM hides the first one's waits, where shared memory holds both.
+        resident = 2 if card.shared_bytes > 160 << 10 else 1
+        return Plan("portable", Cut(16, 32), card.sms * resident, native_fp8=card.arch >= 89)
+    if problem.rows > 32 and not quantised:
+        return Plan("wide", Cut(64, 64), card.sms, registers=128)
+    rows = 16 if problem.rows <= 16 else 32
+    if not quantised:
+        return Plan("narrow", Cut(rows, 64), card.sms)
+    # A second warpgroup unpacks while the first multiplies. With 16 rows, the merge still fits beside them.
+    return Plan("narrow", Cut(rows, 128), card.sms, warps=8, registers=168 if rows == 16 else 255)
 
 
 def plan_decode(problem: Problem, card: Card, backend: str) -> Plan:
     """The tiles depend on neither the batch nor the lengths, which `batch_invariant` relies on."""
-    quantised = problem.storage.format != "plain"
-    if backend == "triton":
-        # A second program on an SM hides the first one's waits, where shared memory holds both.
-        kernel, cut, warps, stages, resident = "portable", Cut(16, 32), 4, 2, 2 if card.shared_bytes > 160 << 10 else 1
-    elif problem.rows <= 32:
-        cut = Cut(16 if problem.rows <= 16 else 32, 64)
-        kernel, warps, stages, resident = "narrow", 8 if quantised else 4, 2, 1
-    else:
-        kernel, cut, warps, stages, resident = "wide", Cut(64, 64), 4, 2, 1
+    plan = _kernel(problem, card, backend)
+    cut = plan.cut
     if problem.batch_invariant:
-        # At most 1 MB of parts for each sequence (up to 256 rows), and none for fewer than 512 keys.
+        # At most 512 KB of parts for each sequence (up to 256 rows), and none for fewer than 512 keys.
         parts = max(2, min(16, 512 // problem.rows))
-        return Plan(
-            kernel, cut._replace(parts=parts, least_tiles=512 // cut.keys), problem.batch * parts, warps, stages
-        )
+        return plan._replace(cut=cut._replace(parts=parts, least_tiles=512 // cut.keys), runs=problem.batch * parts)
     if problem.batch > cut.lanes:
         cut = cut._replace(lanes=256, many=True)
     row_tiles = -(-problem.rows // cut.rows)
     most_tiles = problem.batch * max(1, -(-problem.capacity // cut.keys))
-    return Plan(kernel, cut, max(1, min(card.sms * resident // row_tiles, most_tiles)), warps, stages)
+    return plan._replace(cut=cut, runs=_runs(max(1, min(plan.runs // row_tiles, most_tiles)), problem.batch))
 
 
 def append_refusal(problem: Appending, card: Card | None) -> str | None:

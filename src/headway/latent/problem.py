@@ -97,6 +97,12 @@ class Problem:
     def rows(self) -> int:
         return self.queries * self.heads
 
+    @property
+    def q_in_rows(self) -> bool:
+        """Whether a sequence's queries and heads form one axis of aligned rows, as the kernels read them."""
+        one_axis = min(self.queries, self.heads) == 1
+        return all(part.aligned and (one_axis or part.strides[1] == self.heads * part.strides[2]) for part in self.q)
+
 
 def _split(name: str, views: tuple[View, ...], at: int) -> tuple[Part, Part]:
     rest = Part.of(f"{name}_rope", views[1]) if len(views) == 2 else Part.of(name, views[0], at)

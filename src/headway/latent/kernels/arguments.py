@@ -3,14 +3,13 @@
 from typing import Any, NamedTuple
 
 
-class QueryPart(NamedTuple):
-    """The latent or the rotary values of the queries, which begin `offset` into the buffer."""
+class Rows(NamedTuple):
+    """Rows of values on pages, `offset` into a buffer. For queries, a page is a sequence."""
 
     data: Any
     offset: Any
-    sequence_stride: Any
-    query_stride: Any
-    head_stride: Any
+    page_stride: Any
+    row_stride: Any
 
 
 class Queries(NamedTuple):
@@ -24,17 +23,8 @@ class Queries(NamedTuple):
     scale: Any
 
 
-class CachePart(NamedTuple):
-    """The latent values, the rotary values or the scales of a cache. Quantised values are typed as bytes."""
-
-    data: Any
-    offset: Any
-    page_stride: Any
-    row_stride: Any
-
-
 class Cache(NamedTuple):
-    """A packed cache counts as pages of one token."""
+    """A packed cache counts as pages of one token. Quantised values are typed as bytes."""
 
     latent: Any
     rope: Any
@@ -43,12 +33,12 @@ class Cache(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """`places` is the block table or the packed starts. No length counts for more than `capacity`."""
+    """`places` is the block table or the packed starts, and spans `entries`. No length counts for over `capacity`."""
 
     lengths: Any
     places: Any
     table_stride: Any
-    table_width: Any
+    entries: Any
     size: Any
     capacity: Any
 
@@ -56,8 +46,8 @@ class Batch(NamedTuple):
 class Results(NamedTuple):
     """The outputs, and scratch for the parts of split sequences.
 
-    `parts` holds normalised float32 outputs `[slots, rows, latent]`, and from `lses_at` their base-2 LSEs. A part goes
-    to the slot with its run's number, but the first part of a sequence to one `spare_slots` further.
+    `parts` holds outputs `[slots, rows, latent]`, and from `lses_at` their base-2 LSEs as float32. A part goes to the
+    slot with its run's number, but the first part of a sequence to one `spare_slots` further.
     """
 
     out: Any

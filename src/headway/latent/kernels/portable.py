@@ -51,14 +51,15 @@ def _load_keys(cache, part, pages, keys, START: tl.constexpr, WIDTH: tl.constexp
         values = _from_e2m1(tl.join(codes & 15, codes >> 4)).reshape(keys.shape[0], WIDTH // 32, 32)
         return (values * scales[:, :, None]).reshape(keys.shape[0], WIDTH)
     elif FORM.format == "fp8":
-        return _from_e4m3(tl.load(rows + tl.arange(0, WIDTH)[None, :], live, 0))
+        codes = tl.load(rows + tl.arange(0, WIDTH)[None, :], live, 0)
+        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16) if FORM.native_fp8 else _from_e4m3(codes)
     else:
         return tl.load(rows + tl.arange(0, WIDTH)[None, :], live, 0.0)
 
 
 @triton.jit
 def _load_queries(queries, part, sequence, rows, WIDTH: tl.constexpr):
-    cells = locate_queries(queries, part, sequence, rows)[:, None] + tl.arange(0, WIDTH)[None, :]
+    cells = locate_queries(part, sequence, rows)[:, None] + tl.arange(0, WIDTH)[None, :]
     return tl.load(cells, (rows < queries.count * queries.heads)[:, None], 0.0)
 
 

@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from headway.latent.kernels.schedule import find_share, locate_output, reciprocal, slot_of, store_lse, store_output
+from headway.latent.kernels.schedule import (
+    find_share,
+    locate_output,
+    part_lses,
+    reciprocal,
+    slot_of,
+    store_lse,
+    store_output,
+)
 
 DEPTH = tl.constexpr(8)
 """How many parts are read at once."""
@@ -22,7 +30,7 @@ def merge_portable(queries, batch, results, WIDTH: tl.constexpr, CUT: tl.constex
                 slots, live = slot_of(results, share, parts), parts < share.parts
                 cells = locate_output(queries, results.parts, slots, row, WIDTH)
                 values = tl.load(cells[:, None] + columns[None, :], live[:, None], 0.0)
-                cells = locate_output(queries, results.parts + results.lses_at, slots, row, 1)
+                cells = locate_output(queries, part_lses(results), slots, row, 1)
                 lses = tl.load(cells, live, float("-inf"))
                 new_top = tl.maximum(top, tl.max(lses, 0))
                 finite = tl.where(new_top == float("-inf"), 0.0, new_top)

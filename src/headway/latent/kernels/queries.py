@@ -8,79 +8,82 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from headway.device.hopper import barrier, fence_async_shared
 from headway.device.pipeline import allocate_tiles, allocate_words
-from headway.latent.kernels.loader import prefetch
 from headway.latent.kernels.schedule import locate_queries
-
-ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 class QueryTile(NamedTuple):
-    """`factors` undo each row's scaling, where bfloat16 queries were fitted to float16."""
+    """`latent` and `rope` hold one tile each. `factors` undo the scaling of rows that were fitted to float16."""
 
     latent: Any
     rope: Any
     factors: Any
 
 
-@gluon.jit
-def allocate_queries(dtype: gl.constexpr, COUNT: gl.constexpr):
-    latent, rope = allocate_tiles(dtype, 1, COUNT, 512), allocate_tiles(dtype, 1, COUNT, 64)
-    return QueryTile(latent.index(0), rope.index(0), allocate_words(gl.float32, COUNT // 16, 16))
+@gluon.constexpr_function
+def _layout(warps):
+    """Sixteen rows at a time, each within one warp."""
+    return gl.BlockedLayout([1, 8], [16 // warps, 2 * warps], [warps, 1], [1, 0])
 
 
 @gluon.jit
-def _cells(queries, sequence, first_row, COUNT: gl.constexpr):
-    rows = first_row + gl.arange(0, COUNT, gl.SliceLayout(1, ROWS))
-    latent = locate_queries(queries, queries.latent, sequence, rows)[:, None]
-    rope = locate_queries(queries, queries.rope, sequence, rows)[:, None]
-    return (
-        latent + gl.arange(0, 512, gl.SliceLayout(0, ROWS))[None, :],
-        rope + gl.arange(0, 64, gl.SliceLayout(0, ROWS))[None, :],
-        (rows < queries.count * queries.heads)[:, None],
+def allocate_queries(dtype: gl.constexpr, ROWS: gl.constexpr):
+    latent, rope = allocate_tiles(dtype, 1, ROWS, 512), allocate_tiles(dtype, 1, ROWS, 64)
+    return QueryTile(latent, rope, allocate_words(gl.float32, 1, ROWS).index(0))
+
+
+@gluon.jit
+def _copy(queries, part, sequence, rows, destination):
+    starts = locate_queries(part, sequence, rows).to(gl.pointer_type(destination.dtype))
+    columns = gl.arange(0, destination.shape[1], gl.SliceLayout(0, _layout(gl.num_warps())))
+    live = rows < queries.count * queries.heads
+    async_copy.async_copy_global_to_shared(
+        destination, gl.multiple_of(starts, 16)[:, None] + columns[None, :], live[:, None]
     )
 
 
 @gluon.jit
-def _fit_to_float16(queries, tile, sequence, first_row):
-    """Scale each row by the power of two that brings its largest value just under 2 ** 15, which is exact."""
-    for i in gl.static_range(gl.constexpr(tile.factors.shape[0])):
-        latent_cells, rope_cells, live = _cells(queries, sequence, first_row + 16 * i, 16)
-        latent, rope = gl.load(latent_cells, live, 0.0).to(gl.float32), gl.load(rope_cells, live, 0.0).to(gl.float32)
-        largest = gl.maximum(gl.max(gl.abs(latent), 1), gl.max(gl.abs(rope), 1))
-        exponent = gl.maximum((largest.to(gl.int32, bitcast=True) >> 23) - 14, 1)
-        growth = (254 - exponent << 23).to(gl.float32, bitcast=True)[:, None]
-        tile.latent.slice(16 * i, 16).store((latent * growth).to(gl.float16))
-        tile.rope.slice(16 * i, 16).store((rope * growth).to(gl.float16))
-        tile.factors.index(i).store((exponent << 23).to(gl.float32, bitcast=True))
+def fetch_queries(queries, tile, sequence, first_row):
+    """Start copying the rows' bits into the tile, as one group of `cp.async`."""
+    rows = first_row + gl.arange(0, tile.latent.shape[1], gl.SliceLayout(1, _layout(gl.num_warps())))
+    _copy(queries, queries.latent, sequence, rows, tile.latent.index(0))
+    _copy(queries, queries.rope, sequence, rows, tile.rope.index(0))
+    async_copy.commit_group()
 
 
 @gluon.jit
-def load_queries(queries, tile, sequence, first_row, rows):
-    """Fill the tile, once no product reads it. Returns what to multiply the scores of `rows` by."""
-    COUNT: gl.constexpr = tile.latent.shape[0]
-    factors = gl.full([COUNT], 1.0, gl.float32, rows.type.layout)
-    if queries.latent.data.dtype.element_ty == tile.latent.dtype:
-        latent_cells, rope_cells, live = _cells(queries, sequence, first_row, COUNT)
-        async_copy.async_copy_global_to_shared(tile.latent, latent_cells, live)
-        async_copy.async_copy_global_to_shared(tile.rope, rope_cells, live)
-        async_copy.commit_group()
-        async_copy.wait_group(0)
-        fence_async_shared()
-        barrier()
+def _dealt(x, HANDS: gl.constexpr):
+    """Each `8 * HANDS` columns, dealt in turn into groups of 8."""
+    return x.reshape(16, x.shape[1] // (8 * HANDS), 8, HANDS).permute(0, 1, 3, 2).reshape(16, x.shape[1])
+
+
+@gluon.jit
+def settle_queries(queries, tile, rows, HANDS: gl.constexpr):
+    """Make the rows that have arrived ready for `wgmma`. Returns what to multiply the scores of `rows` by.
+
+    Their columns are dealt into the order in which words of `HANDS` values unpack. For a tile of float16, each row of
+    bfloat16 is scaled by the power of two that brings its largest value just under 2 ** 15, which loses nothing.
+    """
+    FIT: gl.constexpr = queries.latent.data.dtype.element_ty != tile.latent.dtype
+    LAYOUT: gl.constexpr = _layout(gl.num_warps())
+    barrier()
+    if FIT or HANDS > 1:
+        for first in gl.static_range(0, gl.constexpr(tile.latent.shape[1]), 16):
+            latents, ropes = tile.latent.index(0).slice(first, 16), tile.rope.index(0).slice(first, 16)
+            latent, rope = latents.load(LAYOUT), ropes.load(LAYOUT)
+            if FIT:
+                latent, rope = latent.to(gl.bfloat16, bitcast=True), rope.to(gl.bfloat16, bitcast=True)
+                latent, rope = latent.to(gl.float32), rope.to(gl.float32)
+                largest = gl.maximum(gl.max(gl.abs(latent), 1), gl.max(gl.abs(rope), 1))
+                exponent = gl.maximum((largest.to(gl.int32, bitcast=True) >> 23) - 14, 1)
+                growth = (254 - exponent << 23).to(gl.float32, bitcast=True)[:, None]
+                latent, rope = (latent * growth).to(gl.float16), (rope * growth).to(gl.float16)
+                tile.factors.slice(first, 16).store((exponent << 23).to(gl.float32, bitcast=True))
+            barrier()
+            latents.store(_dealt(latent, HANDS))
+            ropes.store(_dealt(rope, HANDS))
+    fence_async_shared()
+    barrier()
+    if FIT:
+        return tile.factors.load(rows.type.layout) * queries.scale
     else:
-        _fit_to_float16(queries, tile, sequence, first_row)
-        fence_async_shared()
-        barrier()
-        factors = tile.factors._reinterpret(gl.float32, [COUNT], tile.factors.layout).load(rows.type.layout)
-    return factors * queries.scale
-
-
-@gluon.jit
-def prefetch_queries(queries, sequence, first_row, wanted, COUNT: gl.constexpr):
-    """Start bringing a later sequence's rows into L2."""
-    LINES: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
-    rows = first_row + gl.arange(0, COUNT, gl.SliceLayout(1, LINES))
-    lines = gl.arange(0, 8, gl.SliceLayout(0, LINES))[None, :]
-    live = (wanted & (rows < queries.count * queries.heads))[:, None]
-    prefetch(locate_queries(queries, queries.latent, sequence, rows)[:, None] + lines * 64, live & (lines < 8))
-    prefetch(locate_queries(queries, queries.rope, sequence, rows)[:, None] + lines * 0, live & (lines == 0))
+        return gl.full(rows.shape, 1.0, gl.float32, rows.type.layout) * queries.scale

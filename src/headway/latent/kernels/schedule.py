@@ -139,7 +139,7 @@ def slot_of(results, share, parts):
 def look_up(batch, sequence, keys, length, FORM: tl.constexpr):
     """What the batch says of each key's page, or -1 past the length. Using it waits for a load: see `locate`."""
     if FORM.addressing == "table":
-        entries = batch.places + sequence * batch.table_stride + keys // FORM.page_size
+        entries = batch.places + sequence * batch.table_stride + (keys.to(tl.uint32) // FORM.page_size).to(tl.int64)
         return tl.load(entries, keys < length, -1)
     elif FORM.addressing == "packed":
         return tl.where(keys < length, tl.load(batch.places + sequence, length > 0, 0) + keys, -1)
@@ -150,24 +150,29 @@ def look_up(batch, sequence, keys, length, FORM: tl.constexpr):
 @triton.jit
 def in_cache(cache, pages):
     """Keys on any other page are never read, and count as zeros."""
-    return (pages >= 0) & (pages < cache.pages)
+    return pages.to(tl.uint64 if pages.dtype == tl.int64 else tl.uint32) < cache.pages.to(tl.uint32)
+
+
+@triton.jit
+def _span(index, stride):
+    """A product of two unsigned 32-bit values is one instruction. The plan refuses strides that are larger."""
+    return index.to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
 def locate(part, pages, keys, FORM: tl.constexpr):
     """Pointers to the keys' rows in one part of the cache."""
-    rows = part.data + part.offset + pages * part.page_stride
+    span = _span(pages, part.page_stride)
     if FORM.addressing == "contiguous":
-        rows += keys * part.row_stride
+        span += _span(keys, part.row_stride)
     elif FORM.page_size > 1:
-        rows += keys % FORM.page_size * part.row_stride
-    return rows
+        span += _span(keys.to(tl.uint32) % FORM.page_size, part.row_stride)
+    return part.data + part.offset + span
 
 
 @triton.jit
-def locate_queries(queries, part, sequence, rows):
-    within = rows // queries.heads * part.query_stride + rows % queries.heads * part.head_stride
-    return part.data + part.offset + sequence * part.sequence_stride + within
+def locate_queries(part, sequence, rows):
+    return part.data + part.offset + sequence * part.page_stride + rows * part.row_stride
 
 
 @triton.jit
@@ -183,6 +188,11 @@ def locate_output(queries, buffer, index, rows, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def part_lses(results):
+    return (results.parts + results.lses_at).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
 def store_lse(queries, results, sequence, slot, rows, lse):
     """Store base-2 LSEs with a part, or with no slot in the natural base with the output."""
     live = rows < queries.count * queries.heads
@@ -190,18 +200,15 @@ def store_lse(queries, results, sequence, slot, rows, lse):
         transposed = rows % queries.heads * queries.count + rows // queries.heads
         tl.store(locate_output(queries, results.lse, sequence, transposed, 1), lse * LN2, live)
     else:
-        tl.store(locate_output(queries, results.parts + results.lses_at, slot, rows, 1), lse, live)
+        tl.store(locate_output(queries, part_lses(results), slot, rows, 1), lse, live)
 
 
 @triton.jit
 def store_output(queries, results, sequence, slot, rows, columns, out, WIDTH: tl.constexpr):
     """Store normalised rows as a part, or with no slot as the output. `rows` and `columns` broadcast to `out`."""
-    live = rows < queries.count * queries.heads
-    if slot < 0:
-        cells = locate_output(queries, results.out, sequence, rows, WIDTH) + columns
-        tl.store(cells, out.to(results.out.dtype.element_ty), live)
-    else:
-        tl.store(locate_output(queries, results.parts, slot, rows, WIDTH) + columns, out, live)
+    buffer, index = tl.where(slot < 0, results.out, results.parts), tl.where(slot < 0, sequence, slot)
+    cells = locate_output(queries, buffer, index, rows, WIDTH) + columns
+    tl.store(cells, out.to(results.out.dtype.element_ty), rows < queries.count * queries.heads)
 
 
 @triton.jit

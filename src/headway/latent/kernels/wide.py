@@ -1,79 +1,131 @@
-"""Latent decoding on Hopper, for tiles of 64 rows."""
+"""Latent decoding on Hopper, for tiles of 64 rows over a 16-bit cache."""
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from headway.device.hopper import barrier, fence_async_shared, mbarrier, warpgroup_mma
 from headway.device.pipeline import (
     accumulator_layout,
     allocate_barriers,
+    allocate_tiles,
     allocate_words,
+    opaque_zero,
     publish,
-    release,
     slot,
     wait_for,
 )
-from headway.latent.kernels.loader import allocate_keys, key_dtype, load_keys, my_run, prefetch_places
-from headway.latent.kernels.queries import allocate_queries, load_queries, prefetch_queries
+from headway.latent.kernels.gather import copy_words, first_tile, my_run, prefetch_places, take_tile
+from headway.latent.kernels.instructions import log2
+from headway.latent.kernels.queries import allocate_queries, fetch_queries, settle_queries
 from headway.latent.kernels.schedule import find_segment, keys_hidden, reciprocal, store_lse, store_output
 
+PIECES = gl.constexpr(4)
 
-class Handover(NamedTuple):
-    """What goes with a tile's weights: each row's factor for the sums so far, and its factor for the output."""
 
-    ready: Any
+class Stages(NamedTuple):
+    """Two tiles of keys, and what goes with their weights: each row's factors for its sums and its output.
+
+    A tile's latents arrive in pieces, the rotary values with the last, and each piece has a barrier in `filled`. Then
+    `weighted` flips, and `empty` when both halves of the output have taken the tile in.
+    """
+
+    latents: Any
+    ropes: Any
     shrinks: Any
     norms: Any
+    filled: Any
+    weighted: Any
+    empty: Any
 
 
 @gluon.jit
-def _score(queries, cache, batch, results, runs, tiles, q, handover, FORM: gl.constexpr, CUT: gl.constexpr):
+def _piece(tile, INDEX: gl.constexpr, COUNT: gl.constexpr):
+    return tile.slice(512 // COUNT * INDEX, 512 // COUNT, 1)
+
+
+@gluon.jit
+def _load(queries, cache, batch, runs, stages, FORM: gl.constexpr, CUT: gl.constexpr):
+    run, _ = my_run(queries, batch, runs, CUT)
+    tile, at = take_tile(batch, first_tile(batch, run, CUT), FORM, CUT)
+    for n in range(run.count):
+        later, at = take_tile(batch, at, FORM, CUT)
+        wait_for(stages.empty, n + 2)  # the phase of tile `n - 2`, which for the first two counts as past
+        for i in gl.static_range(PIECES):
+            copy_words(cache, cache.latent, tile, 512 // PIECES * i, _piece(slot(stages.latents, n), i, PIECES), FORM)
+            if i == PIECES - 1:
+                copy_words(cache, cache.rope, tile, 0, slot(stages.ropes, n), FORM)
+            async_copy.mbarrier_arrive(slot(stages.filled[i], n), increment_count=False)
+        gdc_launch_dependents()
+        tile = later
+
+
+@gluon.jit
+def _scores(stages, q, n):
+    """Each piece is multiplied as it lands, which takes most of a tile's load off its time in a slot."""
+    s = gl.zeros([64, 64], gl.float32, accumulator_layout(64))
+    for i in gl.static_range(PIECES):
+        wait_for(stages.filled[i], n)
+        fence_async_shared()
+        keys = _piece(slot(stages.latents, n), i, PIECES).permute((1, 0))
+        s = warpgroup_mma(_piece(q.latent.index(opaque_zero(n)), i, PIECES), keys, s, use_acc=i > 0, is_async=True)
+    return warpgroup_mma(q.rope.index(opaque_zero(n)), slot(stages.ropes, n).permute((1, 0)), s)
+
+
+@gluon.jit
+def _weigh(queries, batch, results, runs, stages, q, CUT: gl.constexpr):
     LAYOUT: gl.constexpr = accumulator_layout(64)
-    cache_scale = gl.load(cache.scales.data) if FORM.format == "fp8" else 1.0
     run, first_row = my_run(queries, batch, runs, CUT)
     rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
     lanes = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))
-    hidden = keys_hidden(queries, rows)
-    blank = gl.zeros([64, 64], gl.float32, LAYOUT)
     sequence, n = run.sequence, 0
     while n < run.count:
+        fetch_queries(queries, q, sequence, first_row)
         segment = find_segment(batch, results, run, sequence, n, CUT)
-        scales = load_queries(queries, q, sequence, first_row, rows) * cache_scale
-        prefetch_queries(queries, sequence + 1, first_row, n + segment.stop - segment.first < run.count, 64)
+        hidden = keys_hidden(queries, rows)
+        async_copy.wait_group(0)
+        scales = settle_queries(queries, q, rows, 1)
         top = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
         total = gl.zeros_like(top)
         for tile in range(segment.first, segment.stop):
-            latent, rope = slot(tiles.latents, n), slot(tiles.ropes, n)
-            wait_for(tiles.ring.full, n)
-            fence_async_shared()
-            # An index that the compiler cannot see through, or it keeps all 36 descriptors of q in registers.
-            s = warpgroup_mma(q.rope, rope.permute((1, 0)), blank, use_acc=False, is_async=True)
-            s = warpgroup_mma(q.latent, latent.permute((1, 0)), s) * scales[:, None]
+            s = _scores(stages, q, n) * scales[:, None]
             left = segment.length - tile * 64
             if left < 64 + queries.count:
                 s = gl.where(lanes[None, :] < (left - hidden)[:, None], s, float("-inf"))
             new_top = gl.maximum(top, gl.max(s, 1))
             finite = gl.where(new_top == float("-inf"), 0.0, new_top)
             p, shrink = gl.exp2(s - finite[:, None]), gl.exp2(top - finite)
-            top, total = new_top, total * shrink + gl.sum(p, 1)
             # Every warp must be done with the rotary keys before the weights take their place.
             barrier()
-            slot(handover.shrinks, n).store(shrink)
+            slot(stages.shrinks, n).store(shrink)
             if tile == segment.stop - 1:
-                slot(handover.norms, n).store(reciprocal(total) * cache_scale)
-            publish(rope, p)
-            mbarrier.arrive(slot(handover.ready, n))
+                slot(stages.norms, n).store(reciprocal(total * shrink + gl.sum(p, 1)))
+            publish(slot(stages.ropes, n), p)
+            mbarrier.arrive(slot(stages.weighted, n))
+            top, total = new_top, total * shrink + gl.sum(p, 1)
             n += 1
-        store_lse(queries, results, sequence, segment.slot, rows, top + gl.log2(total))
+        store_lse(queries, results, sequence, segment.slot, rows, top + log2(total))
         sequence += 1
 
 
+@gluon.constexpr_function
+def _sector_layout():
+    """An accumulator `[64, 256]` after neighbouring lanes trade values, so that four lanes store a whole sector."""
+    registers = [[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64], [0, 128]]
+    return gl.DistributedLinearLayout(
+        registers, [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 256]
+    )
+
+
 @gluon.jit
-def _accumulate(queries, batch, results, runs, tiles, handover, CUT: gl.constexpr, START: gl.constexpr):
+def _accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, HALF: gl.constexpr):
+    # An instruction of 256 columns would need more registers than the kernel starts with.
     LAYOUT: gl.constexpr = accumulator_layout(128)
     ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    SECTORS: gl.constexpr = _sector_layout()
     run, first_row = my_run(queries, batch, runs, CUT)
     sequence, n = run.sequence, 0
     while n < run.count:
@@ -81,37 +133,49 @@ def _accumulate(queries, batch, results, runs, tiles, handover, CUT: gl.constexp
         acc = gl.zeros([64, 256], gl.float32, LAYOUT)
         norms = gl.zeros([64], gl.float32, ROWS)
         for _ in range(segment.first, segment.stop):
-            wait_for(handover.ready, n)
-            acc *= slot(handover.shrinks, n).load(ROWS)[:, None]
-            acc = warpgroup_mma(slot(tiles.ropes, n), slot(tiles.latents, n).slice(START, 256, dim=1), acc)
-            norms = slot(handover.norms, n).load(ROWS)
+            wait_for(stages.weighted, n)
+            acc *= slot(stages.shrinks, n).load(ROWS)[:, None]
+            norms = slot(stages.norms, n).load(ROWS)
+            acc = warpgroup_mma(slot(stages.ropes, n), _piece(slot(stages.latents, n), HALF, 2), acc)
             barrier()
-            release(tiles.ring, n)
+            mbarrier.arrive(slot(stages.empty, n))
             n += 1
-        rows = first_row + gl.arange(0, 64, ROWS)[:, None]
-        columns = START + gl.arange(0, 256, gl.SliceLayout(0, LAYOUT))[None, :]
-        store_output(queries, results, sequence, segment.slot, rows, columns, acc * norms[:, None], 512)
+        out = gl.convert_layout((acc * norms[:, None]).to(results.out.dtype.element_ty), SECTORS)
+        rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, SECTORS))[:, None]
+        columns = 256 * HALF + gl.arange(0, 256, gl.SliceLayout(0, SECTORS))[None, :]
+        store_output(queries, results, sequence, segment.slot, rows, columns, out, 512)
         sequence += 1
 
 
 @gluon.jit
-def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: gl.constexpr, X: gl.constexpr):
+def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: gl.constexpr):
     """A program owns 64 rows and a run of key tiles, and each tile passes through three kinds of warpgroup.
 
     The first loads it. The second scores it, and writes the weights over its rotary keys. Two more each add the
     weighted values to half of the output's columns, while the second is already on the next tile.
     """
-    prefetch_places(batch, FORM, X)
-    dtype: gl.constexpr = key_dtype(FORM.format, queries.latent.data.dtype.element_ty)
-    tiles, q = allocate_keys(dtype, 2, FORM), allocate_queries(dtype, 64)
-    handover = Handover(allocate_barriers(2, 1), allocate_words(gl.float32, 2, 64), allocate_words(gl.float32, 2, 64))
+    dtype: gl.constexpr = results.out.dtype.element_ty
+    prefetch_places(batch, FORM)
+    filled = ()  # type: tuple[Any, ...]
+    for _ in gl.static_range(PIECES):
+        filled += (allocate_barriers(2, 128),)  # each thread's `cp.async` arrives on its own
+    stages = Stages(
+        allocate_tiles(dtype, 2, 64, 512),
+        allocate_tiles(dtype, 2, 64, 64),
+        allocate_words(gl.float32, 2, 64),
+        allocate_words(gl.float32, 2, 64),
+        filled,
+        allocate_barriers(2, 1),
+        allocate_barriers(2, 2),
+    )
+    q = allocate_queries(dtype, 64)
     gl.warp_specialize(
         [
-            (load_keys, (queries, cache, batch, runs, tiles, FORM, CUT, X)),
-            (_score, (queries, cache, batch, results, runs, tiles, q, handover, FORM, CUT)),
-            (_accumulate, (queries, batch, results, runs, tiles, handover, CUT, gl.constexpr(0))),
-            (_accumulate, (queries, batch, results, runs, tiles, handover, CUT, gl.constexpr(256))),
+            (_weigh, (queries, batch, results, runs, stages, q, CUT)),
+            (_load, (queries, cache, batch, runs, stages, FORM, CUT)),
+            (_accumulate, (queries, batch, results, runs, stages, CUT, gl.constexpr(0))),
+            (_accumulate, (queries, batch, results, runs, stages, CUT, gl.constexpr(1))),
         ],
         [4, 4, 4],
-        [X.regs, 160, 160],
+        [64, 160, 160],
     )
