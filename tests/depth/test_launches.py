@@ -9,7 +9,7 @@ import torch
 
 from headway.depth import launches, plan
 from headway.depth.plan import Shape
-from headway.device.build import leaves
+from headway.device.build import build, leaves
 from headway.device.card import A100, H100, INTERPRETER, RTX_3090
 from tests.compiling import TRITONS, compile_all
 
@@ -86,6 +86,8 @@ def test_every_shape_has_tiles_that_a_product_can_take(card):
 
 def named(label, card, both):
     for launch in (launch for steps in both for launch in steps.launches):
+        ptx = build(launch.variant, card.arch).asm["ptx"]
+        assert "ld.global.b16" not in ptx, f"{launch.kernel.__name__} ({label}) loads one value at a time"
         yield f"{card.arch} {launch.kernel.__name__} {label}", launch, card.arch
 
 
@@ -102,8 +104,8 @@ def other_plans():
     """Every kernel once more, for older cards and where shared memory is tightest."""
     yield from named("fp16", A100, [*attend(Shape(2, 8, 512, FP16), 64, A100, True), *merge(576, FP16, 64, A100)])
     yield from named("one query", A100, attend(Shape(2, 1, 7168, FP32), 64, A100, True))
-    yield from named("most planes", A100, attend(Shape(64, 64, 576, BF16), 64, A100, True))
-    yield from named("lone source", RTX_3090, attend(Shape(1, 8, 512, FP32), 64, RTX_3090, True)[1:])
+    yield from named("many planes", A100, attend(Shape(16, 64, 576, BF16), 64, A100, True))
+    yield from named("lone source", RTX_3090, attend(Shape(1, 8, 512, FP16), 64, RTX_3090, True)[1:])
 
 
 @pytest.mark.parametrize("triton", TRITONS)

@@ -41,15 +41,15 @@ def backward_single(
         dlse = tl.load(dlses[0] + token, live & present(dlses[0]), 0)
 
         for source in tl.range(sizes.sources, num_stages=STAGES):
-            v = tl.load(pick(sources, source) + at, inside, 0).to(tl.float32)
+            v = tl.load(pick(sources, source, D) + at, inside, 0).to(tl.float32)
             z = tl.load(records + cell(token, source, 0, sizes), live, 0)
             rstd = tl.load(records + cell(token, source, 1, sizes), live, 0)
             p = tl.exp(z - lse)
             slope = p * rstd * (tl.sum(g * (v - o), 1, keep_dims=True) + dlse)
             dv = p * g + slope * w - (slope * z * rstd / D) * v
             if carried is not None:
-                earlier = pick(carried, source)
+                earlier = pick(carried, source, D)
                 dv += tl.load(earlier + at, inside & present(earlier), 0).to(tl.float32)
-            tl.store(pick(dsources, source) + at, dv, inside)
+            tl.store(pick(dsources, source, D) + at, dv, inside)
             dw += slope * v
     tl.store(partials + tl.program_id(0) * D + d, tl.sum(dw, 0, keep_dims=True), d < D)

@@ -30,8 +30,8 @@ def backward_slopes(
     first, left = tile.to(tl.int64) * TOKENS, sizes.tokens - tile * TOKENS
     row, source = pairs(TOKENS, SOURCES)
     column, query = pairs(TOKENS, QUERIES)
-    dout, dlse = pick(douts, query), pick(dlses, query)
-    v_rows, v_live = pick(sources, source) + (first + row) * D, exists(row, source < sizes.sources, left)
+    dout, dlse = pick(douts, query, D), pick(dlses, query, 1)
+    v_rows, v_live = pick(sources, source, D) + (first + row) * D, exists(row, source < sizes.sources, left)
     g_rows, g_live = dout + (first + column) * D, exists(column, (query < sizes.queries) & present(dout), left)
 
     dp = tl.zeros([TOKENS * SOURCES, TOKENS * QUERIES], tl.float32)

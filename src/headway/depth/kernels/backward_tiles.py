@@ -60,11 +60,11 @@ def backward_tiles(
     is_source, is_query = source < sizes.sources, query < sizes.queries
     diagonal = tl.arange(0, TOKENS * SOURCES)[:, None] == tl.arange(0, TOKENS * SOURCES)[None, :]
     last_column = cell(row, source, sizes.queries, sizes)
-    dout, dlse = pick(douts, query), pick(dlses, query)
-    v_at, dv_at = _rows(pick(sources, source), row, d, D), _rows(pick(dsources, source), row, d, D)
+    dout, dlse = pick(douts, query, D), pick(dlses, query, 1)
+    v_at, dv_at = _rows(pick(sources, source, D), row, d, D), _rows(pick(dsources, source, D), row, d, D)
     g_at = _rows(dout, column, d, D)
     if carried is not None:
-        later = pick(carried, source)
+        later = pick(carried, source, D)
         later_at = _rows(later, row, d, D)
 
     for tile in tl.range(tl.program_id(1), tl.cdiv(sizes.tokens, TOKENS), tl.num_programs(1), num_stages=STAGES):

@@ -22,7 +22,7 @@ def forward_logits(
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     source, query = tl.program_id(1), tl.arange(0, QUERIES)[None, :]
     live, asked = token < sizes.tokens, query < sizes.queries
-    rows = pick(sources, source) + token * D
+    rows = pick(sources, source, D) + token * D
 
     scores = tl.zeros([TOKENS, QUERIES], tl.float32)
     squares = tl.zeros([TOKENS, 1], tl.float32)

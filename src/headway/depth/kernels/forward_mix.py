@@ -31,10 +31,10 @@ def forward_mix(
     total = tl.sum(weight, 1)
     if tl.program_id(1) == 0:
         lse = top + tl.log(total)
-        tl.store(pick(lses, query) + token, lse, asked)
+        tl.store(pick(lses, query, 1) + token, lse, asked)
         tl.store(records + cell(token, sizes.sources, query, sizes), lse, asked)
 
-    source_rows, out_rows = pick(sources, source) + token * D, pick(outs, query) + token * D
+    source_rows, out_rows = pick(sources, source, D) + token * D, pick(outs, query, D) + token * D
     for run in range(tl.program_id(1), tl.cdiv(D, WIDTH), tl.num_programs(1)):
         d = run * WIDTH + tl.arange(0, WIDTH)[None, :]
         v = tl.load(source_rows[:, None] + d, live[:, None] & (d < D), 0)

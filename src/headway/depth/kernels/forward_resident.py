@@ -12,7 +12,7 @@ def forward_resident(sources, queries, outs, lses, records, sizes, eps, D: tl.co
     token = tl.program_id(0).to(tl.int64)
     source, d = tl.arange(0, len(sources)), tl.arange(0, WIDTH)[None, :]
     live = source < sizes.sources
-    v = tl.load((pick(sources, source) + token * D)[:, None] + d, live[:, None] & (d < D), 0).to(tl.float32)
+    v = tl.load((pick(sources, source, D) + token * D)[:, None] + d, live[:, None] & (d < D), 0).to(tl.float32)
     rstd = tl.rsqrt(tl.sum(v * v, 1) / D + eps)
     tl.store(records + cell(token, source, sizes.queries, sizes), rstd, live)
 
@@ -23,8 +23,8 @@ def forward_resident(sources, queries, outs, lses, records, sizes, eps, D: tl.co
         weight = tl.exp(z - top)
         total = tl.sum(weight)
         out = tl.sum(v * (weight * (1 / total))[:, None], 0, keep_dims=True)
-        tl.store(pick(outs, query) + token * D + d, out, d < D)
+        tl.store(pick(outs, query, D) + token * D + d, out, d < D)
         lse = top + tl.log(total)
-        tl.store(pick(lses, query) + token, lse)
+        tl.store(pick(lses, query, 1) + token, lse)
         tl.store(records + cell(token, source, query, sizes), z, live)
         tl.store(records + cell(token, sizes.sources, query, sizes), lse)

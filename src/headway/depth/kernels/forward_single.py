@@ -31,7 +31,7 @@ def forward_single(
     total = tl.zeros([TOKENS], tl.float32)
     out = tl.zeros([TOKENS, WIDTH], tl.float32)
     for source in tl.range(sizes.sources, num_stages=STAGES):
-        v = tl.load(pick(sources, source) + at, inside, 0).to(tl.float32)
+        v = tl.load(pick(sources, source, D) + at, inside, 0).to(tl.float32)
         squares, score = row_sums(v * v, v * w)
         rstd = tl.rsqrt(squares / D + eps)
         z = score * rstd

@@ -15,11 +15,13 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def pick(planes, index):
-    """`planes[index]`, for a scalar or a vector of indices that is known only at run time."""
+def pick(planes, index, D: tl.constexpr):
+    """`planes[index]`, for a scalar or a vector of indices that is known only at run time. Rows have `D` values."""
+    ROW_BYTES: tl.constexpr = D * planes[0].dtype.element_ty.primitive_bitwidth // 8
     chosen = planes[0] + index * 0
     for i in tl.static_range(1, len(planes)):
-        chosen = tl.where(index == i, planes[i], chosen)
+        # Triton 3.8 forgets the alignment of chosen pointers, and would move one value at a time.
+        chosen = tl.multiple_of(tl.where(index == i, planes[i], chosen), min(16, ROW_BYTES & -ROW_BYTES))
     return chosen
 
 
