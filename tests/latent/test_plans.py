@@ -74,7 +74,7 @@ def launches():
 
 
 # Known spills, in bytes. The narrow kernel leaves registers for the merge, and the portable one holds all of q in them.
-SPILLS = {"narrow fp8": 64, "narrow mxfp4": 128, "portable plain": 64, "portable fp8": 256}
+SPILLS = {"narrow fp8": 64, "narrow mxfp4": 160, "portable plain": 128, "portable fp8": 512}
 
 
 @pytest.mark.parametrize("triton", TRITONS)

@@ -7,14 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
 from headway.latent.kernels.instructions import exchange, log2
-from headway.latent.kernels.schedule import (
-    find_share,
-    part_lses,
-    reciprocal,
-    slot_of,
-    store_lse,
-    store_output,
-)
+from headway.latent.kernels.schedule import find_share, part_lses, reciprocal, slot_of, store_lse, store_output
 
 DEPTH = gl.constexpr(4)
 """How many parts a thread reads at once."""

@@ -98,9 +98,8 @@ def _unpack(shared, scales, AXIS: gl.constexpr, LAYOUT: gl.constexpr, FORM: gl.c
             blocks = words.reshape(words.shape[0] // 8, 8, words.shape[1])
         else:
             blocks = words.reshape(words.shape[0], words.shape[1] // 8, 8)
-        spread, _ = gl.broadcast(
-            scales.load(gl.SliceLayout(AXIS + 1, blocks.type.layout)).expand_dims(AXIS + 1), blocks
-        )
+        by_block = scales.load(gl.SliceLayout(AXIS + 1, blocks.type.layout))
+        spread, _ = gl.broadcast(by_block.expand_dims(AXIS + 1), blocks)
         return unpack_mxfp4(words, gl.convert_layout(spread.reshape(words.shape), LAYOUT, assert_trivial=True))
 
 
@@ -117,12 +116,8 @@ def _add_scores(s, words, scales, q, FORM: gl.constexpr):
 @gluon.jit
 def _scores(s, stages, q, n, FORM: gl.constexpr):
     """`[keys, rows]`, added to `s`."""
-    latent, rope, q_latent, q_rope = (
-        slot(stages.latents, n),
-        slot(stages.ropes, n),
-        q.latent.index(opaque_zero(n)),
-        q.rope.index(opaque_zero(n)),
-    )
+    latent, rope = slot(stages.latents, n), slot(stages.ropes, n)
+    q_latent, q_rope = q.latent.index(opaque_zero(n)), q.rope.index(opaque_zero(n))
     if FORM.format == "plain":
         fence_async_shared()
         s = warpgroup_mma(latent, q_latent.permute((1, 0)), s, is_async=True)
@@ -158,10 +153,8 @@ def _store(queries, results, segment, first_row, acc, FORM: gl.constexpr):
     ROWS: gl.constexpr = acc.shape[1]
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
     out = acc.to(results.out.dtype.element_ty).reshape(EACH, 512 // EACH, ROWS).permute(2, 1, 0).reshape(ROWS, 512)
-    rows, columns = (
-        first_row + gl.arange(0, ROWS, gl.SliceLayout(1, LINES)),
-        gl.arange(0, 512, gl.SliceLayout(0, LINES)),
-    )
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, LINES))
+    columns = gl.arange(0, 512, gl.SliceLayout(0, LINES))
     if FORM.format == "plain":  # left to itself, the conversion takes eight rounds
         staged = allocate_tiles(out.dtype, 1, ROWS, 512).index(0)
         staged.store(out)
@@ -207,10 +200,8 @@ def decode_narrow(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT:
     gdc_launch_dependents()
     async_copy.wait_group(2)  # for the queries
 
-    rows, lanes = (
-        first_row + gl.arange(0, ROWS, gl.SliceLayout(0, SOFTMAX)),
-        gl.arange(0, KEYS, gl.SliceLayout(1, SOFTMAX)),
-    )
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(0, SOFTMAX))
+    lanes = gl.arange(0, KEYS, gl.SliceLayout(1, SOFTMAX))
     hidden = keys_hidden(queries, rows)
     sequence, n = run.sequence, 0
     while n < run.count:
@@ -233,9 +224,8 @@ def decode_narrow(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT:
             top, totals = new_top, totals * shrink[None, :] + p
             factors.store(shrink)
             publish(weights.index(0), p.permute(1, 0))
-            acc = _add_values(
-                acc * factors.load(gl.SliceLayout(0, PRODUCT))[None, :], stages, weights.index(opaque_zero(n)), n, FORM
-            )
+            acc *= factors.load(gl.SliceLayout(0, PRODUCT))[None, :]
+            acc = _add_values(acc, stages, weights.index(opaque_zero(n)), n, FORM)
             barrier()
             if n + 1 < run.count:
                 if tile + 1 == segment.stop:
