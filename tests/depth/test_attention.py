@@ -249,3 +249,15 @@ def test_falling_back_on_a_gpu_warns_once():
         outs = [headway.depth_attention(sources, queries) for _ in range(2)]
     assert len(caught) == 1
     torch.testing.assert_close(outs[1], sources[:1])
+
+
+@every_backend
+def test_gradients_that_are_not_in_memory(backend):
+    inputs, gradients = draw(3, 2, (5,), 64)
+    sources = [x.requires_grad_() for x in inputs["sources"].unbind()]
+    outs = headway.depth_attention(sources, inputs["queries"], backend=backend)
+    douts = gradients["out"].unbind()
+    expected = torch.autograd.grad(outs, sources, [-x for x in douts], retain_graph=True)
+    negated = torch.autograd.grad(outs, sources, [torch._neg_view(x) for x in douts], retain_graph=True)
+    assert all(map(torch.equal, negated, expected))
+    assert not any(x.any() for x in torch.autograd.grad(outs[0].sgn().sum(), sources))  # zeros without storage

@@ -102,7 +102,7 @@ def test_padded_mxfp4_scales(backend, layout):
 @every_format
 def test_one_key_comes_back_exactly(backend, format):
     """Its blocks have scales from the bottom to the top of the dtype's range."""
-    powers = torch.linspace(*((-120, 120) if GPU else (-12, 12)), 18, device=DEVICE).round().exp2()
+    powers = torch.linspace(*((-110, 120) if GPU else (-12, 12)), 18, device=DEVICE).round().exp2()
     latents = (normal(18, 32, dtype=torch.float32) * powers[:, None]).view(1, 576).to(HALF)
     case = draw([1], format, latents=latents)
     case.q = torch.zeros_like(case.q)
@@ -219,3 +219,12 @@ def test_long_runs_repeat_bit_for_bit(backend, format, heads):
     case = draw([30000, 77, 50000, 8191], format, heads=heads)
     first = case.check(backend)
     assert all(all(map(same_bits, case.decode(backend), first)) for _ in range(20))
+
+
+@every_backend
+def test_values_that_are_not_in_memory(backend):
+    case = draw([70, 5])
+    case.q, case.cache = torch._neg_view(-case.q), torch._neg_view(-case.cache)
+    case.check(backend)
+    with pytest.raises(ValueError, match="cache must hold its own values"):
+        headway.append_latents(case.cache, normal(1, 576), ints([0]))

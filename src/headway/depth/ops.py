@@ -10,6 +10,7 @@ from torch import Tensor
 from headway.depth import launches, plan
 from headway.depth.launches import Given, Merge, Pass, Problem
 from headway.device.card import Card, card_of
+from headway.device.tensors import materialised
 
 library = torch.library.Library("headway", "FRAGMENT")
 
@@ -33,6 +34,7 @@ def _empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype 
 
 def _readable(x: Tensor, dim: int) -> Tensor:
     """`x` itself if the kernels can read its rows of `dim` values in place, or else a copy."""
+    x = materialised(x)
     if x.is_contiguous() and x.data_ptr() % launches.alignment(dim, x.dtype) == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headway.device.card import Card, card_of
 from headway.device.launch import Launch
+from headway.device.tensors import materialised
 from headway.latent import launches, plan, reference
 from headway.latent.problem import Appending, Problem, describe, describe_append, view_of
 
@@ -94,6 +95,7 @@ def decode(
     *options: Any,
 ) -> tuple[Tensor, Tensor]:
     """`options` are the scale, `v_dim`, `causal`, `batch_invariant` and the back end."""
+    q, cache = [materialised(part) for part in q], [materialised(part) for part in cache]
     lengths, table, starts = lengths.contiguous(), _dense_rows(table), _dense_rows(starts)
     views = map(view_of, (lengths, table, starts, cache_scale))
     call = _prepare(options[-1], tuple(map(view_of, q)), tuple(map(view_of, cache)), *views, *options[:-1])
@@ -123,10 +125,10 @@ def _prepare_append(backend: str | None, *views: Any) -> tuple[Appending, Launch
 def append(
     cache: Sequence[Tensor], new: Sequence[Tensor], slots: Tensor, cache_scale: Tensor | None, backend: str | None
 ) -> None:
-    new, slots = (
-        [part if part.ndim == 0 or part.stride(-1) == 1 else part.contiguous() for part in new],
-        slots.contiguous(),
-    )
+    if cache[0].is_neg() or cache[-1].is_neg():
+        raise ValueError("cache must hold its own values to be written in place, but it is a lazily negated view")
+    new = [materialised(part if part.ndim == 0 or part.stride(-1) == 1 else part.contiguous()) for part in new]
+    slots = slots.contiguous()
     views = tuple(map(view_of, cache)), tuple(map(view_of, new)), view_of(slots), view_of(cache_scale)
     problem, launch = _prepare_append(backend, *views)
     if problem.tokens * problem.storage.pages * problem.storage.page_size == 0:

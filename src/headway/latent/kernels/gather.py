@@ -78,9 +78,8 @@ def take_tile(batch, at, FORM: gl.constexpr, CUT: gl.constexpr):
 @gluon.jit
 def _as_rows(tile, LAYOUT: gl.constexpr):
     ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
-    return gl.convert_layout(tile.pages, ROWS, assert_trivial=True), tile.first + gl.arange(
-        0, tile.pages.shape[0], ROWS
-    )
+    keys = tile.first + gl.arange(0, tile.pages.shape[0], ROWS)
+    return gl.convert_layout(tile.pages, ROWS, assert_trivial=True), keys
 
 
 @gluon.jit
