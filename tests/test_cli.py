@@ -97,4 +97,4 @@ def test_the_run_script_refuses_what_it_does_not_know(args, words, tmp_path):
 def test_locks_hold_only_exact_versions(lock):
     lines = [line for line in lock.read_text().splitlines() if not line.startswith("#")]
     assert lines
-    assert all(re.fullmatch(r"[\w-]+==[\d.]+", line) for line in lines)
+    assert all(re.fullmatch(r"[\w-]+==[\d.]+(post\d+)?", line) for line in lines)

@@ -169,7 +169,7 @@ def _portable(problem: Problem, card: Card) -> _Kernels:
         if wgmma:
             forward, dkdv = (64, 128, 4, 2), (32, 64, 4, 2)
     elif widest <= 128:
-        forward, dq, dkdv = (64, 64, 4, 3), (64, 32, 4, 3), (32, 128 if wgmma else 64, 8, 2)
+        forward, dq, dkdv = (64, 64 if wgmma else 32, 4, 3), (64, 32, 4, 3), (32, 128 if wgmma else 64, 8, 2)
     else:
         forward, dq, dkdv = (64, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2)
     backward = (
