@@ -7,6 +7,8 @@ The work is done in a fresh process, since this one may be running Triton's inte
 import importlib
 import json
 import os
+import re
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +40,17 @@ def compile_all(launches, triton, *args):
     return {name: cost and Resources(*cost) for name, cost in report["kernels"].items()}
 
 
+def check_parameters(launch, compiled):
+    """The kernel takes just what `headway.device.driver` would pass it."""
+    from headway.device.driver import parameters
+
+    header = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)[1]
+    declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+) [^,\[]*(?:\[(\d+)\])?", header)
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+    assert sizes == [struct.calcsize(format) for format, _ in parameters(launch.values)], launch.kernel
+    assert not compiled.metadata.global_scratch_size and not compiled.metadata.profile_scratch_size, launch.kernel
+
+
 if __name__ == "__main__":
     import triton
 
@@ -47,5 +60,8 @@ if __name__ == "__main__":
     kernels = {}
     for name, launch, arch in getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*json.loads(sys.argv[3])):
         compiled = build(launch.variant, arch)
-        kernels[name] = resources(compiled) if isinstance(arch, int) else None
+        kernels[name] = None
+        if isinstance(arch, int):
+            check_parameters(launch, compiled)
+            kernels[name] = resources(compiled)
     print(json.dumps({"triton": triton.__file__, "kernels": kernels}))

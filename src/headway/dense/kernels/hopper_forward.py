@@ -248,7 +248,8 @@ def _attend(shared, item, n, span, origin, scale, ME: gl.constexpr, P: gl.conste
     """The sums of 64 rows, whose key tile `t` is number `origin + t` in the rings."""
     KEYS: gl.constexpr = shared.k.shape[1]
     V_WIDTH: gl.constexpr = shared.v.shape[2]
-    HOLD_Q: gl.constexpr = shared.q.shape[2] <= 128  # in registers, which spares shared memory's bandwidth
+    # Q in registers spares shared memory's bandwidth, where there is room for it.
+    HOLD_Q: gl.constexpr = shared.q.shape[2] <= (128 if P.groups == 2 else 32)
     work, first_row = item.work, item.work.first + 64 * ME
     acc = gl.zeros([64, V_WIDTH], gl.float32, accumulator_layout(V_WIDTH))
     top = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
