@@ -90,16 +90,14 @@ def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, Launch]:
     if plan.kernel == "portable":
         merge_grid = (plan.runs, min(problem.rows, 8 * row_tiles))
         return (
-            Launch(decode_portable, device, grid, args, num_warps=plan.warps, num_stages=2),
+            Launch(decode_portable, device, grid, args, num_warps=4, num_stages=2),
             Launch(merge_portable, device, merge_grid, (queries, batch, results, problem.latent, cut), num_stages=1),
         )
-    kernel = decode_narrow if plan.kernel == "narrow" else decode_wide
-    merge_grid, merge_args = (plan.runs, 4 * row_tiles), (queries, batch, results, cut._replace(rows=0))
+    kernel, last = (decode_narrow, (plan.pipeline,)) if plan.kernel == "narrow" else (decode_wide, ())
+    merge_grid, merge_args = (plan.runs, -(-problem.rows // 16)), (queries, batch, results, cut._replace(rows=0))
     return (
-        Launch(kernel, device, grid, args, num_warps=plan.warps, maxnreg=plan.registers),
-        Launch(
-            merge_hopper, device, merge_grid, merge_args, num_warps=8, maxnreg=64 if cut.parts else 40, launch_pdl=True
-        ),
+        Launch(kernel, device, grid, (*args, *last), num_warps=4, maxnreg=plan.registers),
+        Launch(merge_hopper, device, merge_grid, merge_args, num_warps=8, maxnreg=56, launch_pdl=True),
     )
 
 

@@ -26,14 +26,23 @@ class Cut(NamedTuple):
     least_tiles: int = 0
 
 
+class Pipeline(NamedTuple):
+    """The narrow kernel's rings, of key tiles and of segments, and the registers of a scoring and a summing thread."""
+
+    stages: int
+    segments: int
+    score_registers: int
+    value_registers: int
+
+
 class Plan(NamedTuple):
-    """`kernel` is "narrow" or "wide" (Hopper), or "portable". The wide kernel adds three warpgroups to `warps`."""
+    """`kernel` is "narrow" or "wide" (Hopper), or "portable". `registers` is the mean over a program's threads."""
 
     kernel: str
     cut: Cut
     runs: int
-    warps: int = 4
     registers: int = 255
+    pipeline: Pipeline | None = None
     native_fp8: bool = False
 
     @property
@@ -101,13 +110,12 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
         # A second program on an SM hides the first one's waits, where shared memory holds both.
         resident = 2 if card.shared_bytes > 160 << 10 else 1
         return Plan("portable", Cut(16, 32), card.sms * resident, native_fp8=card.arch >= 89)
-    if problem.rows > 32 and not quantised:
+    if problem.rows > (16 if quantised else 32):
         return Plan("wide", Cut(64, 64), card.sms, registers=128)
-    rows = 16 if problem.rows <= 16 else 32
-    if not quantised:
-        return Plan("narrow", Cut(rows, 64), card.sms)
-    # A second warpgroup unpacks while the first multiplies. With 16 rows, the merge still fits beside them.
-    return Plan("narrow", Cut(rows, 128), card.sms, warps=8, registers=168 if rows == 16 else 255)
+    if problem.rows > 16:
+        return Plan("narrow", Cut(32, 64), card.sms, 96, Pipeline(2, 1, 72, 128))
+    # These registers leave room for a program of the merge on the same SM.
+    return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(4 if quantised else 2, 2, 72, 96))
 
 
 def plan_decode(problem: Problem, card: Card, backend: str) -> Plan:

@@ -1,7 +1,10 @@
-"""Gather a run's keys into shared memory, for both Hopper kernels.
+"""Gather a run's keys and queries into shared memory, for both Hopper kernels.
 
 TMA cannot gather, nor stop at a sequence's end, so each thread moves 16 bytes at a time. That serves every page size
 alike, and hidden keys arrive as zeros. Whatever its format, a cache is moved as 16-bit *words*.
+
+An SM's loads return in order, so any load waits for all the copies before it, even one that hits in L1. A loader
+therefore asks for what it needs a tile early, and nothing else in these kernels should load inside a loop, or spill.
 """
 
 from typing import Any, NamedTuple
@@ -11,68 +14,102 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from headway.latent.kernels.instructions import prefetch
-from headway.latent.kernels.schedule import ceil_div, find_run, in_cache, length_of, locate, look_up
+from headway.latent.kernels.schedule import ceil_div, find_run, in_cache, length_of, locate, locate_queries, look_up
+from headway.latent.kernels.unpack import values_per_word
+
+
+class Window(NamedTuple):
+    """The lengths of 32 sequences from `first` on, one to a lane, and where they start in a packed cache."""
+
+    first: Any
+    lengths: Any
+    starts: Any
 
 
 class Cursor(NamedTuple):
-    """A tile's sequence, that sequence's length, the tile's first key, and how many tiles the run has left."""
+    """A tile's sequence and first key, and how many tiles the run has left."""
 
     sequence: Any
-    length: Any
     key: Any
     left: Any
+    window: Any
 
 
 class Tile(NamedTuple):
-    """Each key's page, or -1, and the first key's number in its sequence."""
+    """Each key's page, or -1, the first key's number in its sequence, and that sequence's length."""
 
     pages: Any
     first: Any
+    length: Any
 
 
 @gluon.constexpr_function
-def _row_layout(each, warps):
+def _row_layout(each):
     """Eight threads lie along a row, with `each` elements each: one line of 128 bytes, where those are 8 words."""
-    return gl.BlockedLayout([1, each], [4, 8], [warps, 1], [1, 0])
+    return gl.BlockedLayout([1, each], [4, 8], [4, 1], [1, 0])
+
+
+@gluon.jit
+def _lanes(COUNT: gl.constexpr):
+    """Every warp has them all, so that their sums need no barrier."""
+    return gl.arange(0, COUNT, gl.BlockedLayout([COUNT // 32], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def my_place(queries, CUT: gl.constexpr):
+    """The number of this program's run, and its first row."""
+    row_tiles = gl.cast(ceil_div(queries.count * queries.heads, CUT.rows) if CUT.rows > 16 else 1, gl.uint32)
+    program = gl.program_id(0).to(gl.uint32)
+    return (program // row_tiles).to(gl.int32), (program % row_tiles).to(gl.int32) * CUT.rows
 
 
 @gluon.jit
 def my_run(queries, batch, runs, CUT: gl.constexpr):
-    """This program's run and first row. Every warp works them out for itself, with no barrier."""
-    row_tiles = gl.cast(ceil_div(queries.count * queries.heads, CUT.rows) if CUT.rows > 16 else 1, gl.uint32)
-    program = gl.program_id(0).to(gl.uint32)
-    lanes = gl.arange(0, CUT.lanes, gl.BlockedLayout([CUT.lanes // 32], [32], [gl.num_warps()], [0]))
-    run = find_run(batch, (program // row_tiles).to(gl.int32), runs, lanes, CUT)
-    return run, (program % row_tiles).to(gl.int32) * CUT.rows
+    number, first_row = my_place(queries, CUT)
+    return find_run(batch, number, runs, _lanes(CUT.lanes), CUT), first_row
 
 
 @gluon.jit
-def prefetch_places(batch, FORM: gl.constexpr):
-    """Ask L2 for this program's share of the table or the starts, so that they arrive while the lengths do."""
+def prefetch_batch(batch, FORM: gl.constexpr):
+    """Ask L2 for the lengths and for this program's share of the table or the starts, while the kernel sets up."""
+    threads = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    prefetch(batch.lengths + threads * 8, threads * 8 < batch.size)
     if FORM.addressing != "contiguous":
-        threads = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
         entries = (threads * gl.num_programs(0) + gl.program_id(0)) * 8
         prefetch(batch.places + entries, entries < batch.entries)
 
 
 @gluon.jit
-def first_tile(batch, run, CUT: gl.constexpr):
-    return Cursor(run.sequence, length_of(batch, run.sequence), run.tile * CUT.keys, run.count)
+def _window(batch, first, FORM: gl.constexpr):
+    sequences = first + _lanes(32)
+    starts = gl.load(batch.places + sequences, sequences < batch.size, 0) if FORM.addressing == "packed" else 0
+    return Window(first, length_of(batch, sequences), starts)
+
+
+@gluon.jit
+def _pick(values, at):
+    return gl.sum(gl.where(at.window.first + _lanes(32) == at.sequence, values, 0), 0)
+
+
+@gluon.jit
+def first_tile(batch, run, FORM: gl.constexpr, CUT: gl.constexpr):
+    return Cursor(run.sequence, run.tile * CUT.keys, run.count, _window(batch, run.sequence, FORM))
 
 
 @gluon.jit
 def take_tile(batch, at, FORM: gl.constexpr, CUT: gl.constexpr):
-    """Start looking up the pages of the tile at the cursor, and move on. Past the run's end all keys are hidden.
-
-    The lookup queues behind any copies in flight, so callers make it one tile early.
-    """
-    keys = at.key + gl.arange(0, CUT.keys, gl.SliceLayout(1, _row_layout(8, gl.num_warps())))
-    pages = look_up(batch, at.sequence, keys, gl.where(at.left > 0, at.length, 0), FORM)
-    sequence, length, key = at.sequence, at.length, at.key + CUT.keys
-    if (key >= length) & (at.left > 1):
-        sequence += 1
-        length, key = length_of(batch, sequence), 0
-    return Tile(pages, at.key), Cursor(sequence, length, key, at.left - 1)
+    """Start looking up the pages of the tile at the cursor, and move on. Past the run's end all keys are hidden."""
+    keys = at.key + gl.arange(0, CUT.keys, gl.SliceLayout(1, _row_layout(8)))
+    length = gl.where(at.left > 0, _pick(at.window.lengths, at), 0)
+    if FORM.addressing == "packed":
+        pages = gl.where(keys < length, _pick(at.window.starts, at) + keys, -1)
+    else:
+        pages = look_up(batch, at.sequence, keys, length, FORM)
+    ends, window = at.key + CUT.keys >= length, at.window
+    sequence = at.sequence + ends.to(gl.int32)
+    if sequence - window.first == 32:
+        window = _window(batch, sequence, FORM)
+    return Tile(pages, at.key, length), Cursor(sequence, gl.where(ends, 0, at.key + CUT.keys), at.left - 1, window)
 
 
 @gluon.jit
@@ -83,22 +120,67 @@ def _as_rows(tile, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def copy_words(cache, part, tile, FIRST: gl.constexpr, destination, FORM: gl.constexpr):
-    """Start filling `destination` from one part of the cache, from word `FIRST` of each key on."""
-    WORDS: gl.constexpr = _row_layout(8, gl.num_warps())
-    pages, keys = _as_rows(tile, WORDS)
-    rows = gl.multiple_of(locate(part, pages, keys, FORM).to(gl.pointer_type(destination.dtype)), 16)
-    columns = FIRST + gl.arange(0, destination.shape[1], gl.SliceLayout(0, WORDS))
-    async_copy.async_copy_global_to_shared(
-        destination, rows[:, None] + columns[None, :], in_cache(cache, pages)[:, None]
-    )
+def _copy(rows, live, FIRST: gl.constexpr, destination):
+    rows = gl.multiple_of(rows.to(gl.pointer_type(destination.dtype)), 16)
+    columns = FIRST + gl.arange(0, destination.shape[1], gl.SliceLayout(0, _row_layout(8)))
+    async_copy.async_copy_global_to_shared(destination, rows[:, None] + columns[None, :], live[:, None])
 
 
 @gluon.jit
-def read_scales(cache, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, FORM: gl.constexpr):
-    """mxfp4's scale bytes `[keys, COUNT]`, from block `FIRST` on. Their rows are too loosely aligned for `cp.async`."""
-    BYTES: gl.constexpr = _row_layout(1, gl.num_warps())
+def copy_words(cache, part, tile, FIRST: gl.constexpr, destination, FORM: gl.constexpr):
+    """Start filling `destination` from one part of the cache, from word `FIRST` of each key on."""
+    pages, keys = _as_rows(tile, _row_layout(8))
+    _copy(locate(part, pages, keys, FORM), in_cache(cache, pages), FIRST, destination)
+
+
+@gluon.jit
+def copy_queries(queries, sequence, first_row, latent, rope):
+    """Start filling two tiles with the bits of a sequence's rows."""
+    rows = first_row + gl.arange(0, latent.shape[0], gl.SliceLayout(1, _row_layout(8)))
+    live = rows < queries.count * queries.heads
+    _copy(locate_queries(queries.latent, sequence, rows), live, 0, latent)
+    _copy(locate_queries(queries.rope, sequence, rows), live, 0, rope)
+
+
+@gluon.jit
+def _prefetch_rows(cache, part, tile, BYTES: gl.constexpr, FORM: gl.constexpr):
+    LINES: gl.constexpr = _row_layout(1)
+    pages, keys = _as_rows(tile, LINES)
+    offsets = 128 * gl.arange(0, 8, gl.SliceLayout(0, LINES))[None, :]
+    rows = locate(part, pages, keys, FORM).to(gl.pointer_type(gl.int8))
+    prefetch(rows[:, None] + offsets, in_cache(cache, pages)[:, None] & (offsets < BYTES))
+
+
+@gluon.jit
+def prefetch_tile(cache, tile, FORM: gl.constexpr):
+    """Ask L2 for a tile's keys, a line to a thread."""
+    _prefetch_rows(cache, cache.latent, tile, 1024 // values_per_word(FORM.format), FORM)
+    _prefetch_rows(cache, cache.rope, tile, 1, FORM)
+    if FORM.format == "mxfp4":
+        _prefetch_rows(cache, cache.scales, tile, 1, FORM)
+
+
+@gluon.jit
+def read_scales(cache, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, COPIES: gl.constexpr, FORM: gl.constexpr):
+    """mxfp4's scale bytes from block `FIRST` on, each `COPIES` times. They are too loosely aligned for `cp.async`."""
+    BYTES: gl.constexpr = _row_layout(1)
     pages, keys = _as_rows(tile, BYTES)
-    blocks = FIRST + gl.arange(0, COUNT, gl.SliceLayout(0, BYTES))
+    blocks = FIRST + gl.arange(0, COUNT * COPIES, gl.SliceLayout(0, BYTES)) // COPIES
     cells = locate(cache.scales, pages, keys, FORM)[:, None] + blocks[None, :]
     return gl.load(cells, in_cache(cache, pages)[:, None], 0)
+
+
+@gluon.jit
+def read_values(cache, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, FORM: gl.constexpr):
+    """Start loading `COUNT` quantised values of each key into registers, eight to a thread. 512 on are rotary."""
+    EACH: gl.constexpr = values_per_word(FORM.format)
+    WORDS: gl.constexpr = _row_layout(8 // EACH)
+    pages, keys = _as_rows(tile, WORDS)
+    rows = locate(cache.latent if FIRST < 512 else cache.rope, pages, keys, FORM)
+    rows = gl.multiple_of(rows.to(gl.pointer_type(gl.int16)), 16)
+    columns = FIRST % 512 // EACH + gl.arange(0, COUNT // EACH, gl.SliceLayout(0, WORDS))
+    words = gl.load(rows[:, None] + columns[None, :], in_cache(cache, pages)[:, None], 0)
+    if FORM.format == "fp8":
+        return (words,)
+    else:
+        return words, read_scales(cache, tile, FIRST // 32, COUNT // 32, 4, FORM)

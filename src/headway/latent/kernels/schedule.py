@@ -108,7 +108,11 @@ def find_run(batch, number, runs, lanes, CUT: tl.constexpr):
 @triton.jit
 def find_segment(batch, results, run, sequence, done, CUT: tl.constexpr):
     """The run's share of `sequence`, which it reaches after `done` tiles."""
-    length = length_of(batch, sequence)
+    return segment_of(results, run, sequence, length_of(batch, sequence), done, CUT)
+
+
+@triton.jit
+def segment_of(results, run, sequence, length, done, CUT: tl.constexpr):
     tiles = tiles_in(length, CUT)
     first = tl.where(done == 0, run.tile, 0)
     stop = tl.minimum(tiles, first + run.count - done)

@@ -1,4 +1,4 @@
-"""Latent decoding on Hopper, for tiles of 64 rows over a 16-bit cache."""
+"""Latent decoding on Hopper, for tiles of 64 rows."""
 
 from typing import Any, NamedTuple
 
@@ -18,10 +18,19 @@ from headway.device.pipeline import (
     slot,
     wait_for,
 )
-from headway.latent.kernels.gather import copy_words, first_tile, my_run, prefetch_places, take_tile
+from headway.latent.kernels.gather import (
+    copy_queries,
+    copy_words,
+    first_tile,
+    my_run,
+    prefetch_batch,
+    prefetch_tile,
+    read_values,
+    take_tile,
+)
 from headway.latent.kernels.instructions import log2
-from headway.latent.kernels.queries import allocate_queries, fetch_queries, settle_queries
 from headway.latent.kernels.schedule import find_segment, keys_hidden, reciprocal, store_lse, store_output
+from headway.latent.kernels.unpack import unpack_rows
 
 PIECES = gl.constexpr(4)
 
@@ -48,19 +57,50 @@ def _piece(tile, INDEX: gl.constexpr, COUNT: gl.constexpr):
 
 
 @gluon.jit
+def _wait_until_empty(stages, n):
+    wait_for(stages.empty, n + 2)  # the phase of tile `n - 2`, which for the first two counts as past
+
+
+@gluon.jit
+def _copy_tile(cache, tile, stages, n, FORM: gl.constexpr):
+    _wait_until_empty(stages, n)
+    for i in gl.static_range(PIECES):
+        copy_words(cache, cache.latent, tile, 512 // PIECES * i, _piece(slot(stages.latents, n), i, PIECES), FORM)
+        if i == PIECES - 1:
+            copy_words(cache, cache.rope, tile, 0, slot(stages.ropes, n), FORM)
+        async_copy.mbarrier_arrive(slot(stages.filled[i], n), increment_count=False)
+
+
+@gluon.jit
+def _unpack_tile(cache, tile, stages, n, FORM: gl.constexpr):
+    """Each piece is unpacked while the next is on its way from L2."""
+    WIDTH: gl.constexpr = 512 // PIECES
+    ahead = read_values(cache, tile, 0, WIDTH, FORM)
+    _wait_until_empty(stages, n)
+    for i in gl.static_range(PIECES):
+        read, ahead = ahead, read_values(cache, tile, WIDTH * (i + 1), WIDTH if i < PIECES - 1 else 64, FORM)
+        _piece(slot(stages.latents, n), i, PIECES).store(unpack_rows(read, stages.latents.dtype))
+        if i == PIECES - 1:
+            slot(stages.ropes, n).store(unpack_rows(ahead, stages.latents.dtype))
+        barrier()
+        mbarrier.arrive(slot(stages.filled[i], n))
+
+
+@gluon.jit
 def _load(queries, cache, batch, runs, stages, FORM: gl.constexpr, CUT: gl.constexpr):
     run, _ = my_run(queries, batch, runs, CUT)
-    tile, at = take_tile(batch, first_tile(batch, run, CUT), FORM, CUT)
+    tile, at = take_tile(batch, first_tile(batch, run, FORM, CUT), FORM, CUT)
+    later, at = take_tile(batch, at, FORM, CUT)
+    gdc_launch_dependents()
     for n in range(run.count):
-        later, at = take_tile(batch, at, FORM, CUT)
-        wait_for(stages.empty, n + 2)  # the phase of tile `n - 2`, which for the first two counts as past
-        for i in gl.static_range(PIECES):
-            copy_words(cache, cache.latent, tile, 512 // PIECES * i, _piece(slot(stages.latents, n), i, PIECES), FORM)
-            if i == PIECES - 1:
-                copy_words(cache, cache.rope, tile, 0, slot(stages.ropes, n), FORM)
-            async_copy.mbarrier_arrive(slot(stages.filled[i], n), increment_count=False)
-        gdc_launch_dependents()
-        tile = later
+        last, at = take_tile(batch, at, FORM, CUT)
+        if FORM.format == "plain":
+            _copy_tile(cache, tile, stages, n, FORM)
+            prefetch_tile(cache, later, FORM)  # a slot then stands empty only for L2's latency
+        else:
+            prefetch_tile(cache, later, FORM)
+            _unpack_tile(cache, tile, stages, n, FORM)
+        tile, later = later, last
 
 
 @gluon.jit
@@ -71,27 +111,30 @@ def _scores(stages, q, n):
         wait_for(stages.filled[i], n)
         fence_async_shared()
         keys = _piece(slot(stages.latents, n), i, PIECES).permute((1, 0))
-        s = warpgroup_mma(_piece(q.latent.index(opaque_zero(n)), i, PIECES), keys, s, use_acc=i > 0, is_async=True)
-    return warpgroup_mma(q.rope.index(opaque_zero(n)), slot(stages.ropes, n).permute((1, 0)), s)
+        s = warpgroup_mma(_piece(q[0].index(opaque_zero(n)), i, PIECES), keys, s, use_acc=i > 0, is_async=True)
+    return warpgroup_mma(q[1].index(opaque_zero(n)), slot(stages.ropes, n).permute((1, 0)), s)
 
 
 @gluon.jit
-def _weigh(queries, batch, results, runs, stages, q, CUT: gl.constexpr):
+def _weigh(queries, CACHE_SCALE, batch, results, runs, stages, q, FORM: gl.constexpr, CUT: gl.constexpr):
     LAYOUT: gl.constexpr = accumulator_layout(64)
+    cache_scale = gl.load(CACHE_SCALE) if FORM.format == "fp8" else 1.0
     run, first_row = my_run(queries, batch, runs, CUT)
     rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
     lanes = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))
     sequence, n = run.sequence, 0
     while n < run.count:
-        fetch_queries(queries, q, sequence, first_row)
+        copy_queries(queries, sequence, first_row, q[0].index(0), q[1].index(0))
+        async_copy.commit_group()
         segment = find_segment(batch, results, run, sequence, n, CUT)
         hidden = keys_hidden(queries, rows)
         async_copy.wait_group(0)
-        scales = settle_queries(queries, q, rows, 1)
+        fence_async_shared()
+        barrier()
         top = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
         total = gl.zeros_like(top)
         for tile in range(segment.first, segment.stop):
-            s = _scores(stages, q, n) * scales[:, None]
+            s = _scores(stages, q, n) * (queries.scale * cache_scale)
             left = segment.length - tile * 64
             if left < 64 + queries.count:
                 s = gl.where(lanes[None, :] < (left - hidden)[:, None], s, float("-inf"))
@@ -102,7 +145,7 @@ def _weigh(queries, batch, results, runs, stages, q, CUT: gl.constexpr):
             barrier()
             slot(stages.shrinks, n).store(shrink)
             if tile == segment.stop - 1:
-                slot(stages.norms, n).store(reciprocal(total * shrink + gl.sum(p, 1)))
+                slot(stages.norms, n).store(reciprocal(total * shrink + gl.sum(p, 1)) * cache_scale)
             publish(slot(stages.ropes, n), p)
             mbarrier.arrive(slot(stages.weighted, n))
             top, total = new_top, total * shrink + gl.sum(p, 1)
@@ -151,14 +194,14 @@ def _accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, HALF: 
 def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: gl.constexpr):
     """A program owns 64 rows and a run of key tiles, and each tile passes through three kinds of warpgroup.
 
-    The first loads it. The second scores it, and writes the weights over its rotary keys. Two more each add the
+    The first loads or unpacks it. The second scores it, and writes the weights over its rotary keys. Two more each add the
     weighted values to half of the output's columns, while the second is already on the next tile.
     """
     dtype: gl.constexpr = results.out.dtype.element_ty
-    prefetch_places(batch, FORM)
+    prefetch_batch(batch, FORM)
     filled = ()  # type: tuple[Any, ...]
     for _ in gl.static_range(PIECES):
-        filled += (allocate_barriers(2, 128),)  # each thread's `cp.async` arrives on its own
+        filled += (allocate_barriers(2, 128 if FORM.format == "plain" else 1),)  # each thread's `cp.async` arrives
     stages = Stages(
         allocate_tiles(dtype, 2, 64, 512),
         allocate_tiles(dtype, 2, 64, 64),
@@ -168,14 +211,14 @@ def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: g
         allocate_barriers(2, 1),
         allocate_barriers(2, 2),
     )
-    q = allocate_queries(dtype, 64)
+    q = allocate_tiles(dtype, 1, 64, 512), allocate_tiles(dtype, 1, 64, 64)
     gl.warp_specialize(
         [
-            (_weigh, (queries, batch, results, runs, stages, q, CUT)),
+            (_weigh, (queries, cache.scales.data, batch, results, runs, stages, q, FORM, CUT)),
             (_load, (queries, cache, batch, runs, stages, FORM, CUT)),
             (_accumulate, (queries, batch, results, runs, stages, CUT, gl.constexpr(0))),
             (_accumulate, (queries, batch, results, runs, stages, CUT, gl.constexpr(1))),
         ],
         [4, 4, 4],
-        [64, 160, 160],
+        [64 if FORM.format == "plain" else 96, 160, 160],
     )

@@ -1,0 +1,128 @@
+"""What the two summing warpgroups of the narrow kernel do."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from headway.device.hopper import barrier, warpgroup_mma, warpgroup_mma_wait
+from headway.device.pipeline import (
+    allocate_tiles,
+    allocate_words,
+    opaque_zero,
+    publish,
+    read_words,
+    release,
+    slot,
+    wait_for,
+)
+from headway.latent.kernels.gather import my_place
+from headway.latent.kernels.instructions import log2
+from headway.latent.kernels.schedule import keys_hidden, reciprocal, store_lse, store_output
+from headway.latent.kernels.unpack import unpack_pair, values_per_word
+
+# `[keys, rows]` with each row inside one warp, so that its maximum needs no barrier.
+_SOFTMAX = gl.constexpr(gl.BlockedLayout([4, 1], [16, 2], [1, 8], [0, 1]))
+
+
+@gluon.constexpr_function
+def _product_layout(rows):
+    return gl.NVMMADistributedLayout([3, 0], [8, 1], [16, rows, 16])
+
+
+@gluon.constexpr_function
+def _sector_layout(rows, each):
+    """An output `[rows, 512]` in which eight lanes hold whole sectors. If words have one value, lanes must trade."""
+    by_row = [[1, 0], [8, 0], [16, 0]][: rows.bit_length() - 3]
+    registers, lanes, warps = {
+        1: ((1, 128, 256), (8, 2, 4), (16, 32, 64)),
+        2: ((1, 16, 256), (2, 4, 8), (32, 64, 128)),
+        4: ((1, 2, 32), (4, 8, 16), (64, 128, 256)),
+    }[each]
+    return gl.DistributedLinearLayout(
+        [[0, column] for column in registers] + by_row,
+        [[2, 0], [4, 0]] + [[0, column] for column in lanes],
+        [[0, column] for column in warps],
+        [],
+        [rows, 512],
+    )
+
+
+@gluon.jit
+def _add_values(sums, stages, weights, n, HALF: gl.constexpr, FORM: gl.constexpr):
+    """Half the sums, `[256, rows]`: of 256 plain values, or of one place and then another in 128 words."""
+    if FORM.format == "plain":
+        return warpgroup_mma(slot(stages.latents, n).slice(256 * HALF, 256, 1).permute((1, 0)), weights, sums)
+    else:
+        PAIRS: gl.constexpr = values_per_word(FORM.format) // 2
+        OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
+        words = slot(stages.latents, n).slice(HALF // PAIRS * 128, 128, 1).permute((1, 0))
+        values = unpack_pair(words, slot(stages.latent_scales, n), HALF % PAIRS, 0, OPERAND, FORM)
+        values = gl.convert_layout(values.permute(2, 0, 1).reshape(256, 64), OPERAND, assert_trivial=True)
+        return warpgroup_mma_wait(0, deps=[warpgroup_mma(values, weights, sums, is_async=True), values])[0]
+
+
+@gluon.jit
+def _store(queries, results, sequence, part, first_row, sums, EACH: gl.constexpr):
+    """In whole sectors: L2 takes as long over half a sector as over one."""
+    ROWS: gl.constexpr = sums[0].shape[1]
+    SECTORS: gl.constexpr = _sector_layout(ROWS, EACH)
+    out = gl.join(sums[0], sums[1]).to(results.out.dtype.element_ty).permute(2, 0, 1)
+    if EACH == 2:
+        out = out.reshape(2, 2, 128, ROWS).permute(0, 2, 1, 3)
+    elif EACH == 4:
+        out = out.reshape(4, 128, ROWS).permute(1, 0, 2)
+    out = gl.convert_layout(out.reshape(512, ROWS).permute(1, 0), SECTORS, assert_trivial=EACH > 1)
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SECTORS))
+    columns = gl.arange(0, 512, gl.SliceLayout(0, SECTORS))
+    store_output(queries, results, sequence, part, rows[:, None], columns[None, :], out, 512)
+
+
+@gluon.jit
+def _receive_segment(segments, m):
+    wait_for(segments.ring.full, m)
+    words = read_words(slot(segments.words, m))
+    barrier()
+    release(segments.ring, m)
+    return words
+
+
+@gluon.jit
+def weigh_values(queries, CACHE_SCALE, results, segments, stages, FORM: gl.constexpr, CUT: gl.constexpr):
+    """The online softmax over each tile's scores, and the sum of its values."""
+    ROWS: gl.constexpr = CUT.rows
+    PRODUCT: gl.constexpr = _product_layout(ROWS)
+    weights, factors = allocate_tiles(stages.latents.dtype, 1, ROWS, 64), allocate_words(gl.float32, 1, ROWS).index(0)
+    cache_scale = gl.load(CACHE_SCALE) if FORM.format == "fp8" else 1.0
+    first_row = my_place(queries, CUT)[1]
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(0, _SOFTMAX))
+    keys, hidden = gl.arange(0, 64, gl.SliceLayout(1, _SOFTMAX)), keys_hidden(queries, rows)
+    m, n = 0, 0
+    tiles, sequence, left, part = _receive_segment(segments, m)
+    while tiles > 0:
+        top = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(0, _SOFTMAX))
+        total, zeros = gl.zeros_like(top), gl.zeros([256, ROWS], gl.float32, PRODUCT)
+        sums, seen = (zeros, zeros), left - hidden
+        for _ in range(tiles):
+            wait_for(stages.scored, n)
+            s = slot(stages.scores[0], n).load(_SOFTMAX) + slot(stages.scores[1], n).load(_SOFTMAX)
+            s = gl.where(keys[:, None] < seen[None, :], s, float("-inf"))
+            new_top = gl.maximum(top, gl.max(s, 0))
+            finite = gl.where(new_top == float("-inf"), 0.0, new_top)
+            p, shrink = gl.exp2(s - finite[None, :]), gl.exp2(top - finite)
+            factors.store(shrink)
+            publish(weights.index(0), p.permute(1, 0))
+            top, total, seen = new_top, total * shrink + gl.sum(p, 0), seen - 64
+            shrinks = factors.load(gl.SliceLayout(0, PRODUCT))[None, :]
+            by_key = weights.index(opaque_zero(n)).permute((1, 0))
+            first = _add_values(sums[0] * shrinks, stages, by_key, n, 0, FORM)
+            sums = first, _add_values(sums[1] * shrinks, stages, by_key, n, 1, FORM)
+            barrier()
+            release(stages.ring, n)
+            n += 1
+        factors.store(reciprocal(total) * cache_scale)
+        barrier()
+        norms = factors.load(gl.SliceLayout(0, PRODUCT))[None, :]
+        sums, late = [x * norms for x in sums], opaque_zero(n)  # or the addresses are found early, and spill
+        _store(queries, results, sequence, part, first_row + late, sums, values_per_word(FORM.format))
+        store_lse(queries, results, sequence, part, rows + late, top + log2(total))
+        m += 1
+        tiles, sequence, left, part = _receive_segment(segments, m)
