@@ -68,9 +68,9 @@ def test_float32_weights(backend):
     assert (results["hidden"].dtype, results["dquery"].dtype, results["dgain"].dtype) == (HALF, *[torch.float32] * 2)
 
 
-@every_backend
-def test_a_sum_of_zeros_and_far_logits(backend):
-    inputs, gradients = draw(7, 72)
+@pytest.mark.parametrize(("backend", "dtype"), [("triton", HALF), ("reference", torch.bfloat16)])
+def test_a_sum_of_zeros_and_far_logits(backend, dtype):
+    inputs, gradients = draw(7, 72, dtype)
     inputs["update"][0] = -inputs["running"][0]
     inputs["lse"][1:3] = torch.tensor([1e4, -1e4])
     assert all(x.isfinite().all() for x in check(backend, inputs, gradients).values())

@@ -248,7 +248,7 @@ def merge_running_sum(
         return hidden, running
     running = running if update is None else running + update
     hidden = reference.merge(out, lse, running, query, eps)
-    return hidden if norm is None else reference.rms_norm(hidden, *norm), running
+    return (hidden if norm is None else reference.rms_norm(hidden, *norm)).to(out.dtype), running
 
 
 def normalize(out: Tensor, norm: Norm, *, backend: str | None = None) -> Tensor:

@@ -62,10 +62,12 @@ def _whole_rows(dim: int, least: int) -> Tile:
 
 
 def _streamed(tile: Tile, planes: int, dtype: torch.dtype, card: Card, warps_per_sm: int) -> Tile:
-    """Three stages where the programs of an SM have the shared memory: two tiles of each plane in flight."""
+    """Two tiles of each plane in flight, or four for a program that is alone on its SM, as shared memory allows."""
     per_sm = max(1, warps_per_sm // tile.warps) if tile.tokens * tile.width <= 512 * tile.warps else 1
     stage_bytes = per_sm * planes * tile.tokens * tile.width * dtype.itemsize
-    return tile._replace(per_sm=per_sm, stages=_clamp(1 + card.shared_bytes * 3 // 4 // stage_bytes, 1, 3))
+    return tile._replace(
+        per_sm=per_sm, stages=_clamp(1 + card.shared_bytes * 3 // 4 // stage_bytes, 1, 3 if per_sm > 1 else 5)
+    )
 
 
 @functools.cache

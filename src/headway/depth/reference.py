@@ -23,9 +23,12 @@ def attend(sources: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor
 
 
 def merge(out: Tensor, lse: Tensor, running: Tensor, query: Tensor, eps: float) -> Tensor:
-    """What `attend` would have given for `query`, had `running` been one more source."""
-    weight = torch.sigmoid(_logits(running, query[None], eps) - lse[..., None])
-    return (out + weight * (running - out)).to(out.dtype)
+    """What `attend` would have given for `query`, had `running` been one more source.
+
+    It stays in float32 at least, for the norm that may follow: the logit's gradient is a sum that nearly cancels.
+    """
+    out, running = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (out, running))
+    return out + torch.sigmoid(_logits(running, query[None], eps) - lse[..., None]) * (running - out)
 
 
 def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:

@@ -65,7 +65,9 @@ def _encoder(tiles: Tiles, layout: Mapping[str, Any], index: int) -> Callable[[i
     def encode(address: int) -> tuple[int, Any]:
         memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
         at = ctypes.addressof(memory) + _MAP_BYTES & -_MAP_BYTES
-        _call(index, "cuTensorMapEncodeTiled", c_void_p(at), _ELEMENT_TYPES[tiles.dtype], rank, c_void_p(address), *rest)
+        _call(
+            index, "cuTensorMapEncodeTiled", c_void_p(at), _ELEMENT_TYPES[tiles.dtype], rank, c_void_p(address), *rest
+        )
         return at, memory
 
     return encode
@@ -102,7 +104,9 @@ class _Config(ctypes.Structure):
     )
 
 
-def bind(compiled: Any, index: int, grid: tuple[int, ...], values: Sequence[Any]) -> Callable[[Mapping[str, Any]], None]:
+def bind(
+    compiled: Any, index: int, grid: tuple[int, ...], values: Sequence[Any]
+) -> Callable[[Mapping[str, Any]], None]:
     """A function that launches the kernel on the current stream, given its buffers by name."""
     metadata, flat = compiled.metadata, parameters(values)
     # The driver takes a table with each parameter's address. All but the tensor maps lie in `words`.
