@@ -5,6 +5,7 @@ from headway.dense.api import attention, attention_varlen, explain
 from headway.dense.merge import merge_attention
 from headway.depth import depth_attention
 from headway.latent.api import append_latents, dequantize_latents, mla_decode, quantize_latents
+from headway.tracing import trace
 
 __all__ = [
     "append_latents",
@@ -18,5 +19,6 @@ __all__ = [
     "mla_decode",
     "nn",
     "quantize_latents",
+    "trace",
 ]
 __version__ = "0.1.0"

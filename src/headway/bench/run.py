@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from headway.bench.records import RecordWriter
+from headway.bench.tables import show_whole
 
 OURS = "headway"
 
@@ -25,7 +26,7 @@ class Run:
     peers: Sequence[str] | None = None
     show_all: bool = False
     seed: int = 0
-    console: Console = field(default_factory=lambda: Console(markup=False, highlight=False))
+    console: Console = field(default_factory=lambda: Console(markup=False, highlight=False, emoji=False))
     failed: list[str] = field(default_factory=list)
 
     def wants(self, peer: str) -> bool:
@@ -39,8 +40,4 @@ class Run:
         self.console.print(text, soft_wrap=True)
 
     def show(self, table: Table) -> None:
-        """At its full width, whatever the terminal's: a figure that is cut short misleads."""
-        table.width = self.console.measure(table, options=self.console.options.update_width(1000)).maximum
-        before, self.console.width = self.console.width, max(self.console.width, table.width)
-        self.console.print(table)
-        self.console.width = before
+        show_whole(self.console, table)

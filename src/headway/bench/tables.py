@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
 
@@ -13,6 +14,14 @@ def new_table(title: str, columns: Sequence[str], words: Sequence[str] = ()) -> 
     for i, column in enumerate(columns):
         table.add_column(column, justify="left" if i == 0 or column in words else "right", no_wrap=True)
     return table
+
+
+def show_whole(console: Console, table: Table) -> None:
+    """At its full width, whatever the terminal's: a figure that is cut short misleads."""
+    table.width = console.measure(table, options=console.options.update_width(10_000)).maximum
+    before, console.width = console.width, max(console.width, table.width)
+    console.print(table)
+    console.width = before
 
 
 def figure(value: float | None, spec: str, unit: str = "") -> str:

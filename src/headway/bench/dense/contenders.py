@@ -71,17 +71,32 @@ def _import_failure(module: str) -> str | None:
 
 
 def _ours(inputs: Inputs) -> Setup:
-    mask = inputs.workload.mask
-    lengths = inputs.kv_lengths if mask == "lengths" else None
-    attend = functools.partial(headway.attention, causal=mask == "causal", kv_lengths=lengths, layout="bhsd")
-    return Setup(attend, inputs.bhsd)
+    w = inputs.workload
+    lengths = inputs.kv_lengths if w.mask == "lengths" else None
+    options: dict[str, Any] = {
+        "causal": w.mask == "causal",
+        "kv_lengths": lengths,
+        "scale": w.scale,
+        "layout": w.layout,
+    }
+    operands = inputs.bhsd if w.layout == "bhsd" else inputs.bshd
+    if w.v_transposed:
+        operands = operands._replace(v=operands.v.mT.contiguous().mT)
+
+    def swapped(x: Tensor) -> Tensor:
+        return x if w.layout == "bhsd" else x.transpose(1, 2)
+
+    plan = headway.explain(*map(swapped, operands[:3]), **options)
+    if inputs.device.type == "cuda" and plan.backend == "reference":
+        raise NotImplementedError(f"no kernel serves this shape: {dict(plan.passed_over)['triton']}")
+    return Setup(lambda *qkv: swapped(headway.attention(*map(swapped, qkv), **options)), operands)
 
 
 def _sdpa(backend: SDPBackend, w: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(
-                q, k, v, is_causal=w.mask == "causal", enable_gqa=w.heads != w.kv_heads
+                q, k, v, is_causal=w.mask == "causal", scale=w.scale, enable_gqa=w.heads != w.kv_heads
             )
 
     return attend
@@ -95,7 +110,7 @@ def _cudnn(inputs: Inputs) -> Setup:
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
         # The operator behind `torch.nn.attention.varlen`, which has no switch for cuDNN. Only a backward needs the LSE.
-        return torch.ops.aten._cudnn_attention_forward(q, k, v, None, *sequences, q.requires_grad)[0]
+        return torch.ops.aten._cudnn_attention_forward(q, k, v, None, *sequences, q.requires_grad, scale=w.scale)[0]
 
     return Setup(attend, inputs.packed)
 
@@ -112,7 +127,7 @@ def _flash2(inputs: Inputs) -> Setup:
     sequences = (*inputs.cu_seqlens, w.q_len, max(w.lengths))
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        return torch.ops.aten._flash_attention_forward(q, k, v, *sequences, 0.0, False, False)[0]
+        return torch.ops.aten._flash_attention_forward(q, k, v, *sequences, 0.0, False, False, scale=w.scale)[0]
 
     return Setup(attend, inputs.packed)
 
@@ -122,8 +137,8 @@ def _efficient(inputs: Inputs) -> Setup:
 
 
 def _flex(inputs: Inputs) -> Setup:
-    grouped = inputs.workload.heads != inputs.workload.kv_heads
-    attend = functools.partial(compiled.flex(), block_mask=compiled.block_mask(inputs), enable_gqa=grouped)
+    grouped, scale = inputs.workload.heads != inputs.workload.kv_heads, inputs.workload.scale
+    attend = functools.partial(compiled.flex(), block_mask=compiled.block_mask(inputs), scale=scale, enable_gqa=grouped)
     return Setup(attend, inputs.bhsd)
 
 
@@ -141,20 +156,25 @@ def _flash_package(module: str, inputs: Inputs) -> Setup:
         return result[0] if isinstance(result, tuple) else result
 
     def padded(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        out = package.flash_attn_func(*(x.transpose(1, 2) for x in (q, k, v)), causal=w.mask == "causal")
+        out = package.flash_attn_func(
+            *(x.transpose(1, 2) for x in (q, k, v)), causal=w.mask == "causal", softmax_scale=w.scale
+        )
         return first(out).transpose(1, 2)
 
     if w.mask != "lengths":
         return Setup(padded, inputs.bshd)
     cu_q, cu_k = inputs.cu_seqlens
     sequences = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "max_seqlen_q": w.q_len, "max_seqlen_k": max(w.lengths)}
-    return Setup(lambda q, k, v: first(package.flash_attn_varlen_func(q, k, v, **sequences)), inputs.packed)
+    return Setup(
+        lambda q, k, v: first(package.flash_attn_varlen_func(q, k, v, **sequences, softmax_scale=w.scale)),
+        inputs.packed,
+    )
 
 
 def _cpu_sdpa(inputs: Inputs) -> Setup:
     w = inputs.workload
     attend = functools.partial(
-        F.scaled_dot_product_attention, is_causal=w.mask == "causal", enable_gqa=w.heads != w.kv_heads
+        F.scaled_dot_product_attention, is_causal=w.mask == "causal", scale=w.scale, enable_gqa=w.heads != w.kv_heads
     )
     if w.mask != "lengths":
         return Setup(attend, inputs.bhsd)

@@ -98,5 +98,7 @@ class Inputs:
             q, k, v, dout = self.sample(
                 dict(zip(("q", "k", "v", "dout"), self.bhsd[:4], strict=True)), lengths
             ).values()
-            self._standards[keys] = attention_standards(q, k, v, lambda i, j: j <= i if causal else j >= 0, dout=dout)
+            self._standards[keys] = attention_standards(
+                q, k, v, lambda i, j: j <= i if causal else j >= 0, scale=self.workload.scale, dout=dout
+            )
         return self._standards[keys]

@@ -28,6 +28,10 @@ def run_rows(names: Sequence[str], run: Run) -> None:
     if run.device.type != "cuda":
         run_workloads([workload.small() for workload in chosen], run, None)
         return
+    run_on_gpu(chosen, run)
+
+
+def run_on_gpu(chosen: Sequence[Workload], run: Run) -> None:
     with contextlib.closing(Sandbox()) as sandbox:
         sandbox.start(functools.partial(_start_up, run.device))
         _compile_ahead(chosen, run)

@@ -17,7 +17,10 @@ MASKS = ("none", "causal", "lengths")
 
 @dataclass(frozen=True)
 class Workload:
-    """With the mask "lengths", each batch entry's key count is uniform on `[kv_len / 2, kv_len]`."""
+    """With the mask "lengths", each batch entry's key count is uniform on `[kv_len / 2, kv_len]`.
+
+    `kv_lengths` gives those counts instead. `layout` and `v_transposed` say how headway's tensors are stored.
+    """
 
     suite: str
     name: str
@@ -30,6 +33,10 @@ class Workload:
     dtype: str
     mask: str
     seed: int = 0
+    scale: float | None = None
+    layout: str = "bhsd"
+    v_transposed: bool = False
+    kv_lengths: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -44,6 +51,8 @@ class Workload:
         """The keys of each batch entry."""
         if self.mask != "lengths":
             return [self.kv_len] * self.batch
+        if self.kv_lengths is not None:
+            return list(self.kv_lengths)
         draw = random.Random(f"{self.seed} {self.name}")
         return [draw.randint(max(1, self.kv_len // 2), self.kv_len) for _ in range(self.batch)]
 
@@ -69,9 +78,11 @@ class Workload:
             q_len=min(max(self.q_len // 32, 16), 512),
             kv_len=min(max(self.kv_len // 32, 16), 512),
             dtype="fp32",
+            kv_lengths=None,
         )
 
     def record(self, device: torch.device) -> dict[str, Any]:
+        extras = ("scale", "layout", "v_transposed", "kv_lengths")
         return {
             "name": self.name,
             "suite": self.suite,
@@ -85,6 +96,7 @@ class Workload:
             "mask": self.mask,
             "device": device.type,
             "seed": self.seed,
+            **{name: getattr(self, name) for name in extras if getattr(self, name) != getattr(Workload, name)},
         }
 
 

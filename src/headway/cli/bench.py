@@ -1,21 +1,41 @@
-"""The `headway` command."""
+"""`headway bench`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from headway.bench import registry
+from headway.bench.saved import Unreadable
+from headway.cli import outputs, shape
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-
-@app.callback()
-def commands() -> None:
-    """Attention kernels for NVIDIA GPUs, in Triton and Gluon."""
+if TYPE_CHECKING:
+    from headway.bench.dense.workloads import Workload
 
 
-@app.command()
+def _own_workloads(flags: dict[str, Any], file: Path | None) -> list["Workload"]:
+    given = {name: value for name, value in flags.items() if value is not None}
+    if not given and file is None:
+        return []
+    from headway.bench.dense import own, shape_file
+
+    if given and file is not None:
+        raise typer.BadParameter("--shapes gives each shape whole.", param_hint=shape.flag_of(next(iter(given))))
+    if "kv_lengths" in given:
+        given["kv_lengths"] = tuple(shape.integers(given["kv_lengths"], "--kv-lengths"))
+    try:
+        if file is None:
+            return [own.workload_of(**given)]
+        workloads, warnings = shape_file.read_shapes(file)
+    except own.ShapeError as error:
+        raise typer.BadParameter(f"{error}.", param_hint=shape.flag_of(error.field)) from None
+    except Unreadable as error:
+        raise typer.BadParameter(f"{error}.", param_hint="--shapes") from None
+    for warning in warnings:
+        typer.echo(warning, err=True)
+    return workloads
+
+
 def bench(
     suites: Annotated[
         list[str] | None,
@@ -35,28 +55,49 @@ def bench(
         str | None, typer.Option(metavar="NAMES", help="Only these peers, as in cudnn,flash2.", show_default=False)
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of the inputs and the lengths.")] = 0,
+    shapes: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Your own shapes, one to a row of a CSV file.", rich_help_panel="Shape"),
+    ] = None,
+    batch: shape.Batch = None,
+    heads: shape.Heads = None,
+    kv_heads: shape.KvHeads = None,
+    length: shape.Length = None,
+    kv_length: shape.KvLength = None,
+    kv_lengths: shape.KvLengths = None,
+    head_dim: shape.HeadDim = None,
+    causal: shape.Causal = None,
+    scale: shape.Scale = None,
+    dtype: shape.Dtype = None,
+    layout: shape.Layout = None,
+    v_transposed: shape.VTransposed = None,
 ) -> None:
     """Check headway's kernels, and time them beside their peers."""
+    flags = {
+        name: x for name, x in locals().items() if name not in ("suites", "json", "show_all", "peers", "seed", "shapes")
+    }
     import torch
 
     from headway.bench.records import RecordWriter
     from headway.bench.run import Run
 
+    own = _own_workloads(flags, shapes)
     try:
-        selection = registry.select(suites or [])
+        selection = registry.select(suites or []) if suites or not own else {}
     except registry.SelectionError as error:
         raise typer.BadParameter(str(error), param_hint="SUITE") from None
     try:
-        chosen = None if peers is None else registry.select_peers(peers, list(selection))
+        chosen = (
+            None if peers is None else registry.select_peers(peers, [*selection, *["headway.bench.dense"] * bool(own)])
+        )
     except registry.SelectionError as error:
         raise typer.BadParameter(str(error), param_hint="--peers") from None
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     try:
         records = RecordWriter(json, device, {} if chosen is None else {"peers": ",".join(chosen)})
-    except FileExistsError:
-        raise typer.BadParameter(f"{json} exists. Remove it, or choose another name.", param_hint="--json") from None
     except OSError as error:
-        raise typer.BadParameter(f"cannot create {json}: {error.strerror}.", param_hint="--json") from None
+        assert json is not None
+        raise outputs.refusal(json, "--json", error) from None
 
     run = Run(device, records, chosen, show_all, seed)
     env = records.env
@@ -68,10 +109,10 @@ def bench(
         run.say(f"Peers restricted to {', '.join(chosen)}: one that is left out may be faster.")
     for module, names in selection.items():
         registry.load(module).run_rows(names, run)
+    if own:
+        from headway.bench.dense.own import run_own
+
+        run_own(own, run)
     if run.failed:
         run.say(f"headway failed on: {', '.join(dict.fromkeys(run.failed))}")
         raise typer.Exit(1)
-
-
-def main() -> None:
-    app(prog_name="headway")

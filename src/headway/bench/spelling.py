@@ -1,0 +1,28 @@
+"""The several ways in which people and tools write one thing."""
+
+import re
+import unicodedata
+
+_DTYPES = {
+    "bf16": ("bfloat16",),
+    "fp16": ("float16", "f16", "half"),
+    "fp32": ("float32", "f32", "float"),
+    "e5m2": ("float8_e5m2", "fp8_e5m2", "fp8e5m2"),
+    "e4m3": ("float8_e4m3fn", "fp8_e4m3", "fp8e4m3", "e4m3fn"),
+}
+
+
+def keyword(text: str) -> str:
+    """A name in lower case with underscores, as `head_dim` for " Head Dim", "head-dim" or "--head-dim"."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", text)).strip("_").casefold()
+
+
+def dtype_name(text: str) -> str:
+    word = keyword(text).removeprefix("torch.")
+    return next((name for name, others in _DTYPES.items() if word in others), word)
+
+
+def printable(text: object) -> str:
+    """On one line, and without the control characters that would steer a terminal or spoil XML."""
+    line = " ".join(str(text).split())
+    return "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in line)

@@ -1,0 +1,95 @@
+"""Triton's values, held in CPU tensors."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+FLOATS = {
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float8_e5m2: tl.float8e5,
+    torch.float8_e4m3fn: tl.float8e4nv,
+}
+_ROUNDED_AS = {ours.name: theirs for theirs, ours in FLOATS.items()}
+
+
+def data_of(x: Any) -> Tensor:
+    """A block, tensor or number as bool, int64 or float32."""
+    if isinstance(x, Block):
+        return x.data
+    data = torch.as_tensor(x)
+    return data if data.dtype == torch.bool else data.float() if data.is_floating_point() else data.long()
+
+
+def pointer_type(*values: Any) -> Any:
+    """The type of the pointer among them, if there is one."""
+    return next((x.dtype for x in values if isinstance(x, Block) and x.dtype.is_ptr()), None)
+
+
+def _operators(function: Callable[[Tensor, Tensor], Tensor], moves_pointers: bool = False) -> tuple[Any, Any]:
+    def apply(a: Any, b: Any) -> "Block":
+        return Block(function(data_of(a), data_of(b)), pointer_type(a, b) if moves_pointers else None)
+
+    return apply, lambda a, b: apply(b, a)
+
+
+class Block:
+    """Unlike a tensor it never changes in place, and it divides integers as C does. A pointer counts elements."""
+
+    __slots__ = ("data", "dtype")
+
+    def __init__(self, data: Any, dtype: Any = None) -> None:
+        self.data = data_of(data)
+        self.dtype = dtype or {torch.bool: tl.int1, torch.int64: tl.int64, torch.float32: tl.float32}[self.data.dtype]
+
+    __add__, __radd__ = _operators(operator.add, moves_pointers=True)
+    __sub__, __rsub__ = _operators(operator.sub, moves_pointers=True)
+    __mul__, __rmul__ = _operators(operator.mul)
+    __truediv__, __rtruediv__ = _operators(operator.truediv)
+    __floordiv__, __rfloordiv__ = _operators(lambda a, b: torch.div(a, b, rounding_mode="trunc"))
+    __mod__, __rmod__ = _operators(torch.fmod)
+    __and__, __rand__ = _operators(operator.and_)
+    __or__, __ror__ = _operators(operator.or_)
+    __xor__, __rxor__ = _operators(operator.xor)
+    __lshift__, __rlshift__ = _operators(operator.lshift)
+    __rshift__, __rrshift__ = _operators(operator.rshift)
+    __lt__, __gt__ = _operators(operator.lt)
+    __le__, __ge__ = _operators(operator.le)
+    __eq__, __ne__ = _operators(operator.eq)[0], _operators(operator.ne)[0]
+
+    def __neg__(self) -> "Block":
+        return Block(-self.data)
+
+    def __invert__(self) -> "Block":
+        return Block(~self.data)
+
+    def __bool__(self) -> bool:
+        return bool(self.data)
+
+    def __index__(self) -> int:
+        return int(self.data)
+
+    def __getitem__(self, index: Any) -> "Block":
+        return Block(self.data[index], self.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.data.shape)
+
+    @property
+    def T(self) -> "Block":
+        return Block(self.data.T, self.dtype)
+
+    def reshape(self, *shape: Any) -> "Block":
+        return Block(self.data.reshape(*shape), self.dtype)
+
+    def to(self, dtype: Any) -> "Block":
+        """Floats round as they would on a GPU. Integers keep 64 bits, since the kernels let no index overflow."""
+        if dtype.is_floating():
+            return Block(self.data.to(_ROUNDED_AS[dtype.name]), dtype)
+        return Block(self.data.long(), dtype)

@@ -1,0 +1,49 @@
+"""One program's values as plain text."""
+
+from torch import Tensor
+
+from headway.tracing.text import describe_program, describe_tile
+from headway.tracing.values import Step, Values
+
+_ROWS, _KEYS, _MASK_KEYS = 8, 8, 32
+
+
+def _table(first_row: int, numbers: dict[str, Tensor]) -> list[str]:
+    """A line for each row, with each vector's value and the start of each matrix's row side by side."""
+    columns = [["row", *map(str, range(first_row, first_row + len(next(iter(numbers.values()))[:_ROWS])))]]
+    for name, x in numbers.items():
+        if name == "mask":
+            cells = ["".join(".#"[seen] for seen in row) for row in x[:_ROWS, :_MASK_KEYS].tolist()]
+        else:
+            rows, spec = x.reshape(len(x), -1)[:_ROWS, :_KEYS].tolist(), "z7.3f" if x.ndim > 1 else "z.4f"
+            cells = [" ".join(format(value, spec) for value in row) for row in rows]
+        columns.append([name, *cells])
+    widths = [max(map(len, column)) for column in columns]
+    headings = " | ".join(column[0].ljust(width) for column, width in zip(columns, widths, strict=True))
+    return [
+        headings.rstrip(),
+        *(" | ".join(map(str.rjust, line, widths)) for line in [*zip(*columns, strict=True)][1:]),
+    ]
+
+
+def step_text(step: Step) -> str:
+    """The mask and the vectors in one table, and each other matrix in its own."""
+    narrow = {name: x for name, x in step.numbers.items() if name == "mask" or x.ndim == 1}
+    tables = [narrow, *({name: x} for name, x in step.numbers.items() if name not in narrow)]
+    return "\n".join(line for table in tables for line in _table(step.tile.q[0], table))
+
+
+def ending(values: Values) -> str:
+    lines = [] if values.lse is None else _table(values.program.details["rows"][0], {"LSE": values.lse})
+    for name, (error, largest) in values.errors.items():
+        lines.append(f"{name}: largest error against the float64 reference {error:.2e}, in values up to {largest:.3g}")
+    return "\n".join(lines)
+
+
+def walk_through(values: Values) -> str:
+    parts = [
+        f"Values of program {values.program.id}: {describe_program(values.program)}\nIn a mask, # is seen. "
+        f"A tile shows at most {_ROWS} rows and {_KEYS} keys ({_MASK_KEYS} of a mask), and the JSON has all."
+    ]
+    parts += [f"Step {i}: {describe_tile(step.tile)}\n{step_text(step)}" for i, step in enumerate(values.steps, 1)]
+    return "\n\n".join([*parts, ending(values)])
