@@ -25,4 +25,4 @@ def dtype_name(text: str) -> str:
 def printable(text: object) -> str:
     """On one line, and without the control characters that would steer a terminal or spoil XML."""
     line = " ".join(str(text).split())
-    return "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in line)
+    return "".join("\ufffd" if unicodedata.category(each) in ("Cc", "Cs", "Cn") else each for each in line)

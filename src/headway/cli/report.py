@@ -128,9 +128,8 @@ def report(
     tables = sections.within_runs(rows, show_all)
     tables += [sections.across_runs(crossings)] if crossings else []
     tables += [sections.against_baseline(findings)] if findings else []
-    terminal.show(tables, sections.LEGEND)
 
-    if html or svg:
+    if html or svg:  # first, since whatever reads the tables may stop early
         from headway.report.charts import draw
 
         drawing = draw(list(dict.fromkeys(chart or CHARTS)), rows, crossings, subject or OURS, rates)
@@ -143,5 +142,6 @@ def report(
             if drawing.svg is None:
                 raise typer.BadParameter("these records give nothing to draw.", param_hint="--svg")
             write_new(svg, "--svg", drawing.svg)
+    terminal.show(tables, sections.LEGEND)
     if findings and findings.worse:
         raise typer.Exit(1)

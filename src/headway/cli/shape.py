@@ -14,9 +14,9 @@ def count(help: str) -> Any:
 
 
 Batch = Annotated[int | None, count("Sequences. The default is 1.")]
-Heads = Annotated[int | None, count("Query heads. The default is 1.")]
+Heads = Annotated[int | None, count("Query heads. The default is 1, and 16 for mla.")]
 KvHeads = Annotated[int | None, count("Heads of k and v. The default is --heads.")]
-Length = Annotated[int | None, count("Queries in a sequence.")]
+Length = Annotated[int | None, count("Queries in a sequence. For mla its keys, and for depth its tokens.")]
 KvLength = Annotated[int | None, count("Keys in a sequence. The default is --length.")]
 KvLengths = Annotated[str | None, _flag(metavar="N,N,...", help="The keys that each sequence really has.")]
 HeadDim = Annotated[int | None, count("The head size. The default is 64.")]

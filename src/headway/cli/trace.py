@@ -15,7 +15,7 @@ from headway.tracing import TooLarge, Trace, text
 from headway.tracing.cards import CARDS
 from headway.tracing.picture import picture
 
-_HOW_TO_PICK = "Pick programs with --program, as in --program 0-9,{last}."
+_HOW_TO_PICK = "Pick programs from 0 to {last} with --program, which takes an id or a list such as 0-3,8."
 
 
 def _option(panel: str, *names: str, help: str, **settings: Any) -> Any:
@@ -113,6 +113,13 @@ def trace(
     except ValueError as error:
         raise typer.BadParameter(f"{error}.", param_hint="--values") from None
 
+    if svg:  # files come first, since whatever reads the text may stop early
+        write_new(svg, "--svg", picture(traced, (picked or ()) if ranges else ()))
+    if html:
+        from headway.tracing.page import MOST_LISTED, page
+
+        held = traced.pick(traced.fitting(itertools.chain(*ranges or [range(count)]), MOST_LISTED))
+        write_new(html, "--html", page(traced, held, numbers))
     if json:
         extras = {"omitted": omitted, "values": numbers and numbers.to_json()}
         typer.echo(dumps(traced.to_json(picked) | {name: x for name, x in extras.items() if x}))
@@ -122,10 +129,3 @@ def trace(
         typer.echo(omitted, err=True)
     elif ranges is None and not json and count > 1:
         typer.echo(f"\nTo see their tiles and offsets, pick programs with --program, from 0 to {count - 1}.")
-    if svg:
-        write_new(svg, "--svg", picture(traced, (picked or ()) if ranges else ()))
-    if html:
-        from headway.tracing.page import MOST_LISTED, page
-
-        held = traced.pick(traced.fitting(itertools.chain(*ranges or [range(count)]), MOST_LISTED))
-        write_new(html, "--html", page(traced, held, numbers))

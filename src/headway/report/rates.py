@@ -146,7 +146,7 @@ def rooflines(measurements: Sequence[Measurement], subject: str, given: Roof | N
                 if own := [(x, y) for each, x, y in points if (each.impl, each.pass_name) == (impl, pass_name)]:
                     axes.plot(*zip(*own, strict=True), linestyle="", alpha=0.85, **style)
             if roof:
-                axes.plot(line, ys[-3:], color=INK, linewidth=1.5, marker="_", zorder=1)
+                axes.plot(line, ys[-3:], color=INK, linewidth=1.5, marker="_" * (line[0] == line[2]), zorder=1)
             axes.set(xscale="log", yscale="log", xlim=(min(xs) / 2, max(xs) * 2), ylim=(min(ys) / 1.5, max(ys) * 1.5))
             _log_axis(axes.xaxis, 10, xs, 6)
             _log_axis(axes.yaxis, 10, ys, 6)

@@ -24,29 +24,37 @@ class Scanner:
 
     def objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each with its line. Those in an array, or under `results` in a probjax file, come one by one."""
-        text, at, started = self.text, 0, False
+        text, at, started, in_array = self.text, 0, False, False
         while (at := self._skip(at)) < len(text):
             if array := _ARRAY.match(text, at):
-                at, started = array.end(), True
+                at, started, in_array = array.end(), True, True
             elif text[at] == "{":
                 started = True
                 if results := self._results(at):
-                    at = results
+                    at, in_array = results, True
                     continue
                 try:
                     value, end = _DECODER.raw_decode(text, at)
                 except (ValueError, RecursionError):
-                    at = self._damaged(at)
+                    if not (following := _NEXT_OBJECT.search(text, self._end_of_line(at))):
+                        return self._warn(len(text), "is cut short or damaged, and its record is left out")
+                    self._warn(at, "is not valid JSON, and is left out")
+                    at = following.start()
                     continue
                 yield self._line(at), value
                 at = end
-            elif text[at] == "]" and started:
+            elif text[at] == "]" and in_array:
                 following = _NEXT_OBJECT.search(text, at)  # past what follows `results` in its object
-                at = following.start() if following else len(text)
+                at, in_array = following.start() if following else len(text), False
             else:
                 if started and text[at] != "#":
-                    self.warnings.append(f"{self.path}, line {self._line(at)} is not a record, and is left out")
+                    self._warn(at, "is not a record, and is left out")
                 at = self._end_of_line(at)
+        if in_array:
+            self._warn(len(text), "is cut short, inside the list of records")
+
+    def _warn(self, at: int, words: str) -> None:
+        self.warnings.append(f"{self.path}, line {self._line(at)} {words}")
 
     def _skip(self, at: int) -> int:
         between = _BETWEEN.match(self.text, at)
@@ -71,11 +79,3 @@ class Scanner:
         except (ValueError, RecursionError):
             return None
         return results.end()
-
-    def _damaged(self, at: int) -> int:
-        """Report the object at `at`, and find where the next begins."""
-        if following := _NEXT_OBJECT.search(self.text, self._end_of_line(at)):
-            self.warnings.append(f"{self.path}, line {self._line(at)} is not valid JSON, and is left out")
-            return following.start()
-        self.warnings.append(f"{self.path}, line {self._line(len(self.text))} is cut short, and its record is left out")
-        return len(self.text)

@@ -43,7 +43,7 @@ def _tflops(each: Measurement) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return "; ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _remarks(rows: Sequence[Row]) -> list[str]:
@@ -92,14 +92,23 @@ def within_runs(rows: Sequence[Row], show_all: bool) -> list[Section]:
 
 def _origin(each: Measurement, beside: Measurement) -> str:
     gap = apart(each.run, beside.run)
-    return f"{gap}: {each.run.card}, not {beside.run.card}" if gap == "another card" else f"{gap}: {each.run}"
+    return f"{gap}: {each.run}" + f" on {each.run.card}" * (gap == "another card")
 
 
 def across_runs(crossings: Sequence[Crossing]) -> Section:
     lines = []
     for row, other in crossings:
         lead, speedup = row.lead, figure(ratio(row.lead, other), ".2f", "x")
-        cells = [row.label, lead.pass_name, lead.impl, _ms(lead), other.impl, _ms(other), speedup, _origin(other, lead)]
+        cells = [
+            row.label,
+            lead.pass_name,
+            f"{lead.impl} in {lead.run}",
+            _ms(lead),
+            other.impl,
+            _ms(other),
+            speedup,
+            _origin(other, lead),
+        ]
         lines.append(Line(cells, "failed" if lead.failure or other.failure else ""))
     warning = "These ratios cross runs or cards, whose clocks, drivers and methods may differ by more than kernels do."
     return Section("Across runs", ("row", "pass", "of", "ms", "peer", "its ms", "ratio", "from"), lines, [warning])

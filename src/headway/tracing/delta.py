@@ -71,5 +71,5 @@ class DeltaTrace(Trace):
     def sheet(self, number: int) -> Sheet:
         ids, dim = range(self.grid[0])[number * _ON_A_SHEET :][:_ON_A_SHEET], self._call.problem.v_dim
         patches = [self._patch(id) for id in ids]
-        caption, rows = f"The output, as programs {ids[0]} to {ids[-1]} take it", (patches[0].y[0], patches[-1].y[1])
+        caption, rows = f"The output, for programs {ids[0]} to {ids[-1]}", (patches[0].y[0], patches[-1].y[1])
         return Sheet(caption, "rows of all heads", "columns", rows, dim, (self._rows, dim), patches, shared=True)

@@ -136,7 +136,6 @@ def _tiled_plan(problem: Problem, card: Card, tile: tuple[int, int]) -> Plan:
         raise ValueError("tile is for the portable kernels: the backend 'hopper' has only its own tiles")
     if problem.dtype not in FLOATS or max(problem.dim, problem.v_dim) > _MOST_DIM:
         raise ValueError(f"q must have a dtype of at most 32 bits, and head sizes must be at most {_MOST_DIM}")
-    plan(_with_backend(problem, "triton")._replace(dim=16, v_dim=16, dtype=torch.float16), card)  # for its limits
     return portable_plan(problem, card, *tile)
 
 
@@ -155,6 +154,8 @@ def prepare(
         raise ValueError("backend 'reference' runs no kernel, so there is nothing to trace")
     if 0 in (problem.entries, problem.heads, problem.q_size, problem.kv_size):
         raise ValueError("q or k is empty, so no kernel runs and there is nothing to trace")
+    # The limits on length hold for any tile.
+    plan(_with_backend(problem, "triton")._replace(dim=16, v_dim=16, dtype=torch.float16), card)
 
     notes: list[str] = []
     tile = None if tile is None else _checked_tile(tile, pass_name)

@@ -4,6 +4,8 @@ These kernels have no tile logic apart from their loads. So whole programs run, 
 load from the sources is a tile.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,7 +30,7 @@ class _Observed(NamedTuple):
 
 class DepthTrace(Trace):
     axes = ("tokens", "sources")
-    most_listed = 3000
+    most_listed = 2000
 
     def __init__(self, problem: launches.Problem, eps: float, pass_name: str, card: Card) -> None:
         shape = problem.shape
@@ -44,12 +46,21 @@ class DepthTrace(Trace):
         if len(steps) > 1 and pass_name == "forward":
             self.notes.append(f"{kernel_name(steps[0])} runs first: that is the logits pass.")
         self._observed: dict[int, _Observed] = {}
+        self._one_source_each = all(
+            {tile.k for tile in self._observe(source * self.grid[0]).program.tiles} == {(source, source + 1)}
+            for source in (0, self._launch.grid[1] - 1)
+        )
         # Either of two kernels does one product with each query, and a lone kernel does both.
         self.totals = self._totals(2 * shape.queries * (2 // len(steps)), card.sms)
 
     def _like(self, id: int) -> _Observed:
-        """Along the grid's first axis programs differ only in their tokens, of which the last may have fewer."""
+        """The program that stands for this one in the totals and on the sheets.
+
+        Along the grid's first axis programs differ only in their tokens, of which the last may have fewer. Where the
+        second axis counts the sources, they differ along it only in those.
+        """
         along = id % self.grid[0]
+        id = along if self._one_source_each else id
         return self._observe(id if along == self.grid[0] - 1 else id - along)
 
     def _count_tiles(self, ids: Sequence[int]) -> list[int]:
@@ -96,25 +107,32 @@ class DepthTrace(Trace):
 
     def patches(self, program: Program, tile: Tile) -> list[Patch]:
         (first, end), dim = tile.place["columns"], self._shape.dim
-        owner = program.id % self.grid[0] + program.id // self.grid[0]
-        return [Patch(tile.q, (s * dim + first, s * dim + end), tile.masked, owner) for s in range(*tile.k)]
+        return [Patch(tile.q, (s * dim + first, s * dim + end), tile.masked) for s in range(*tile.k)]
+
+    def _stretches(self, program: Program) -> list[Patch]:
+        """Its patches, with like neighbours joined."""
+        joined: list[Patch] = []
+        for patch in sorted(patch for tile in program.tiles for patch in self.patches(program, tile)):
+            if joined and (joined[-1].x[1], joined[-1].masked) == (patch.x[0], patch.masked):
+                patch = patch._replace(x=(joined.pop().x[0], patch.x[1]))
+            joined.append(patch)
+        return joined
 
     def sheet_number(self, program: Program) -> int:
         return program.id % self.grid[0] // _ON_A_SHEET
 
     def sheet(self, number: int) -> Sheet:
-        """Drawn from the programs that stand for the others, moved to the others' tokens."""
         along, patches = range(self.grid[0])[number * _ON_A_SHEET :][:_ON_A_SHEET], []
         first_tile = self._observe(0).program.tiles[0]
         height, (left, right) = first_tile.q[1], first_tile.place["columns"]
-        for id in (first + i for first in range(0, self.totals.programs, self.grid[0]) for i in along):
-            like = self._like(id).program
-            down = (id - like.id) * height
-            for tile in like.tiles:
-                moved = tile._replace(q=(tile.q[0] + down, tile.q[1] + down))
-                patches += self.patches(like._replace(id=id), moved)
+        stretches = functools.cache(lambda id: self._stretches(self._observe(id).program))
+        for row, column in itertools.product(along, range(self._launch.grid[1])):
+            like = self._like(row + column * self.grid[0]).program.id
+            down, across = (row - like % self.grid[0]) * height, (column - like // self.grid[0]) * self._shape.dim
+            for y, x, masked, _ in stretches(like):
+                patches.append(Patch((y[0] + down, y[1] + down), (x[0] + across, x[1] + across), masked, row + column))
         tokens, width = (patches[0].y[0], max(patch.y[1] for patch in patches)), self._shape.sources * self._shape.dim
-        caption = f"The {self._shape.sources} sources side by side, by the program that reads them"
+        caption = f"{self._shape.sources} sources side by side"
         return Sheet(caption, "tokens", "columns", tokens, width, (height, right - left), patches, shared=True)
 
 

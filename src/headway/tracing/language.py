@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import triton.language as tl
-from torch import Tensor
 
 from headway.tracing.blocks import Block, data_of, pointer_type
 
@@ -15,7 +14,7 @@ def _elementwise(function: Any) -> Any:
     return staticmethod(lambda *args: Block(function(*map(data_of, args))))
 
 
-def _reduction(function: Callable[..., Tensor]) -> Any:
+def _reduction(function: Any) -> Any:
     return staticmethod(lambda x, axis=None, keep_dims=False: Block(function(x.data, axis, keepdim=keep_dims)))
 
 

@@ -22,7 +22,7 @@ from headway.tracing.cards import balance, describe_card
 from headway.tracing.machine import Machine, arguments, kernel_name
 from headway.tracing.model import Patch, Program, Sheet, Tile, Totals, Trace, cdiv
 
-MOST_SEQUENCES = 2**16
+MOST_SEQUENCES = _MOST_ROWS = 2**14
 _MOST_DRAWN = 128
 
 
@@ -45,6 +45,8 @@ def _choose_plan(problem: Problem, card: Card, backend: str | None) -> plan.Plan
         raise ValueError(f"backend must be None or one of {plan.BACKENDS[:-1]}, which run kernels, got {backend!r}")
     if problem.batch * problem.rows == 0:
         raise ValueError("q is empty, so no kernel runs and there is nothing to trace")
+    if problem.rows > _MOST_ROWS:
+        raise ValueError(f"a trace takes at most {_MOST_ROWS} heads times queries, got {problem.rows}")
     for name in [backend] if backend else plan.BACKENDS[:-1]:
         if (reason := plan.refusal(problem, card, name)) is None:
             return plan.plan_decode(problem, card, name)
@@ -110,7 +112,7 @@ class _Split(Trace):
             for start, end, masked in ((first, edge, False), (edge, stop, True)):
                 if start < end:
                     patches.append(Patch(y, (start * size, end * size), masked, run))
-        caption = "The batch's keys, by the run that visits them" + (f", in one sequence of {every}" * (every > 1))
+        caption = "The batch's keys, by run" + (f", in one sequence of {every}" * (every > 1))
         width = int(self._segments.stop.max()) * size
         return Sheet(caption, "sequences", "keys", (0, batch), width, (1, size), patches, shared=True)
 

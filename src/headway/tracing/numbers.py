@@ -36,7 +36,7 @@ def step_text(step: Step) -> str:
 def ending(values: Values) -> str:
     lines = [] if values.lse is None else _table(values.program.details["rows"][0], {"LSE": values.lse})
     for name, (error, largest) in values.errors.items():
-        lines.append(f"{name}: largest error against the float64 reference {error:.2e}, in values up to {largest:.3g}")
+        lines.append(f"{name}: error {error:.2e} against the float64 reference, in values up to {largest:.3g}")
     return "\n".join(lines)
 
 

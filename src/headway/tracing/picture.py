@@ -104,7 +104,7 @@ def _key(frame: Frame) -> list[str]:
     y = _TOP + frame.height + 24
     if frame.sheet.shared:
         return [
-            _text(_LEFT, y, "The colour changes with the program. Pale tiles are masked, and grey ones not visited.")
+            _text(_LEFT, y, "The colour changes with the program. Faint tiles are masked, and grey ones not visited.")
         ]
     kinds = {"full": "full", "masked": "masked: seen", "masked faint": "masked: hidden", "skipped": "skipped"}
     return [

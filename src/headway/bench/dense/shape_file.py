@@ -31,7 +31,7 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip() for cell in row]
-        if any(cells) and not cells[0].startswith("#"):
+        if any(cells) and not (cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:]))):
             yield reader.line_num, cells
 
 
@@ -96,7 +96,7 @@ def read_shapes(path: Path) -> tuple[list[Workload], list[str]]:
         where, unfinished = f"{path}, line {line}", line == text.count("\n") + 1
         if [_field(cell) for cell in cells[: len(fields)]] == fields:
             continue  # the header again, where two files were joined
-        if len(cells) < len(fields) and unfinished:
+        if len(cells) < len(fields) and line == rows[-1][0] and workloads:
             warnings.append(f"{where} is cut short, and is left out")
             continue
         if len(cells) < len(fields) or any(cells[len(fields) :]):
