@@ -80,7 +80,7 @@ def test_a_file_cut_anywhere_in_its_last_record_keeps_the_others(kind, tmp_path)
 
 
 def test_each_bad_line_is_reported_and_the_rest_is_read(tmp_path):
-    bad = '{"impl": \nTraceback\n' + lines({"hello": 1}, record(length="long"), record(format_version=99))
+    bad = 'Traceback\n{"impl": \n' + lines({"hello": 1}, record(length="long"), record(format_version=99))
     found, warnings = read_results(write(tmp_path, "a", lines(record()) + bad + lines(record("peer"))))
     assert [each.impl for each in found] == ["headway", "peer"]
     assert [int(re.search(r"line (\d)", warning)[1]) for warning in warnings] == [2, 3, 4, 5, 6]

@@ -166,6 +166,6 @@ def test_the_manual_shows_what_the_trace_gives(tmp_path, monkeypatch):
         assert picture == (ROOT / "docs/pictures" / name).read_text(), name
     for line, shown in re.findall(r"^\$ headway (.*?)\n(.*?)```", pages, re.MULTILINE | re.DOTALL):
         printed = headway(line).stdout
-        assert all(piece.strip("\n") in printed for piece in shown.split("\n...\n"))
+        assert all(piece.strip("\n") in printed for piece in shown.split("...\n"))
     for block in re.findall(r"```python\n(.*?)```", pages, re.DOTALL):
         exec(block, {})

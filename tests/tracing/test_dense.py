@@ -44,7 +44,7 @@ def test_tiles_cover_what_is_seen_and_the_totals_add_them_up(pass_name, own_plan
             for step in program.tiles:
                 head, inside = step.place.get("head", program.head), seen[program.batch, slice(*step.q), slice(*step.k)]
                 covered[program.batch, head, slice(*step.q), slice(*step.k)] += 1
-                assert inside.any()
+                assert inside.any() or step.q[0] >= options["q_lengths"][program.batch]
                 assert step.masked or inside[inside.any(1)].all()
                 if pass_name == "dkdv":
                     assert step.offsets["q"] == ((program.batch * rows + step.q[0]) * 4 + head) * 64

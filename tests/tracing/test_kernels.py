@@ -26,8 +26,9 @@ def moved(programs, but=()):
     [
         ((1, 2, 130, 16), (1, 1, 150, 16), {"causal": True, "layout": "bhsd"}),
         ((2, 200, 1, 16), (2, 200, 1, 16), {"window": (140, 3), "kv_lengths": torch.tensor([190, 0])}),
+        ((1, 260, 1, 16), (1, 260, 1, 16), {"window": (70, 0), "q_lengths": torch.tensor([128])}),
     ],
-    ids=["grouped", "window"],
+    ids=["grouped", "window", "hidden rows"],
 )
 def test_dense(shape, kv_shape, options, monkeypatch):
     q, k, v = (randn(*size).requires_grad_() for size in (shape, kv_shape, kv_shape))
@@ -49,7 +50,7 @@ def test_dense(shape, kv_shape, options, monkeypatch):
             ]
             assert seen == expected
             assert [event.first for event in events if event.name == written] == [program.offsets[written]]
-        assert trace.totals.bytes == moved(programs, but=["kv_lengths"])
+        assert trace.totals.bytes == moved(programs, but=["q_lengths", "kv_lengths"])
 
     delta = headway.trace(q, k, v, pass_name="delta", card=INTERPRETER, **options)
     for program, events in zip(delta.programs, spy.programs("delta_rows"), strict=True):
@@ -87,7 +88,7 @@ def test_nan_reaches_just_the_listed_tiles(backend):
 @needs_interpreter
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_latent(batch_invariant, monkeypatch):
-    lengths = torch.tensor([530, 0] if batch_invariant else [200, 0, 33, 90], dtype=torch.int32)
+    lengths = torch.tensor([530, 0] if batch_invariant else [33, 0, 280, 90], dtype=torch.int32)
     pages = 9 * len(lengths)
     q, cache = randn(len(lengths), *((1, 1) if batch_invariant else (2, 10)), 32), randn(pages, 64, 32)
     table = torch.randperm(pages).int().view(len(lengths), -1)

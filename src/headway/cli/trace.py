@@ -7,6 +7,7 @@ from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from headway.cli import problems, shape
@@ -96,6 +97,7 @@ def trace(
     if values and (ranges is None or sum(map(len, ranges)) != 1):
         raise typer.BadParameter("it needs one --program.", param_hint="--values")
     check_new({"--html": html, "--svg": svg})
+    torch.set_num_threads(1)  # its tensors are small, and threads that wait for a busy core would only slow it
     traced = _build(operator.lower(), flags | {"pass_name": pass_name.lower()})
     if values:
         traced = traced.runnable()

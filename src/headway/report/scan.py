@@ -38,7 +38,7 @@ class Scanner:
                 except (ValueError, RecursionError):
                     if not (following := _NEXT_OBJECT.search(text, self._end_of_line(at))):
                         return self._warn(len(text), "is cut short or damaged, and its record is left out")
-                    self._warn(at, "is not valid JSON, and is left out")
+                    self._warn(at, "is not valid JSON, and all up to the next record is left out")
                     at = following.start()
                     continue
                 yield self._line(at), value

@@ -108,10 +108,16 @@ class DenseTrace(Trace):
         return work
 
     def _span(self, work: tiles.Work, start: int, size: int) -> tiles.Span:
-        """For `size` of a program's own rows or keys, from the one at `start`."""
+        """For `size` of a program's own rows or keys, from the one at `start`, as the kernel's loops take it.
+
+        An empty span's full tiles may lie outside it. A portable kernel then visits them, and a Hopper one does not.
+        """
         find, shape = (tiles.row_span, (self._step, size)) if self._by_keys else (tiles.key_span, (size, self._step))
-        span: tiles.Span = self._machine.call(find, work, work.first + start, *shape)
-        return span
+        span = self._machine.call(find, work, work.first + start, *shape)
+        empty = (span.start,) * 4 if self._hopper else (span.full_start,) * 2 + (span.full_end,) * 2
+        return tiles.Span(
+            *(self._machine.where(span.start < span.end, *pair) for pair in zip(span, empty, strict=True))
+        )
 
     def _strips(self, work: tiles.Work) -> dict[int, tiles.Span]:
         return {start: self._span(work, start, self._strip) for start in range(0, self._own, self._strip)}

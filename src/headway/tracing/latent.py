@@ -100,7 +100,8 @@ class _Split(Trace):
 
     def patches(self, program: Program, tile: Tile) -> list[Patch]:
         sequence: int = tile.place.get("batch", program.batch or 0)
-        return [Patch((sequence, sequence + 1), (tile.k[0], max(tile.k[1], tile.k[0] + 1)), tile.masked)]
+        end = max(1, cdiv(tile.k[1], self._cut.keys)) * self._cut.keys
+        return [Patch((sequence, sequence + 1), (tile.k[0], end), tile.masked)]
 
     def sheet(self, number: int) -> Sheet:
         batch, size, patches = self._problem.batch, self._cut.keys, []
