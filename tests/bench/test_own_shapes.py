@@ -14,7 +14,7 @@ from headway.bench.dense.own import workload_of
 from headway.bench.dense.shape_file import read_shapes
 from headway.bench.dense.workloads import Workload, all_workloads
 from headway.bench.saved import Unreadable
-from tests.commands import headway, refusal
+from tests.commands import bench_on_the_cpu, headway, refusal
 from tests.compiling import ROOT
 
 CLEAN = "name,batch,heads,length,causal,scale,dtype\nfirst,2,4,4096,true,0.5,bf16\n#2,1,8,256,false,,fp16\n"
@@ -36,10 +36,7 @@ SAVED = {
 @pytest.fixture(autouse=True)
 def on_the_cpu_in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
+    bench_on_the_cpu(monkeypatch)
 
 
 def read(content):

@@ -5,12 +5,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-import torch
 
 from headway.bench.depth.workloads import ROWS as DEPTH_ROWS
 from headway.bench.latent.workloads import ROWS as LATENT_ROWS
 from headway.report.formats import read_results
-from tests.commands import headway, refusal
+from tests.commands import bench_on_the_cpu, headway, refusal
 from tests.report.samples import lines, probjax, record, result, write
 
 
@@ -81,10 +80,8 @@ def test_the_benchmark_chooses_the_peer_of_latent_and_depth_rows():
 
 
 def test_it_reads_what_the_benchmark_writes(monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    threads = torch.get_num_threads()
+    bench_on_the_cpu(monkeypatch)
     headway("bench host depth_5x1 --length 16 --json out")
-    torch.set_num_threads(threads)
     found, warnings = read_results(Path("out"))
     assert {each.family for each in found if each.ms} == {"host", "depth", "attention"} and not warnings
     shown = re.sub(" +", " ", headway("report out --baseline out").stdout)
