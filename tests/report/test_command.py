@@ -137,6 +137,21 @@ def test_the_charts():
     assert "nothing to draw" in refusal("report b --svg none.svg --chart speedup")
 
 
+def test_runs_share_a_chart_only_if_their_rows_differ():
+    pytest.importorskip("matplotlib")
+    first = lines(record(), record("peer", 2.0))
+    for length, expected in ((2048, ["each within one of 2 runs"]), (1024, ["in run one", "in run two"])):
+        row = {"run": "two", "length": length, "name": "short" if length == 1024 else "long"}
+        report(f"--svg {length}.svg --chart speedup", a=first + lines(record(**row), record("peer", 3.0, **row)))
+        assert re.findall(r"Card A, (.*?)\.", " ".join(texts(f"{length}.svg"))) == expected
+
+
+def test_where_leads_differ_each_bar_names_its_own():
+    pytest.importorskip("matplotlib")
+    report("--svg a.svg --chart speedup", a=probjax(result("a", 1.0, 4.0), result("b", 2.0, 3.0)))
+    assert {"a / b", "b / a"} <= set(texts("a.svg"))
+
+
 def test_the_roof_comes_from_the_floors():
     pytest.importorskip("matplotlib")
     from headway.report.rates import measured_roof

@@ -110,7 +110,7 @@ def crossings(rows: Sequence[Row], subject: str) -> Iterator[Crossing]:
     for row in rows:
         by_shape[row.lead.shape, row.lead.pass_name].append(row)
     for alike in by_shape.values():
-        first = min(alike, key=lambda row: (not row.lead.ms, not is_named(row.lead, subject)))
+        first = min(alike, key=lambda row: (not is_named(row.lead, subject), not row.lead.ms))
         for row in alike:
             wanted = row.lead.file != first.lead.file or len(row.members) == 1 or len(first.members) == 1
             if row.lead.run != first.lead.run and wanted:

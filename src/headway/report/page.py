@@ -9,7 +9,7 @@ _STYLE = """
 :root { color-scheme: light dark; --page: #fff; --text: #1f2328; --muted: #59636e; --rule: #d1d9e0; --bad: #cf222e }
 @media (prefers-color-scheme: dark) {
   :root { --page: #0d1117; --text: #f0f6fc; --muted: #9198a1; --rule: #3d444d; --bad: #ff7b72 } }
-body { max-width: 1000px; margin: 0 auto; padding: 16px; background: var(--page); color: var(--text);
+body { max-width: 1200px; margin: 0 auto; padding: 16px; background: var(--page); color: var(--text);
   font: 14px/1.5 system-ui, sans-serif }
 h1 { font-size: 22px } h2 { font-size: 16px; margin: 28px 0 6px }
 svg { display: block; max-width: 100%; height: auto; margin: 20px 0 }

@@ -68,7 +68,8 @@ def _log_axis(axis: Any, base: int, values: Sequence[float], most: int) -> None:
     few = base == 10 and max(values) < 30 * min(values)
     axis.set_major_locator(LogLocator(base, (1, 2, 5) if few else (1,), numticks=most))
     axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x / 1024:g}k" if base == 2 and x >= 1024 else f"{x:g}"))
+    kilo = 1024 if base == 2 else 1000
+    axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x / kilo:g}k" if x >= kilo else f"{x:g}"))
 
 
 def _by_card(measurements: Sequence[Measurement]) -> dict[str, list[tuple[Measurement, Dense, float]]]:
@@ -103,9 +104,13 @@ def throughputs(measurements: Sequence[Measurement], subject: str) -> list[Figur
                 fill = "full" if shape.mask == "none" else "none"
                 axes.plot(*zip(*sorted(line), strict=True), linewidth=1.2, fillstyle=fill, **sheet.styles[impl])
             lengths, rates = zip(*(point for line in lines.values() for point in line), strict=True)
-            axes.set_xscale("log", base=2)
-            _log_axis(axes.xaxis, 2, lengths, 5)
-            axes.set(xlim=(min(lengths) / 1.5, max(lengths) * 1.5), ylim=(0, 1.1 * max(rates)))
+            if min(lengths) < max(lengths) < 2 * min(lengths):
+                axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+            else:
+                axes.set_xscale("log", base=2)
+                _log_axis(axes.xaxis, 2, lengths, 5)
+                axes.set_xlim(min(lengths) / 1.5, max(lengths) * 1.5)
+            axes.set_ylim(0, 1.1 * max(rates))
             axes.yaxis.set_major_locator(MaxNLocator(4))
         figures.append(sheet.figure)
     return figures

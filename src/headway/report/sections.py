@@ -12,7 +12,7 @@ from headway.report.measurements import PASSES, Measurement
 WORDS = ("row", "of", "peer", "pass", "against", "from", "failed")
 """The columns that hold no figure."""
 FAMILIES = {"attention": "", "latent": "Latent decoding", "depth": "Attention over depth", "host": "Host time"}
-LEGEND = "ratio: the peer's time over that of the implementation named first. Above 1, the latter is faster."
+LEGEND = "ratio: the peer's time over that of the implementation in the column 'of'. Above 1, the peer is slower."
 
 
 class Line(NamedTuple):

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
@@ -15,6 +15,7 @@ from headway.report.measurements import PASSES, Measurement
 from headway.report.sections import FAMILIES
 
 _LINE, _TOP, _BOTTOM, _LETTER = 19, 88, 30, 6.6
+_MOST_BESIDE = 18
 _TICKS = (0.01, 0.1, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 8, 16, 32, 100)
 
 
@@ -24,13 +25,14 @@ class Bar(NamedTuple):
     peer: Measurement | None
 
 
-def _column(axes: Axes, bars: dict[int, Bar], mean_line: int | None, reach: tuple[float, float], width: float) -> None:
-    """The bars have the left of the column, and each one's figure and peer the right."""
-    named = len({bar.lead.impl for bar in bars.values()}) > 1
+def _column(
+    axes: Axes, bars: dict[int, Bar], mean_line: int | None, reach: tuple[float, float], width: float, named: bool
+) -> None:
+    """The bars have the left of the column, and each one's figure and peer the right. Leads that differ are `named`."""
     texts: dict[int, tuple[float | None, str]] = {}
     for line, (_, lead, peer) in bars.items():
         speedup, who = ratio(lead, peer), f"{lead.impl} / " * named + (peer.impl if peer else "")
-        texts[line] = speedup, who if speedup else "failed" if lead.failure else "no peer"
+        texts[line] = speedup, who if speedup else "failed" if lead.failure or (peer and peer.failure) else "no peer"
     if mean_line is not None and (ratios := [speedup for speedup, _ in texts.values() if speedup]):
         texts[mean_line] = geometric_mean(ratios), f"{len(ratios)} of {len(bars)} rows"
     most = int((0.66 * width - 56) / _LETTER)
@@ -56,7 +58,7 @@ def _column(axes: Axes, bars: dict[int, Bar], mean_line: int | None, reach: tupl
     axes.axvline(0, color=SOFT, linewidth=1)
 
 
-def _figure(bars: Sequence[Bar], title: str, subtitle: str, with_mean: bool) -> Figure:
+def _figure(bars: Sequence[Bar], title: str, subtitle: str, with_mean: bool, named: bool) -> Figure:
     places: dict[tuple[str, int], int] = {}
     columns: dict[str, dict[int, Bar]] = collections.defaultdict(dict)
     repeats = collections.Counter[tuple[str, str]]()
@@ -78,7 +80,7 @@ def _figure(bars: Sequence[Bar], title: str, subtitle: str, with_mean: bool) -> 
         axes = figure.add_axes(box)
         axes.set_title(PASSES.get(pass_name, clipped(pass_name, 24)), loc="left", weight="bold", pad=8)
         axes.spines[:].set_visible(False)
-        _column(axes, column, mean_line, reach, step - 16)
+        _column(axes, column, mean_line, reach, step - 16, named)
         axes.set_yticks(range(len(labels) * (i == 0)), labels * (i == 0), color=INK)
         axes.set_ylim(len(labels) - 0.5, -0.5)
         if mean_line is not None:
@@ -86,29 +88,46 @@ def _figure(bars: Sequence[Bar], title: str, subtitle: str, with_mean: bool) -> 
     return figure
 
 
-def speedups(rows: Sequence[Row], crossings: Sequence[Crossing]) -> list[Figure]:
-    """A figure for each card and operator. Ratios that cross runs have one of their own, which says so."""
-    groups, figures = collections.defaultdict(list), []
+def _figures(bars: Sequence[Bar], title: str, subtitle: str, with_mean: bool) -> list[Figure]:
+    """The passes stand side by side, unless the implementations' names need the room."""
+    named = len({bar.lead.impl for bar in bars}) > 1
+    roomy = all(len(bar.lead.impl) * named + len(bar.peer.impl) <= _MOST_BESIDE for bar in bars if bar.peer)
+    groups = collections.defaultdict(list)
+    for bar in bars:
+        groups[None if roomy else bar.lead.pass_name].append(bar)
+    return [_figure(group, title, subtitle, with_mean and not named, named) for group in groups.values()]
+
+
+def _groups(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    """By card and operator. Runs share a figure only where they complete each other, with one lead and no row twice."""
+    alike = collections.defaultdict(list)
     for row in rows:
-        groups[row.lead.run.card, row.lead.family].append(row)
-    for (card, family), members in groups.items():
+        alike[row.lead.run.card, row.lead.family].append(row)
+    for members in alike.values():
+        if len({row.lead.impl for row in members}) == 1 and len(
+            {(row.label, row.lead.pass_name) for row in members}
+        ) == len(members):
+            yield members
+        else:
+            for run in dict.fromkeys(row.lead.run for row in members):
+                yield [row for row in members if row.lead.run == run]
+
+
+def speedups(rows: Sequence[Row], crossings: Sequence[Crossing]) -> list[Figure]:
+    """Ratios that cross runs have a figure of their own, which says so."""
+    figures = []
+    for members in _groups(rows):
         if not any(row.ratio or row.lead.failure for row in members):
             continue
-        impls, runs = {row.lead.impl for row in members}, {row.lead.run for row in members}
+        impls, runs, first = {row.lead.impl for row in members}, {row.lead.run for row in members}, members[0].lead
         title = (
-            f"{clipped(min(impls), 30)} against the fastest peer" if len(impls) == 1 else "The fastest against the next"
+            f"{clipped(first.impl, 30)} against the fastest peer" if len(impls) == 1 else "The fastest against the next"
         )
-        title += f": {FAMILIES[family].lower()}" if FAMILIES.get(family) else ""
-        within = "in one run" if len(runs) == 1 else f"each within one of {len(runs)} runs"
-        subtitle = f"Speed-up on {clipped(card, 40)}, {within}. Above 1\N{MULTIPLICATION SIGN} is faster."
+        title += f": {FAMILIES[first.family].lower()}" if FAMILIES.get(first.family) else ""
+        within = f"in run {clipped(str(first.run), 44)}" if len(runs) == 1 else f"each within one of {len(runs)} runs"
+        subtitle = f"Speed-up on {clipped(first.run.card, 40)}, {within}. Above 1\N{MULTIPLICATION SIGN} is faster."
         subtitle += " Some peers were left out." * any(row.lead.peers_restricted for row in members)
-        counts = collections.Counter((row.label, row.lead.pass_name) for row in members)
-        repeated = {label for (label, _), count in counts.items() if count > 1}
-        bars = [
-            Bar(f"{clipped(row.label, 24)}, {row.lead.run}" if row.label in repeated else row.label, row.lead, row.peer)
-            for row in members
-        ]
-        figures.append(_figure(bars, title, subtitle, len(impls) == 1))
+        figures += _figures([Bar(row.label, row.lead, row.peer) for row in members], title, subtitle, True)
     if crossings:
         bars = [
             Bar(f"{clipped(row.label, 26)} ({apart(row.lead.run, other.run)})", row.lead, other)
@@ -117,5 +136,5 @@ def speedups(rows: Sequence[Row], crossings: Sequence[Crossing]) -> list[Figure]
         impls = {bar.lead.impl for bar in bars}
         title = f"{clipped(min(impls), 30)} against other runs" if len(impls) == 1 else "Across runs"
         subtitle = "These ratios cross runs or cards, which may differ by more than kernels do."
-        figures.append(_figure(bars, title, subtitle, False))
+        figures += _figures(bars, title, subtitle, False)
     return figures

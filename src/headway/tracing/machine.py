@@ -85,7 +85,12 @@ class Machine(Language):
         parameters = inspect.signature(launch.kernel.fn).parameters.values()
         pairs = zip(parameters, launch.args, strict=True)
         self.grid, self.position, self.accesses = launch.grid, position, []
-        self.call(launch.kernel, *(x if p.annotation is tl.constexpr else self.value(x) for p, x in pairs))
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # tiles are small, and threads that wait for a busy core make them far slower
+        try:
+            self.call(launch.kernel, *(x if p.annotation is tl.constexpr else self.value(x) for p, x in pairs))
+        finally:
+            torch.set_num_threads(threads)
         accesses, self.accesses = self.accesses, None
         return accesses
 
