@@ -1,0 +1,81 @@
+"""Find the JSON objects in a file, whatever lies around them and wherever it ends."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from headway.bench.spelling import keyword
+
+_DECODER = json.JSONDecoder(object_pairs_hook=lambda pairs: {keyword(key): value for key, value in pairs})
+_BETWEEN = re.compile(r"[\s,;]*")
+_ARRAY = re.compile(r"\[\s*(?=\{)")
+_RESULTS = re.compile(r'"results"\s*:\s*\[', re.IGNORECASE)
+_NEXT_OBJECT = re.compile(r"^[ \t]*\{", re.MULTILINE)
+
+
+class Scanner:
+    """Keys come in lower case. Whatever is passed over, but for a title above the first object, gets a warning."""
+
+    def __init__(self, path: Path, text: str, warnings: list[str]) -> None:
+        self.path, self.text, self.warnings = path, text.rstrip(), warnings
+        self._counted = (0, 1)
+
+    def objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each with its line. Those in an array, or under `results` in a probjax file, come one by one."""
+        text, at, started, in_array = self.text, 0, False, False
+        while (at := self._skip(at)) < len(text):
+            if array := _ARRAY.match(text, at):
+                at, started, in_array = array.end(), True, True
+            elif text[at] == "{":
+                started = True
+                if results := self._results(at):
+                    at, in_array = results, True
+                    continue
+                try:
+                    value, end = _DECODER.raw_decode(text, at)
+                except (ValueError, RecursionError):
+                    if not (following := _NEXT_OBJECT.search(text, self._end_of_line(at))):
+                        return self._warn(len(text), "is cut short or damaged, and its record is left out")
+                    self._warn(at, "is not valid JSON, and all up to the next record is left out")
+                    at = following.start()
+                    continue
+                yield self._line(at), value
+                at = end
+            elif text[at] == "]" and in_array:
+                following = _NEXT_OBJECT.search(text, at)  # past what follows `results` in its object
+                at, in_array = following.start() if following else len(text), False
+            else:
+                if started and text[at] != "#":
+                    self._warn(at, "is not a record, and is left out")
+                at = self._end_of_line(at)
+        if in_array:
+            self._warn(len(text), "is cut short, inside the list of records")
+
+    def _warn(self, at: int, words: str) -> None:
+        self.warnings.append(f"{self.path}, line {self._line(at)} {words}")
+
+    def _skip(self, at: int) -> int:
+        between = _BETWEEN.match(self.text, at)
+        return between.end() if between else at
+
+    def _end_of_line(self, at: int) -> int:
+        end = self.text.find("\n", at)
+        return len(self.text) if end < 0 else end
+
+    def _line(self, at: int) -> int:
+        counted, line = self._counted
+        self._counted = (at, line + self.text.count("\n", counted, at))
+        return self._counted[1]
+
+    def _results(self, at: int) -> int | None:
+        """Where the items of `results` begin, if the object at `at` has that key. The object need not be whole."""
+        at += 1
+        try:
+            while not (results := _RESULTS.match(self.text, at := self._skip(at))):
+                colon = self.text.index(":", _DECODER.raw_decode(self.text, at)[1])
+                at = _DECODER.raw_decode(self.text, self._skip(colon + 1))[1]
+        except (ValueError, RecursionError):
+            return None
+        return results.end()
