@@ -22,6 +22,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def poisoned_empty(monkeypatch):
     """Outputs and scratch start as NaN, so that an element that nothing wrote cannot pass for a result."""
+    from headway.device import tensors  # only now, since Triton must be imported after the choice of interpreter
 
     def poisoning(allocate):
         def poisoned(*args, **kwargs):
@@ -34,3 +35,4 @@ def poisoned_empty(monkeypatch):
 
     for name in ("empty", "empty_like"):
         monkeypatch.setattr(torch, name, poisoning(getattr(torch, name)))
+    monkeypatch.setattr(tensors, "_empty_on_current_gpu", poisoning(tensors._empty_on_current_gpu))

@@ -26,7 +26,7 @@ def moved(programs, but=()):
     [
         ((1, 2, 130, 16), (1, 1, 150, 16), {"causal": True, "layout": "bhsd"}),
         ((2, 200, 1, 16), (2, 200, 1, 16), {"window": (140, 3), "kv_lengths": torch.tensor([190, 0])}),
-        ((1, 260, 1, 16), (1, 260, 1, 16), {"window": (70, 0), "q_lengths": torch.tensor([128])}),
+        ((1, 390, 1, 16), (1, 390, 1, 16), {"window": (140, 0), "q_lengths": torch.tensor([192])}),
     ],
     ids=["grouped", "window", "hidden rows"],
 )

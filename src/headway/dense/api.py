@@ -91,8 +91,7 @@ def attention(
     """
     check_flag("return_lse", return_lse)
     settings = padded_settings(causal, window, q_offset, q_lengths, kv_lengths, scale, layout, backend)
-    results = ops.attend(*_autocast(q, k, v), *settings)
-    return results if return_lse else results[0]
+    return ops.attend(*_autocast(q, k, v), *settings, return_lse)
 
 
 def attention_varlen(
@@ -123,8 +122,7 @@ def attention_varlen(
     check_flag("return_lse", return_lse)
     common = causal, window, q_offset, q_lengths, kv_lengths, scale, backend
     settings = packed_settings(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *common)
-    results = ops.attend(*_autocast(q, k, v), *settings)
-    return results if return_lse else results[0]
+    return ops.attend(*_autocast(q, k, v), *settings, return_lse)
 
 
 def explain(

@@ -103,35 +103,42 @@ def _refuse_transforms(*tensors: Any) -> None:
 
 
 class _Attention(torch.autograd.Function):
+    """`call` is `(problem, indices, return_lse)`. Autograd takes a microsecond over each argument and result."""
+
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, problem: Problem, indices: Indices) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: tuple[Problem, Indices, bool]) -> Any:
+        problem, indices, return_lse = call
         out, lse = passes.forward(problem, q, k, v, indices)
         ctx.save_for_backward(q, k, v, out, lse, *(() if indices is NO_INDICES else indices))
         ctx.problem = problem
+        if not return_lse:
+            return out
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, *saved = ctx.saved_tensors
         indices = Indices(*saved) if saved else NO_INDICES
         problem, dout = ctx.problem, torch.zeros_like(out) if dout is None else dout
         # Under create_graph the operator makes a second derivative an error, and not a silent zero.
         if torch.is_grad_enabled() or intercepted(dout):
-            return *attention_backward(dout, q, k, v, out, lse, dlse, *indices, *problem.options), None, None
-        return *passes.backward(problem, dout, q, k, v, out, lse, dlse, indices), None, None
+            return *attention_backward(dout, q, k, v, out, lse, dlse, *indices, *problem.options), None
+        return *passes.backward(problem, dout, q, k, v, out, lse, dlse, indices), None
 
 
 # `Function.apply` wraps this in checks for torch.func, which `attend` has made already.
 _apply = super(torch.autograd.Function, _Attention).apply
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options, return_lse: bool) -> Any:
     if intercepted(q, k, v) or forward_ad._current_level >= 0:
         _refuse_transforms(q, k, v)
         describe(q, k, v, indices, options, symbolic=True)
-        return attention_forward(q, k, v, *indices, *options)  # type: ignore[no-any-return]
-    problem = describe(q, k, v, indices, options)
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        return _apply(q, k, v, problem, indices)  # type: ignore[no-any-return]
-    return passes.forward(problem, q, k, v, indices)
+        results = attention_forward(q, k, v, *indices, *options)
+    else:
+        problem = describe(q, k, v, indices, options)
+        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+            return _apply(q, k, v, (problem, indices, return_lse))
+        results = passes.forward(problem, q, k, v, indices)
+    return results if return_lse else results[0]

@@ -122,10 +122,11 @@ def tiling(
     # Packed tiles are numbered as `kernels.tiles` finds them: a spare for each sequence and for the rows around them.
     tiles = size // block + problem.sequences + 2 if problem.packed else _cdiv(size, block)
     lanes = problem.entries * (problem.kv_heads if by_keys else problem.heads)
-    # Under a causal mask tiles differ in length. The tail has enough of them to outlast the longest.
-    tail = (
-        1 if problem.options.right is None or problem.packed else max(1, min(lanes, _cdiv(3 * card.sms, max(1, tiles))))
-    )
+    # Under a causal mask tiles differ in length. The tail has enough of them to outlast the longest, but its lanes
+    # must share L2, of which the backward needs more.
+    tail = max(1, min(lanes, _cdiv((2 if by_keys else 3) * card.sms, max(1, tiles))))
+    if problem.options.right is None or problem.packed:
+        tail = 1
     return Tiling(kernel, rows, keys, warps, stages, lanes, tiles, tail, lanes * tiles)
 
 

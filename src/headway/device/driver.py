@@ -1,16 +1,16 @@
 """Load and launch compiled kernels through CUDA's driver.
 
 Triton's launcher parses every argument on each call, and has a C compiler build it, a second or more for each kernel.
-Here the arguments stay encoded between calls, and only the addresses are written.
+Here all but the addresses are encoded once.
 """
 
+import array
 import ctypes
 import functools
 import struct
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import byref, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,7 @@ from headway.device.arguments import Long, Pointer, Tiles
 _MAX_DYNAMIC_SHARED_BYTES, _PROGRAMMATIC_STREAM_SERIALIZATION, _L2_PROMOTION_128_BYTES = 8, 6, 2
 _ELEMENT_TYPES = {torch.uint8: 0, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
 _MAP_BYTES = 128
+_OVERLAP = (c_uint64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)  # a `CUlaunchAttribute`
 
 
 @functools.cache
@@ -53,24 +54,17 @@ def _load(compiled: Any, index: int) -> c_void_p:
     return function
 
 
-def _encoder(tiles: Tiles, layout: Mapping[str, Any], index: int) -> Callable[[int], tuple[int, Any]]:
-    """From a buffer's address to that of its tensor map, and the memory that holds the map."""
-    rank = len(tiles.shape)
+@functools.lru_cache(4096)
+def _tensor_map(tiles: Tiles, block: tuple[int, ...], swizzle: int, index: int, address: int) -> tuple[int, Any]:
+    """The address of an encoded descriptor, and the memory that holds it."""
+    rank, memory = len(tiles.shape), ctypes.create_string_buffer(2 * _MAP_BYTES)
+    at = ctypes.addressof(memory) + _MAP_BYTES & -_MAP_BYTES
     # The driver lists axes from the fastest, and leaves out that one's stride.
-    shape, block = (c_uint64 * rank)(*tiles.shape[::-1]), (c_uint32 * rank)(*layout["block_size"][::-1])
+    shape, box = (c_uint64 * rank)(*tiles.shape[::-1]), (c_uint32 * rank)(*block[::-1])
     strides = (c_uint64 * rank)(*(stride * tiles.dtype.itemsize for stride in tiles.strides[-2::-1]))
-    rest = (shape, strides, block, (c_uint32 * rank)(*[1] * rank), 0, layout["swizzle"], _L2_PROMOTION_128_BYTES, 0)
-
-    @functools.lru_cache(128)  # the caching allocator brings the same addresses back again and again
-    def encode(address: int) -> tuple[int, Any]:
-        memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
-        at = ctypes.addressof(memory) + _MAP_BYTES & -_MAP_BYTES
-        _call(
-            index, "cuTensorMapEncodeTiled", c_void_p(at), _ELEMENT_TYPES[tiles.dtype], rank, c_void_p(address), *rest
-        )
-        return at, memory
-
-    return encode
+    layout = (shape, strides, box, (c_uint32 * rank)(*[1] * rank), 0, swizzle, _L2_PROMOTION_128_BYTES, 0)
+    _call(index, "cuTensorMapEncodeTiled", c_void_p(at), _ELEMENT_TYPES[tiles.dtype], rank, c_void_p(address), *layout)
+    return at, memory
 
 
 def parameters(values: Sequence[Any]) -> list[tuple[str, Any]]:
@@ -104,37 +98,52 @@ class _Config(ctypes.Structure):
     )
 
 
-def bind(
-    compiled: Any, index: int, grid: tuple[int, ...], values: Sequence[Any]
-) -> Callable[[Mapping[str, Any]], None]:
-    """A function that launches the kernel on the current stream, given its buffers by name."""
-    metadata, flat = compiled.metadata, parameters(values)
-    # The driver takes a table with each parameter's address. All but the tensor maps lie in `words`.
-    words = memoryview((c_uint64 * len(flat))()).cast("B").cast("Q")
-    start = ctypes.addressof(words.obj)  # type: ignore[arg-type]
-    table = (c_uint64 * len(flat))(*range(start, start + 8 * len(flat), 8))
-    pointers, maps, layouts = [], [], iter(metadata.tensordesc_meta or ())
-    for at, (format, value) in enumerate(flat):
-        if isinstance(value, Tiles):
-            maps.append((at, value.name, _encoder(value, next(layouts), index)))
-        elif isinstance(value, Pointer):
-            pointers.append((at, str(value.name)))
-        else:
-            struct.pack_into(format, words, 8 * at, value)
+class Start(NamedTuple):
+    """The arguments of `cuLaunchKernelEx`, and the memory that they point into. Neither ever changes."""
 
-    overlap = (c_uint64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)  # a `CUlaunchAttribute`
-    config = _Config(grid, (32 * metadata.num_warps, 1, 1), metadata.shared, None, overlap, metadata.launch_pdl)
-    args, launch = (byref(config), _load(compiled, index), table, None), _cuda().cuLaunchKernelEx
-    current_stream, lock = torch._C._cuda_getCurrentRawStream, threading.Lock()
+    args: tuple[Any, ...]
+    memory: list[Any]
 
-    def run(buffers: Mapping[str, Any]) -> None:
-        with lock:  # the driver has copied everything by the time it returns
-            for at, name in pointers:
-                words[at] = buffers[name].data_ptr()
-            for at, name, encode in maps:
-                table[at] = encode(buffers[name].data_ptr())[0]
-            config.stream = current_stream(index)
-            if code := launch(*args):
-                _retry(index, code, "cuLaunchKernelEx", *args)
 
-    return run if all(grid) else lambda _: None
+class Kernel:
+    """A compiled kernel on one device, with its grid and the run-time `values` of its arguments."""
+
+    def __init__(self, compiled: Any, index: int, grid: tuple[int, ...], values: Sequence[Any]) -> None:
+        metadata, flat = compiled.metadata, parameters(values)
+        self._index, self._function = index, _load(compiled, index)
+        # The driver takes a table with the address of each parameter.
+        self._constants = (c_uint64 * len(flat))()
+        origin = ctypes.addressof(self._constants)
+        self._table = (c_uint64 * len(flat))(*range(origin, origin + 8 * len(flat), 8))
+        self._pointers: list[tuple[int, str]] = []
+        self._maps: list[tuple[int, Tiles, tuple[int, ...], int]] = []
+        for at, (format, value) in enumerate(flat):
+            if isinstance(value, Tiles):
+                layout = metadata.tensordesc_meta[len(self._maps)]
+                self._maps.append((at, value, tuple(layout["block_size"]), layout["swizzle"]))
+            elif isinstance(value, Pointer):
+                self._pointers.append((at, str(value.name)))
+            else:
+                struct.pack_into(format, self._constants, 8 * at, value)
+        self._config = _Config(
+            grid, (32 * metadata.num_warps, 1, 1), metadata.shared, None, _OVERLAP, metadata.launch_pdl
+        )
+
+    def encode(self, stream: int, addresses: Mapping[str, int]) -> Start:
+        config, table = _Config.from_buffer_copy(self._config), type(self._table).from_buffer_copy(self._table)
+        config.stream = stream
+        pointers = array.array("Q", [addresses[name] for _, name in self._pointers])
+        origin, memory = pointers.buffer_info()[0], [self._constants, pointers]
+        for i, (at, _) in enumerate(self._pointers):
+            table[at] = origin + 8 * i
+        for at, tiles, block, swizzle in self._maps:
+            table[at], encoded = _tensor_map(tiles, block, swizzle, self._index, addresses[tiles.name])
+            memory.append(encoded)
+        return Start((byref(config), self._function, table, None), memory)
+
+
+def launch(index: int, starts: Sequence[Start]) -> None:
+    start = _cuda().cuLaunchKernelEx
+    for args, _ in starts:
+        if code := start(*args):
+            _retry(index, code, "cuLaunchKernelEx", *args)

@@ -1,11 +1,12 @@
 """Launch a kernel in a few microseconds of host time.
 
 Triton's ordinary launch binds, checks and encodes every argument on each call, which takes over 100 microseconds with
-four TMA descriptors. A `Launch` does that once. A call then only fills in addresses.
+four TMA descriptors. A `Launch` does that once. The caching allocator brings the same addresses back again and again,
+so most calls find even those encoded.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,8 +36,6 @@ class Launch:
     ) -> None:
         self.kernel, self.device, self.args, self.options = kernel, device, args, options
         self.grid = (*grid, 1, 1)[:3]
-        self._index = device.index if device.type == "cuda" else None
-        self._run: Callable[[Buffers], None] | None = None
 
     @property
     def variant(self) -> Variant:
@@ -48,24 +47,62 @@ class Launch:
         constants = {i for i, _ in self.variant.constants}
         return [leaf for path, leaf in leaves(self.args) if path[0] not in constants]
 
-    def __call__(self, buffers: Buffers) -> None:
-        if self._index is not None and torch._C._cuda_getDevice() != self._index:
-            with torch.cuda.device(self._index):
-                return self(buffers)
-        if self._run is None:
-            self._run = self._bind()
-        return self._run(buffers)
-
-    def _bind(self) -> Callable[[Buffers], None]:
-        if interpreting():
-            return functools.partial(_call_public, self.kernel[self.grid], self.args, ())
-        card, variant = card_of(self.device), self.variant
+    def compiled(self) -> Any:
+        card = card_of(self.device)
         assert card is not None
-        compiled = build(variant, card.arch)
-        if triton.__version__.startswith(KNOWN_TRITONS):
-            return driver.bind(compiled, self.device.index, self.grid, self.values)
-        run = _copy_for(compiled, self.device.index)[self.grid]
-        return functools.partial(_call_public, run, self.args, [i for i, _ in variant.constants])
+        return build(self.variant, card.arch)
+
+    @functools.cached_property
+    def _alone(self) -> "Chain | None":
+        if not _is_direct():
+            return None
+        names = (leaf.name for leaf in self.values if isinstance(leaf, Pointer | Tiles) and leaf.name is not None)
+        return Chain([self], tuple(dict.fromkeys(names)))
+
+    def __call__(self, buffers: Buffers) -> None:
+        if chain := self._alone:
+            chain([buffers[name] for name in chain.names])
+        elif interpreting():
+            _call_public(self.kernel[self.grid], self.args, (), buffers)
+        else:
+            run, constants = _copy_for(self.compiled(), self.device.index), [i for i, _ in self.variant.constants]
+            with torch.cuda.device(self.device):
+                _call_public(run[self.grid], self.args, constants, buffers)
+
+
+class Chain:
+    """Launches on one device that run in order. A call gives their buffers in the order of `names`."""
+
+    def __init__(self, launches: Sequence[Launch], names: Sequence[str]) -> None:
+        self.launches, self.names = launches, names
+        self._index, self._direct = launches[0].device.index, _is_direct()
+
+    @functools.cached_property
+    def _kernels(self) -> list[driver.Kernel]:
+        return [driver.Kernel(x.compiled(), self._index, x.grid, x.values) for x in self.launches if all(x.grid)]
+
+    def __call__(self, buffers: Sequence[Any], addresses: Sequence[int] = ()) -> None:
+        """A caller who has the first buffers' `addresses` spares the time of asking for them again."""
+        index = self._index
+        if not self._direct:
+            for launch in self.launches:
+                launch(dict(zip(self.names, buffers, strict=True)))
+        elif torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                self(buffers)
+        else:
+            rest = [x.data_ptr() for x in buffers[len(addresses) :]]
+            driver.launch(index, _encode(self, torch._C._cuda_getCurrentRawStream(index), *addresses, *rest))
+
+
+def _is_direct() -> bool:
+    return triton.__version__.startswith(KNOWN_TRITONS) and not interpreting()
+
+
+@functools.lru_cache(4096)
+def _encode(chain: Chain, stream: int, *addresses: int) -> list[driver.Start]:
+    by_name = dict(zip(chain.names, addresses, strict=True))
+    return [kernel.encode(stream, by_name) for kernel in chain._kernels]
 
 
 def _call_public(run: Any, args: tuple[Any, ...], constants: Any, buffers: Buffers) -> None:

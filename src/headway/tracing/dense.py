@@ -108,16 +108,10 @@ class DenseTrace(Trace):
         return work
 
     def _span(self, work: tiles.Work, start: int, size: int) -> tiles.Span:
-        """For `size` of a program's own rows or keys, from the one at `start`, as the kernel's loops take it.
-
-        An empty span's full tiles may lie outside it. A portable kernel then visits them, and a Hopper one does not.
-        """
+        """For `size` of a program's own rows or keys, from the one at `start`."""
         find, shape = (tiles.row_span, (self._step, size)) if self._by_keys else (tiles.key_span, (size, self._step))
-        span = self._machine.call(find, work, work.first + start, *shape)
-        empty = (span.start,) * 4 if self._hopper else (span.full_start,) * 2 + (span.full_end,) * 2
-        return tiles.Span(
-            *(self._machine.where(span.start < span.end, *pair) for pair in zip(span, empty, strict=True))
-        )
+        span: tiles.Span = self._machine.call(find, work, work.first + start, *shape)
+        return span
 
     def _strips(self, work: tiles.Work) -> dict[int, tiles.Span]:
         return {start: self._span(work, start, self._strip) for start in range(0, self._own, self._strip)}
@@ -189,8 +183,8 @@ class DenseTrace(Trace):
     def _visits(self, work: tiles.Work) -> list[Tensor]:
         """Every visit's program, strip, head within a group, tile and whether it is masked, in the kernel's order.
 
-        A Hopper kernel takes its span from end to end. A portable one has a loop for the full tiles and another for
-        the masked ones, which dK/dV takes first.
+        A Hopper kernel takes its span from end to end: backwards for dK/dV, with a group's heads at each tile. A
+        portable one has a loop for the full tiles and another for the masked ones, which dK/dV takes first.
         """
         call, loops = self._machine.call, []
         for start, span in self._strips(work).items():
@@ -199,6 +193,8 @@ class DenseTrace(Trace):
                 program = torch.repeat_interleave(count * self._heads)
                 step = torch.arange(len(program)) - (count.cumsum(0) - count)[program] * self._heads
                 head, n, own = step // count[program], Block(step % count[program]), _take(span, program)
+                if self._hopper and self._by_keys:
+                    head, n = step % self._heads, Block(count[program] - 1 - step // self._heads)
                 tile = own.start + n if masked is None else call(tiles.nth_tile, own, n, masked)
                 needs_mask = call(tiles.needs_mask, own, tile).data
                 loops.append(torch.stack([program, torch.full_like(head, start), head, tile.data, needs_mask]))

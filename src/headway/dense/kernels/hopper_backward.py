@@ -61,8 +61,10 @@ def _load(Q, K, V, DOUT, LSE, DELTA, shared, batch, order, F: gl.constexpr):
     span = row_span(work, work.first, ROWS, KEYS)
     post_item(shared.item_ring, shared.item, 0, work, (batch.group * (span.end - span.start),))
     n = 0
-    for head in range(work.head * batch.group, (work.head + 1) * batch.group):
-        for tile in range(span.start, span.end):
+    # Last rows first. Under a causal mask all programs then begin on the same rows, and find them and their sums in L2.
+    for back in range(span.end - span.start):
+        tile = span.end - 1 - back
+        for head in range(work.head * batch.group, (work.head + 1) * batch.group):
             step = Step(
                 needs_mask(span, tile).to(gl.int32),
                 tile * ROWS,

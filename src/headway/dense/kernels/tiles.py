@@ -151,7 +151,7 @@ def _span(first, last, low, high, limit, STEP: tl.constexpr):
     all_from, all_to = tl.maximum(last + low, 0), _clamp(first + high + 1, 0, limit)
     start = some_from // STEP
     end = tl.where((first <= last) & (some_from < some_to), (some_to + STEP - 1) // STEP, start)
-    full_start = tl.minimum((all_from + STEP - 1) // STEP, end)
+    full_start = _clamp((all_from + STEP - 1) // STEP, start, end)
     return Span(start, full_start, _clamp(all_to // STEP, full_start, end), end)
 
 

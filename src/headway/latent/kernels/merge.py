@@ -69,7 +69,7 @@ def _join(queries, results, share, DEPTH: gl.constexpr):
 
 @gluon.jit
 def merge_hopper(queries, batch, results, CUT: gl.constexpr):
-    """Up to 256 parts of a sequence are merged in one round trip to memory, by the programs of the runs after its first.
+    """The programs of a sequence's later runs merge its parts, 256 at most, in one round trip to memory.
 
     The launch overlaps the decoding kernel, and a program has found its share by the time that kernel ends.
     """

@@ -121,7 +121,7 @@ def weigh_values(queries, CACHE_SCALE, results, segments, stages, FORM: gl.const
         factors.store(reciprocal(total) * cache_scale)
         barrier()
         norms = factors.load(gl.SliceLayout(0, PRODUCT))[None, :]
-        sums, late = [x * norms for x in sums], opaque_zero(n)  # or the addresses are found early, and spill
+        sums, late = (sums[0] * norms, sums[1] * norms), opaque_zero(n)  # or the addresses are found early, and spill
         _store(queries, results, sequence, part, first_row + late, sums, values_per_word(FORM.format))
         store_lse(queries, results, sequence, part, rows + late, top + log2(total))
         m += 1

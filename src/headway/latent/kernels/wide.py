@@ -194,8 +194,8 @@ def _accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, HALF: 
 def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: gl.constexpr):
     """A program owns 64 rows and a run of key tiles, and each tile passes through three kinds of warpgroup.
 
-    The first loads or unpacks it. The second scores it, and writes the weights over its rotary keys. Two more each add the
-    weighted values to half of the output's columns, while the second is already on the next tile.
+    The first loads or unpacks it. The second scores it, and writes the weights over its rotary keys. Two more each add
+    the weighted values to half of the output's columns, while the second is already on the next tile.
     """
     dtype: gl.constexpr = results.out.dtype.element_ty
     prefetch_batch(batch, FORM)
