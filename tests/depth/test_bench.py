@@ -1,5 +1,6 @@
 import io
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -7,9 +8,8 @@ from rich.console import Console
 
 from headway.bench import depth, registry
 from headway.bench.depth import contenders
-from headway.bench.depth.connections import loss_of
 from headway.bench.depth.measure import measure_workload
-from headway.bench.depth.training import Trainer
+from headway.bench.depth.trainer import Trainer
 from headway.bench.depth.workloads import BACKWARD, FORWARD, PUBLISHED, ROWS
 from headway.bench.records import RecordWriter
 from headway.bench.run import Run
@@ -49,8 +49,13 @@ def test_a_wrong_answer_is_not_timed(monkeypatch):
 
 @pytest.mark.parametrize("name", ["headway", "compiled"])
 def test_the_training_check_tells_right_from_wrong(name):
-    trainer, loss = Trainer(ROWS["depth_training"].small(), CPU, 0), loss_of(name, compiled=False)
-    standards = trainer.standards()
-    assert all(verdict.ok for verdict in trainer.judge(loss, standards).values())
-    trainer.model.residuals.block_size += 1
-    assert not any(verdict.ok for verdict in trainer.judge(loss, standards).values())
+    trainer = Trainer(ROWS["depth_training"].small(), name, CPU, 0)
+    assert all(verdict.ok for verdict in trainer.judge().values())
+    right, residuals = trainer.loss, trainer.model.residuals
+
+    def with_longer_blocks(*args):
+        with mock.patch.object(residuals, "block_size", residuals.block_size + 1):
+            return right(*args)
+
+    trainer.loss = with_longer_blocks
+    assert not any(verdict.ok for verdict in trainer.judge().values())

@@ -128,7 +128,7 @@ def _unsteadiness(timings: Mapping[Key, Timing]) -> float:
     return max((timing.iqr / max(timing.ms, RESOLUTION_MS) for timing in timings.values()), default=0.0)
 
 
-def _turns(keys: Sequence[Key], rounds: int) -> Iterator[Key]:
+def turns(keys: Sequence[Key], rounds: int) -> Iterator[Key]:
     order = random.Random(0)
     for _ in range(rounds):
         yield from order.sample(keys, len(keys))
@@ -136,7 +136,7 @@ def _turns(keys: Sequence[Key], rounds: int) -> Iterator[Key]:
 
 def _wall_rounds(calls: Mapping[Key, Call], rounds: int, device: torch.device) -> dict[Key, list[float] | Failure]:
     results: dict[Key, list[float] | Failure] = {key: [] for key in calls}
-    for key in _turns(list(calls), rounds):
+    for key in turns(list(calls), rounds):
         if isinstance(times := results[key], list):
             try:
                 start = time.perf_counter()
@@ -157,15 +157,15 @@ def _scrub(device: torch.device) -> torch.Tensor:
 
 def _gpu_rounds(calls: Mapping[Key, Call], rounds: int, device: torch.device) -> dict[Key, list[float] | Failure]:
     scrub = _scrub(device)
-    turns = [
+    events = [
         (key, torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True))
-        for key in _turns(list(calls), rounds)
+        for key in turns(list(calls), rounds)
     ]
     failures: dict[Key, Failure] = {}
     # A head start for the host: were it to fall behind the card, its delay would land between the events.
     for _ in range(16):
         scrub.sum()
-    for key, start, end in turns:
+    for key, start, end in events:
         if key not in failures:
             scrub.sum()  # a read leaves no dirty lines to be written back during the timed call
             start.record()
@@ -176,6 +176,6 @@ def _gpu_rounds(calls: Mapping[Key, Call], rounds: int, device: torch.device) ->
             end.record()
     synchronize(device)
     return {
-        key: failures.get(key) or [start.elapsed_time(end) for turn, start, end in turns if turn == key]
+        key: failures.get(key) or [start.elapsed_time(end) for turn, start, end in events if turn == key]
         for key in calls
     }

@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -107,9 +108,8 @@ def _fla(compile: Callable[..., Callable[..., Tensor]]) -> Connect:
     return _one_softmax_each(read, compile(_call))
 
 
-def loss_of(name: str, compiled: bool) -> Loss:
+def loss_of(name: str, compile: Callable[..., Any]) -> Loss:
     """A contender's whole forward pass as one graph. fla keeps itself out of graphs, so all around it is compiled."""
-    compile = functools.partial(torch.compile, fullgraph=True, dynamic=False, disable=not compiled)
     builders: dict[str, Callable[[], Connect]] = {
         OURS: lambda: _headway,
         PLAIN: lambda: _plain,
@@ -124,4 +124,5 @@ def loss_of(name: str, compiled: bool) -> Loss:
     def loss(model: Transformer, tokens: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return score(model, connect(model, model.embed(tokens)), targets, weights)
 
-    return loss if name == "fla" else compile(loss)
+    whole: Loss = loss if name == "fla" else compile(loss)
+    return whole
