@@ -36,3 +36,11 @@ def poisoned_empty(monkeypatch):
     for name in ("empty", "empty_like"):
         monkeypatch.setattr(torch, name, poisoning(getattr(torch, name)))
     monkeypatch.setattr(tensors, "_empty_on_current_gpu", poisoning(tensors._empty_on_current_gpu))
+
+
+@pytest.fixture(autouse=True)
+def shared_card():
+    """Workers share the GPU, so none keeps the gigabytes that its last test left cached."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()

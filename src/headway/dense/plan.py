@@ -147,7 +147,7 @@ def _hopper_forward(problem: Problem, card: Card, width: int) -> Tiling:
         tiles = _cdiv(_typical(problem, problem.q_size, problem.options.max_seqlen_q), 64 * groups)
         return _cdiv(problem.sequences * problem.heads * tiles, card.sms) * groups / (1.2 if groups == 3 else 1)
 
-    groups = min((2, 3), key=time) if width <= 64 else 2
+    groups = min((2, 3), key=time) if width == 32 else 2
     keys, stages = (128 if width <= 128 else 64), (3 if width <= 64 else 2)
     forward = tiling(problem, card, "hopper_forward", 64 * groups, keys, 4 * groups, stages)
     uneven = problem.ragged or problem.options.left is not None or problem.options.right is not None

@@ -180,19 +180,9 @@ def _mask(s, work, first_row, tile, F: gl.constexpr):
 
 
 @gluon.jit
-def _eighths(p):
-    """A tile whose middle axis lies within each thread. Threads join their results only once, at the end."""
-    return p.reshape(64, p.shape[1] // 8, 8)
-
-
-@gluon.jit
-def _by_thread(partial):
-    return gl.convert_layout(partial, accumulator_layout(8), assert_trivial=True)
-
-
-@gluon.jit
 def _partial_sums(p):
-    return _by_thread(gl.sum(_eighths(p), 1))
+    """Eight for each row, each within one thread. Threads join them only once, at the end."""
+    return gl.convert_layout(gl.sum(p.reshape(64, p.shape[1] // 8, 8), 1), accumulator_layout(8), assert_trivial=True)
 
 
 @gluon.jit
@@ -229,12 +219,13 @@ def _visit(state, fixed, start, end, MASKED: gl.constexpr, ANCHORED: gl.constexp
             s = _mask(s, work, first_row, n - origin, F)
         if ANCHORED:
             p = weights(s, level_of_top(top, scale, F.scaled)[:, None], scale, F.scaled)
-            # Positive floats are ordered as their bits are, and one instruction finds the largest of three integers.
-            peak = gl.maximum(peak, _by_thread(gl.max(_eighths(p.to(gl.int32, bitcast=True)), 1)))
         else:
             p, top, shrink = softmax_step(s, top, scale, F.scaled, MASKED)
             total = _scale_rows(total, shrink)
-        total = finish_first(total + _partial_sums(p), shared.v_ring.full, n - 1)
+        sums = _partial_sums(p)
+        if ANCHORED:  # a weight that dominates its row is all of its partial sum, and far cheaper to find there
+            peak = gl.maximum(peak, sums.to(gl.int32, bitcast=True))
+        total = finish_first(total + sums, shared.v_ring.full, n - 1)
         acc, previous = warpgroup_mma_wait(0, deps=[acc_pending, previous])
         release(shared.v_ring, n - 1)
         pairs = _pack(p, shared)
@@ -248,8 +239,7 @@ def _attend(shared, item, n, span, origin, scale, ME: gl.constexpr, P: gl.conste
     """The sums of 64 rows, whose key tile `t` is number `origin + t` in the rings."""
     KEYS: gl.constexpr = shared.k.shape[1]
     V_WIDTH: gl.constexpr = shared.v.shape[2]
-    # Q in registers spares shared memory's bandwidth, where there is room for it.
-    HOLD_Q: gl.constexpr = shared.q.shape[2] <= (128 if P.groups == 2 else 32)
+    HOLD_Q: gl.constexpr = shared.q.shape[2] <= 128  # in registers, which spares shared memory's bandwidth
     work, first_row = item.work, item.work.first + 64 * ME
     acc = gl.zeros([64, V_WIDTH], gl.float32, accumulator_layout(V_WIDTH))
     top = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
@@ -288,7 +278,7 @@ def _attend(shared, item, n, span, origin, scale, ME: gl.constexpr, P: gl.conste
     total = gl.convert_layout(gl.sum(total, 1), top.type.layout)
     peak = gl.convert_layout(gl.max(peak, 1), top.type.layout).to(gl.float32, bitcast=True)
     divisor = total
-    if P.anchored:  # the largest weight is not 1, so the output divides by it as it was rounded
+    if P.anchored:  # a dominant weight is not 1, so the output divides by it as it was rounded
         divisor += (peak.to(shared.v.dtype).to(gl.float32) - peak) * decay(anchor, top, scale, F.scaled)
     return Sums(acc, top, total, divisor, peak > _TOO_LARGE)
 
