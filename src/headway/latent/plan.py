@@ -27,12 +27,16 @@ class Cut(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """The narrow kernel's rings, of key tiles and of segments, and the registers of a scoring and a summing thread."""
+    """The narrow kernel's rings, of key tiles and of segments, and the registers of a scoring and a summing thread.
+
+    With `once`, the scorers leave the values that they unpack in shared memory.
+    """
 
     stages: int
     segments: int
     score_registers: int
     value_registers: int
+    once: bool = False
 
 
 class Plan(NamedTuple):
@@ -110,12 +114,14 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
         # A second program on an SM hides the first one's waits, where shared memory holds both.
         resident = 2 if card.shared_bytes > 160 << 10 else 1
         return Plan("portable", Cut(16, 32), card.sms * resident, native_fp8=card.arch >= 89)
-    if problem.rows > (16 if quantised else 32):
+    if problem.rows > 32:
         return Plan("wide", Cut(64, 64), card.sms, registers=128)
     if problem.rows > 16:
-        return Plan("narrow", Cut(32, 64), card.sms, 96, Pipeline(2, 1, 72, 128))
+        return Plan("narrow", Cut(32, 64), card.sms, 96, Pipeline(4 if quantised else 2, 1, 80, 128))
     # These registers leave room for a program of the merge on the same SM.
-    return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(4 if quantised else 2, 2, 72, 96))
+    if problem.storage.format == "mxfp4":
+        return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(3, 1, 96, 72, once=True))
+    return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(4 if quantised else 2, 2, 80, 80))
 
 
 def plan_decode(problem: Problem, card: Card, backend: str) -> Plan:

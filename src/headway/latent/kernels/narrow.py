@@ -9,7 +9,6 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from headway.device.hopper import barrier, mbarrier
 from headway.device.pipeline import (
-    allocate_barriers,
     allocate_ring,
     allocate_tiles,
     allocate_words,
@@ -43,14 +42,20 @@ class Segments(NamedTuple):
 
 
 class Stages(NamedTuple):
-    """A ring of key tiles, with mxfp4's scales as `[blocks, keys]`. `scored` flips once both `scores` are there."""
+    """A ring of key tiles, with mxfp4's scales as `[blocks, keys]`."""
 
     latents: Any
     ropes: Any
     latent_scales: Any
     rope_scales: Any
-    scores: Any
-    scored: Any
+    ring: Any
+
+
+class Scored(NamedTuple):
+    """A ring of two tiles' scores, a half from each scorer, and where they are unpacked only once, their `latents`."""
+
+    halves: Any
+    latents: Any
     ring: Any
 
 
@@ -102,9 +107,9 @@ def _load(queries, cache, batch, results, runs, segments, stages, FORM: gl.const
         async_copy.mbarrier_arrive(slot(segments.ring.full, m))
         post(segments.ring, segments.words, m, (tiles, segment.sequence, left, segment.slot))
         for _ in range(tiles):
-            later, at = take_tile(batch, at, FORM, CUT)
+            ahead, at = take_tile(batch, at, FORM, CUT)
             _send_tile(cache, tile, stages, n, FORM)
-            tile, n = later, n + 1
+            tile, n = ahead, n + 1
         m += 1
     post(segments.ring, segments.words, m, (0,))
 
@@ -116,14 +121,14 @@ def decode_narrow(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT:
     The first loads it. Two more each score half its columns. The last two turn the scores into weights and sum the
     values, while the scorers are on the next tile and the rest of the ring is in flight.
 
-    `wgmma` always computes 64 rows, so both products are transposed: keys (then latent values) are its rows, and the
-    few query rows its columns. Quantised words are unpacked in registers, once for each product.
+    Both products are transposed: keys (then latent values) are their rows, and the few query rows their columns.
+    Quantised words are unpacked in registers for each, or just `once`, by scorers that leave the values behind.
     """
-    prefetch_batch(batch, FORM)
     EACH: gl.constexpr = values_per_word(FORM.format)
     SCALES: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
     SCORES: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
     dtype: gl.constexpr = key_dtype(FORM.format, results.out.dtype.element_ty)
+    prefetch_batch(batch, FORM)
     segments = Segments(
         allocate_words(gl.int32, P.segments, 4),
         allocate_tiles(dtype, P.segments, CUT.rows, 512),
@@ -135,19 +140,23 @@ def decode_narrow(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT:
         allocate_tiles(dtype, P.stages, 64, 64 // EACH),
         gl.allocate_shared_memory(dtype, [P.stages, 16, 64], SCALES),
         gl.allocate_shared_memory(dtype, [P.stages, 2, 64], SCALES),
-        (
-            gl.allocate_shared_memory(gl.float32, [P.stages, 64, CUT.rows], SCORES),
-            gl.allocate_shared_memory(gl.float32, [P.stages, 64, CUT.rows], SCORES),
-        ),
-        allocate_barriers(P.stages, 2),
-        allocate_ring(P.stages, 1, 1),
+        allocate_ring(P.stages, 1, 2 if P.once else 1),
     )
+    scored = Scored(
+        (
+            gl.allocate_shared_memory(gl.float32, [2, 64, CUT.rows], SCORES),
+            gl.allocate_shared_memory(gl.float32, [2, 64, CUT.rows], SCORES),
+        ),
+        allocate_tiles(dtype, 2, 64, 512) if P.once else stages.latents,
+        allocate_ring(2, 2, 1),
+    )
+    rings = segments, stages, scored
     gl.warp_specialize(
         [
             (_load, (queries, cache, batch, results, runs, segments, stages, FORM, CUT)),
-            (score, (queries, cache.scales.data, segments, stages, gl.constexpr(0), FORM)),
-            (score, (queries, cache.scales.data, segments, stages, gl.constexpr(1), FORM)),
-            (weigh_values, (queries, cache.scales.data, results, segments, stages, FORM, CUT)),
+            (score, (queries, cache.scales.data, rings, gl.constexpr(0), FORM, P)),
+            (score, (queries, cache.scales.data, rings, gl.constexpr(1), FORM, P)),
+            (weigh_values, (queries, cache.scales.data, results, rings, FORM, CUT, P)),
         ],
         [4, 4, 8],
         [P.score_registers, P.score_registers, P.value_registers],

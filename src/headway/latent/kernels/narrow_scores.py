@@ -13,6 +13,7 @@ from headway.device.pipeline import (
     release,
     slot,
     wait_for,
+    wait_until_free,
 )
 from headway.latent.kernels.unpack import unpack_pair, values_per_word
 
@@ -73,13 +74,18 @@ def _add_scores(s, values, q):
 
 
 @gluon.jit
-def _quantised_scores(s, stages, q, n, HALF: gl.constexpr, FORM: gl.constexpr):
+def _quantised_scores(s, stages, scored, q, n, HALF: gl.constexpr, FORM: gl.constexpr, P: gl.constexpr):
     PAIRS: gl.constexpr = values_per_word(FORM.format) // 2
     OPERAND: gl.constexpr = operand_layout(s.shape[1])
     scales = slot(stages.latent_scales, n).slice(8 * HALF, 8).permute((1, 0))
     for i in gl.static_range(2):
         words = slot(stages.latents, n).slice((2 * HALF + i) // PAIRS * 64, 64, 1)
-        s = _add_scores(s, unpack_pair(words, scales, i % PAIRS, 1, OPERAND, FORM), q[0].slice(128 * i, 128, 1))
+        values = unpack_pair(words, scales, i % PAIRS, 1, OPERAND, FORM)
+        if P.once:
+            places = gl.split(values)
+            for place in gl.static_range(2):
+                slot(scored.latents, n).slice(256 * i + 128 * place + 64 * HALF, 64, 1).store(places[place])
+        s = _add_scores(s, values, q[0].slice(128 * i, 128, 1))
     if HALF == 1:
         words, scales = slot(stages.ropes, n), slot(stages.rope_scales, n).permute((1, 0))
         values = unpack_pair(words, scales, 0, 1, OPERAND, FORM)
@@ -106,8 +112,9 @@ def _receive_tiles(segments, m):
 
 
 @gluon.jit
-def score(queries, CACHE_SCALE, segments, stages, HALF: gl.constexpr, FORM: gl.constexpr):
+def score(queries, CACHE_SCALE, rings, HALF: gl.constexpr, FORM: gl.constexpr, P: gl.constexpr):
     """Base-2 scores `[keys, rows]` over one half of the latent's columns. The second half takes the rotary ones too."""
+    segments, stages, scored = rings
     ROWS: gl.constexpr = segments.latents.shape[1]
     BY_ROW: gl.constexpr = gl.SliceLayout(0, accumulator_layout(ROWS))
     FIT: gl.constexpr = queries.latent.data.dtype.element_ty != segments.latents.dtype
@@ -122,14 +129,17 @@ def score(queries, CACHE_SCALE, segments, stages, HALF: gl.constexpr, FORM: gl.c
         for _ in range(tiles):
             q = _my_queries(segments, m + opaque_zero(n), HALF)
             s = gl.zeros([64, ROWS], gl.float32, accumulator_layout(ROWS))
+            wait_until_free(scored.ring, n)
             wait_for(stages.ring.full, n)
             if FORM.format == "plain":
                 s = _plain_scores(s, stages, q, n, HALF)
             else:
-                s = _quantised_scores(s, stages, q, n, HALF, FORM)
-            slot(stages.scores[HALF], n).store(s * scales[None, :])
+                s = _quantised_scores(s, stages, scored, q, n, HALF, FORM, P)
+            slot(scored.halves[HALF], n).store(s * scales[None, :])
             barrier()
-            mbarrier.arrive(slot(stages.scored, n))
+            mbarrier.arrive(slot(scored.ring.full, n))
+            if P.once:
+                release(stages.ring, n)
             n += 1
         release(segments.ring, m)
         m += 1

@@ -2,13 +2,13 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from headway.device.hopper import barrier, warpgroup_mma, warpgroup_mma_wait
+from headway.device.hopper import barrier
 from headway.device.pipeline import (
     allocate_tiles,
     allocate_words,
     opaque_zero,
-    publish,
     read_words,
     release,
     slot,
@@ -21,11 +21,8 @@ from headway.latent.kernels.unpack import unpack_pair, values_per_word
 
 # `[keys, rows]` with each row inside one warp, so that its maximum needs no barrier.
 _SOFTMAX = gl.constexpr(gl.BlockedLayout([4, 1], [16, 2], [1, 8], [0, 1]))
-
-
-@gluon.constexpr_function
-def _product_layout(rows):
-    return gl.NVMMADistributedLayout([3, 0], [8, 1], [16, rows, 16])
+# With so few columns `mma.sync` is quicker than `wgmma`, and runs among the instructions that unpack its operands.
+_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [8, 1], [16, 8]))
 
 
 @gluon.constexpr_function
@@ -47,17 +44,17 @@ def _sector_layout(rows, each):
 
 
 @gluon.jit
-def _add_values(sums, stages, weights, n, HALF: gl.constexpr, FORM: gl.constexpr):
+def _add_values(sums, stages, scored, weights, n, HALF: gl.constexpr, FORM: gl.constexpr, P: gl.constexpr):
     """Half the sums, `[256, rows]`: of 256 plain values, or of one place and then another in 128 words."""
-    if FORM.format == "plain":
-        return warpgroup_mma(slot(stages.latents, n).slice(256 * HALF, 256, 1).permute((1, 0)), weights, sums)
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, _PRODUCT, 2)
+    if FORM.format == "plain" or P.once:
+        values = slot(scored.latents, n).slice(256 * HALF, 256, 1).permute((1, 0)).load(OPERAND)
     else:
         PAIRS: gl.constexpr = values_per_word(FORM.format) // 2
-        OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
         words = slot(stages.latents, n).slice(HALF // PAIRS * 128, 128, 1).permute((1, 0))
         values = unpack_pair(words, slot(stages.latent_scales, n), HALF % PAIRS, 0, OPERAND, FORM)
         values = gl.convert_layout(values.permute(2, 0, 1).reshape(256, 64), OPERAND, assert_trivial=True)
-        return warpgroup_mma_wait(0, deps=[warpgroup_mma(values, weights, sums, is_async=True), values])[0]
+    return mma_v2(values, weights, sums)
 
 
 @gluon.jit
@@ -86,11 +83,12 @@ def _receive_segment(segments, m):
 
 
 @gluon.jit
-def weigh_values(queries, CACHE_SCALE, results, segments, stages, FORM: gl.constexpr, CUT: gl.constexpr):
+def weigh_values(queries, CACHE_SCALE, results, rings, FORM: gl.constexpr, CUT: gl.constexpr, P: gl.constexpr):
     """The online softmax over each tile's scores, and the sum of its values."""
+    segments, stages, scored = rings
     ROWS: gl.constexpr = CUT.rows
-    PRODUCT: gl.constexpr = _product_layout(ROWS)
-    weights, factors = allocate_tiles(stages.latents.dtype, 1, ROWS, 64), allocate_words(gl.float32, 1, ROWS).index(0)
+    weights = allocate_tiles(stages.latents.dtype, 1, ROWS, 64).index(0).permute((1, 0))
+    factors = allocate_words(gl.float32, 1, ROWS).index(0)
     cache_scale = gl.load(CACHE_SCALE) if FORM.format == "fp8" else 1.0
     first_row = my_place(queries, CUT)[1]
     rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(0, _SOFTMAX))
@@ -99,28 +97,31 @@ def weigh_values(queries, CACHE_SCALE, results, segments, stages, FORM: gl.const
     tiles, sequence, left, part = _receive_segment(segments, m)
     while tiles > 0:
         top = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(0, _SOFTMAX))
-        total, zeros = gl.zeros_like(top), gl.zeros([256, ROWS], gl.float32, PRODUCT)
+        total, zeros = gl.zeros_like(top), gl.zeros([256, ROWS], gl.float32, _PRODUCT)
         sums, seen = (zeros, zeros), left - hidden
         for _ in range(tiles):
-            wait_for(stages.scored, n)
-            s = slot(stages.scores[0], n).load(_SOFTMAX) + slot(stages.scores[1], n).load(_SOFTMAX)
+            wait_for(scored.ring.full, n)
+            s = slot(scored.halves[0], n).load(_SOFTMAX) + slot(scored.halves[1], n).load(_SOFTMAX)
             s = gl.where(keys[:, None] < seen[None, :], s, float("-inf"))
             new_top = gl.maximum(top, gl.max(s, 0))
             finite = gl.where(new_top == float("-inf"), 0.0, new_top)
             p, shrink = gl.exp2(s - finite[None, :]), gl.exp2(top - finite)
             factors.store(shrink)
-            publish(weights.index(0), p.permute(1, 0))
-            top, total, seen = new_top, total * shrink + gl.sum(p, 0), seen - 64
-            shrinks = factors.load(gl.SliceLayout(0, PRODUCT))[None, :]
-            by_key = weights.index(opaque_zero(n)).permute((1, 0))
-            first = _add_values(sums[0] * shrinks, stages, by_key, n, 0, FORM)
-            sums = first, _add_values(sums[1] * shrinks, stages, by_key, n, 1, FORM)
+            weights.store(p.to(weights.dtype))
             barrier()
-            release(stages.ring, n)
+            top, total, seen = new_top, total * shrink + gl.sum(p, 0), seen - 64
+            shrinks = factors.load(gl.SliceLayout(0, _PRODUCT))[None, :]
+            by_key = weights.load(gl.DotOperandLayout(1, _PRODUCT, 2))
+            first = _add_values(sums[0] * shrinks, stages, scored, by_key, n, 0, FORM, P)
+            sums = first, _add_values(sums[1] * shrinks, stages, scored, by_key, n, 1, FORM, P)
+            barrier()
+            if not P.once:
+                release(stages.ring, n)
+            release(scored.ring, n)
             n += 1
         factors.store(reciprocal(total) * cache_scale)
         barrier()
-        norms = factors.load(gl.SliceLayout(0, PRODUCT))[None, :]
+        norms = factors.load(gl.SliceLayout(0, _PRODUCT))[None, :]
         sums, late = (sums[0] * norms, sums[1] * norms), opaque_zero(n)  # or the addresses are found early, and spill
         _store(queries, results, sequence, part, first_row + late, sums, values_per_word(FORM.format))
         store_lse(queries, results, sequence, part, rows + late, top + log2(total))

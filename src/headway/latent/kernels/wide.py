@@ -33,6 +33,9 @@ from headway.latent.kernels.schedule import find_segment, keys_hidden, reciproca
 from headway.latent.kernels.unpack import unpack_rows
 
 PIECES = gl.constexpr(4)
+# A row's top may lag this far behind its largest score, in base 2, so that most tiles rescale nothing.
+_SLACK = gl.constexpr(4.0)
+_ONE = gl.constexpr(0x3F800000)  # a float's bits: a warp finds the least of 32 integers in one instruction
 
 
 class Stages(NamedTuple):
@@ -96,7 +99,6 @@ def _load(queries, cache, batch, runs, stages, FORM: gl.constexpr, CUT: gl.const
         last, at = take_tile(batch, at, FORM, CUT)
         if FORM.format == "plain":
             _copy_tile(cache, tile, stages, n, FORM)
-            prefetch_tile(cache, later, FORM)  # a slot then stands empty only for L2's latency
         else:
             prefetch_tile(cache, later, FORM)
             _unpack_tile(cache, tile, stages, n, FORM)
@@ -138,7 +140,8 @@ def _weigh(queries, CACHE_SCALE, batch, results, runs, stages, q, FORM: gl.const
             left = segment.length - tile * 64
             if left < 64 + queries.count:
                 s = gl.where(lanes[None, :] < (left - hidden)[:, None], s, float("-inf"))
-            new_top = gl.maximum(top, gl.max(s, 1))
+            largest = gl.max(s, 1)
+            new_top = gl.where(largest > top + _SLACK, largest, top)
             finite = gl.where(new_top == float("-inf"), 0.0, new_top)
             p, shrink = gl.exp2(s - finite[:, None]), gl.exp2(top - finite)
             # Every warp must be done with the rotary keys before the weights take their place.
@@ -169,6 +172,7 @@ def _accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, HALF: 
     LAYOUT: gl.constexpr = accumulator_layout(128)
     ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
     SECTORS: gl.constexpr = _sector_layout()
+    IN_EACH_WARP: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
     run, first_row = my_run(queries, batch, runs, CUT)
     sequence, n = run.sequence, 0
     while n < run.count:
@@ -177,7 +181,8 @@ def _accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, HALF: 
         norms = gl.zeros([64], gl.float32, ROWS)
         for _ in range(segment.first, segment.stop):
             wait_for(stages.weighted, n)
-            acc *= slot(stages.shrinks, n).load(ROWS)[:, None]
+            if gl.min(slot(stages.shrinks, n).load(IN_EACH_WARP).to(gl.int32, bitcast=True), 0) < _ONE:
+                acc *= slot(stages.shrinks, n).load(ROWS)[:, None]
             norms = slot(stages.norms, n).load(ROWS)
             acc = warpgroup_mma(slot(stages.ropes, n), _piece(slot(stages.latents, n), HALF, 2), acc)
             barrier()
