@@ -145,7 +145,7 @@ def backward(problem: Problem, given: Given, plan: Plan, card: Card) -> Pass:
 
     slopes = None
     if first is not None:
-        slopes, scratch["slopes"] = _floats("slopes"), (tokens, count + 1, asked + 1)
+        slopes, scratch["slopes"] = _floats("slopes"), (tokens, asked + 1, count + 1)
         args = (sources, records, douts, dlses, slopes, sizes, dim, first.width, first.tokens)
         grid = (cdiv(tokens, first.tokens),)
         launches.append(_launch(backward_slopes, device, first, grid, *args, first.sources, first.queries))

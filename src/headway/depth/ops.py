@@ -83,7 +83,7 @@ def _allocate_forward(sources: list[Tensor], queries: Tensor, eps: float, stacke
     return [
         *(_empty(first, (*shape, first.shape[-1])) for shape in leading),
         *(_empty(first, shape, torch.float32) for shape in leading),
-        _empty(first, (*tokens, count + 1, asked + 1), torch.float32),
+        _empty(first, (*tokens, asked + 1, count + 1), torch.float32),
     ]
 
 

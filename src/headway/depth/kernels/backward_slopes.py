@@ -23,7 +23,7 @@ def backward_slopes(
 ):
     """A program owns `TOKENS` tokens, and walks their rows `WIDTH` columns at a time.
 
-    `slopes` is laid out like the records, with each source's shrink in the last column.
+    `slopes` is laid out like the records, with each source's shrink in the last row.
     """
     # Last tokens first, so that the second pass starts on rows that are still in L2.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -43,10 +43,10 @@ def backward_slopes(
 
     records += cell(first, 0, 0, sizes)
     slopes += cell(first, 0, 0, sizes)
-    last_column = cell(row, source, sizes.queries, sizes)
+    last_row = cell(row, source, sizes.queries, sizes)
     p, z = load_softmax(records, left, sizes, TOKENS, SOURCES, QUERIES)
     dlse = tl.load(dlse + first + column, exists(column, (query < sizes.queries) & present(dlse), left), 0)
-    slope, shrink = softmax_gradient(p, z, dp, tl.load(records + last_column, v_live, 0), dlse, D)
+    slope, shrink = softmax_gradient(p, z, dp, tl.load(records + last_row, v_live, 0), dlse, D)
     cells, real = entries(left, sizes, TOKENS, SOURCES, QUERIES)
     tl.store(slopes + cells, slope.reshape(cells.shape), real)
-    tl.store(slopes + last_column, shrink, v_live)
+    tl.store(slopes + last_row, shrink, v_live)

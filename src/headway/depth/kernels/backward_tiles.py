@@ -59,7 +59,7 @@ def backward_tiles(
     column, query = pairs(TOKENS, QUERIES)
     is_source, is_query = source < sizes.sources, query < sizes.queries
     diagonal = tl.arange(0, TOKENS * SOURCES)[:, None] == tl.arange(0, TOKENS * SOURCES)[None, :]
-    last_column = cell(row, source, sizes.queries, sizes)
+    last_row = cell(row, source, sizes.queries, sizes)
     dout, dlse = pick(douts, query, D), pick(dlses, query, 1)
     v_at, dv_at = _rows(pick(sources, source, D), row, d, D), _rows(pick(dsources, source, D), row, d, D)
     g_at = _rows(dout, column, d, D)
@@ -67,22 +67,25 @@ def backward_tiles(
         later = pick(carried, source, D)
         later_at = _rows(later, row, d, D)
 
+    left = sizes.tokens
+    live = exists(row, is_source, left)
     for tile in tl.range(tl.program_id(1), tl.cdiv(sizes.tokens, TOKENS), tl.num_programs(1), num_stages=STAGES):
-        first, left = tl.cast(tile, tl.int64) * TOKENS, sizes.tokens - tile * TOKENS
-        live = exists(row, is_source, left)
+        # A last tile that is short moves back over its neighbour, so that no load's mask changes from tile to tile.
+        start = tl.minimum(tile * TOKENS, tl.maximum(left - TOKENS, 0))
+        first, own = tl.cast(start, tl.int64), row >= tile * TOKENS - start
         v = tl.load(v_at + first * D, live[:, None] & inside, 0)
         g = tl.load(g_at + first * D, exists(column, is_query & present(dout), left)[:, None] & inside, 0)
 
         record = cell(first, 0, 0, sizes)
         p, z = load_softmax(records + record, left, sizes, TOKENS, SOURCES, QUERIES)
         if slopes is None:
-            rstd = tl.load(records + record + last_column, live, 0)
+            rstd = tl.load(records + record + last_row, live, 0)
             pull = tl.load(dlse + column + first, exists(column, is_query & present(dlse), left), 0)
             slope, shrink = softmax_gradient(p, z, None if LONE else product(v, g.T), rstd, pull, D)
         else:
             cells, real = entries(left, sizes, TOKENS, SOURCES, QUERIES)
             slope = tl.load(slopes + record + cells, real, 0).reshape(p.shape)
-            shrink = tl.load(slopes + record + last_column, live, 0)
+            shrink = tl.load(slopes + record + last_row, live, 0)
         slope = spread(slope, INNER // QUERIES)
 
         # Even the shrinking is a product: Triton swizzles a tile in shared memory only if nothing else reads it.
@@ -90,8 +93,8 @@ def backward_tiles(
         dv = _sloped(slope, w, dv)
         if carried is not None:
             dv += tl.load(later_at + first * D, exists(row, is_source & present(later), left)[:, None] & inside, 0)
-        tl.store(dv_at + first * D, dv, live[:, None] & inside)
-        dw = _sloped(slope.T, v, dw)
+        tl.store(dv_at + first * D, dv, (live & own)[:, None] & inside)
+        dw = _sloped(tl.where(own[:, None], slope, 0).T, v, dw)
 
     query = tl.arange(0, QUERIES)[:, None]
     share = partials + (tl.program_id(1) * sizes.queries + query) * D + d

@@ -3,8 +3,8 @@
 A plane is one contiguous `[tokens, D]` tensor. Sources, outputs and their gradients arrive as tuples of planes, padded
 with null pointers to a power of two, so that nothing is stacked and one compiled kernel serves several counts.
 
-The forward pass leaves the backward a record for each token: a float32 matrix `[sources + 1, queries + 1]` of logits,
-with each source's reciprocal RMS in the last column and each query's LSE in the last row.
+The forward pass leaves the backward a record for each token: a float32 matrix `[queries + 1, sources + 1]` of logits,
+with each source's reciprocal RMS in the last row and each query's LSE in the last column.
 """
 
 import triton
@@ -33,7 +33,7 @@ def present(pointer):
 @triton.jit
 def cell(token, source, query, sizes):
     """The offset of one entry in the records."""
-    return token * ((sizes.sources + 1) * (sizes.queries + 1)) + (source * (sizes.queries + 1) + query)
+    return token * ((sizes.sources + 1) * (sizes.queries + 1)) + (query * (sizes.sources + 1) + source)
 
 
 @triton.jit
