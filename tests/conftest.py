@@ -11,6 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # ahead of xdist, which reads the groups
 def pytest_collection_modifyitems(items):
     for item in items:
         if not torch.cuda.is_available() and (item.get_closest_marker("gpu") or item.get_closest_marker("large")):

@@ -22,6 +22,9 @@ class Clock:
     def perf_counter(self):
         return self.now
 
+    def sleep(self, seconds):
+        self.now += seconds
+
     def call(self, name, durations_ms):
         durations_ms = iter(durations_ms)
 
@@ -62,8 +65,8 @@ def test_contenders_take_turns_in_changing_order(clock):
 def test_an_odd_row_is_timed_again_with_all_its_contenders(clock):
     noisy = itertools.chain([100, 100], [100, 300, 150, 400, 200], itertools.repeat(100))
     results = time_calls({"a": clock.call("a", noisy), "b": clock.call("b", itertools.repeat(50))}, CPU)
-    assert results["a"].times == pytest.approx([100] * 5)
-    assert clock.log.count("b") == 2 + 5 + 5
+    assert results["a"].times == pytest.approx([100] * 15)
+    assert clock.log.count("b") == 2 + 5 + 15
 
 
 @pytest.mark.parametrize("good_calls", [0, 1, 4])

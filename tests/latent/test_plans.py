@@ -57,6 +57,7 @@ def launches():
         ("narrow fp8", "hopper", H100, 90, {"format": "fp8", "batch": 256}),
         ("narrow mxfp4", "hopper", H100, 90, {"format": "mxfp4", "page_size": None, "invariant": True}),
         ("wide plain", "hopper", H100, 90, {"heads": 128}),
+        ("wide fp8", "hopper", H100, 90, {"format": "fp8", "heads": 128}),
         ("portable plain", "triton", A100, 80, {}),
         ("portable fp8", "triton", RTX_3090, 80, {"format": "fp8"}),
         ("portable mxfp4 gfx942", "triton", A100, "gfx942", {"format": "mxfp4", "page_size": None}),
@@ -73,8 +74,9 @@ def launches():
         yield f"append {format} {arch}", append_launch(appending), arch
 
 
-# Known spills, in bytes. The narrow kernel leaves registers for the merge, and the portable one holds all of q in them.
-SPILLS = {"narrow fp8": 64, "narrow mxfp4": 160, "portable plain": 128, "portable fp8": 512}
+# Known spills, in bytes. The Hopper ones are outside the loop over tiles, and the portable kernel holds all of q.
+SPILLS = {"narrow mxfp4": 64, "wide fp8": 64, "portable plain": 128, "portable fp8": 512}
+SPILLS |= {"narrow plain merge": 48, "wide plain merge": 48}  # under Triton 3.8 only
 
 
 @pytest.mark.parametrize("triton", TRITONS)

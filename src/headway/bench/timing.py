@@ -20,6 +20,7 @@ Call = Callable[[], object]
 Key = TypeVar("Key", bound=Hashable)
 
 FEWEST_ROUNDS, MOST_ROUNDS = 5, 31
+BURSTS, REST_SECONDS = 3, 0.2
 # A timing is odd when its quartiles lie further apart than this share of its median, and than an event's resolution.
 ODD_SPREAD, RESOLUTION_MS = 0.1, 0.001
 
@@ -73,7 +74,8 @@ def time_calls(calls: Mapping[Key, Call], device: torch.device, budget_ms: float
         except Exception as error:
             results[key] = Failure.of(error)
 
-    def sample(rounds: int) -> dict[Key, Timing]:
+    def sample(rounds: int, rest: float = 0) -> dict[Key, Timing]:
+        time.sleep(rest)
         times = (_gpu_rounds if device.type == "cuda" else _wall_rounds)(ready, rounds, device)
         for key, outcome in times.items():
             if isinstance(outcome, Failure):
@@ -83,9 +85,12 @@ def time_calls(calls: Mapping[Key, Call], device: torch.device, budget_ms: float
 
     rounds = rounds_within(budget_ms, sum(timing.ms for timing in sample(1).values()))
     timings = sample(rounds)
-    # All go again, so that every ratio still comes from one interleaved run.
+    # All go again, so that every ratio still comes from one interleaved run. A card at its power limit switches
+    # between two clocks, and medians may then fall on different ones: short bursts after a rest stay under the limit.
     if any(timing.odd for timing in timings.values()):
-        timings = min(timings, sample(rounds), key=_unsteadiness)
+        bursts = [sample(FEWEST_ROUNDS, REST_SECONDS * (device.type == "cuda")) for _ in range(BURSTS)]
+        again = {key: Timing(sum((burst[key].times for burst in bursts), ()), 2, notes[key]) for key in bursts[-1]}
+        timings = min(timings, again, key=_unsteadiness)
     merged = {**timings, **results}
     return {key: merged[key] for key in calls}
 

@@ -166,7 +166,7 @@ def _portable(problem: Problem, card: Card) -> _Kernels:
         forward = dq = (32, 32, 4, 2) if widest <= 32 else (32, 32 if widest <= 128 else 16, 8, 2)
         dkdv = (32, 32, 8, 2) if widest <= 64 else (16, 32, 8, 2 if widest <= 128 else 1)
     elif widest <= 64:
-        forward, dq, dkdv = (64, 64, 4, 3), (64, 64, 4, 3), (32, 32, 4, 2)
+        forward, dq, dkdv = (64, 64, 4, 3), (64, 64, 4, 3), (32, 32, 4, 3)
         if wgmma:
             forward, dkdv = (64, 128, 4, 2), (32, 64, 4, 2)
     elif widest <= 128:

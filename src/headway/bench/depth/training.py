@@ -5,8 +5,7 @@ A whole model takes minutes to compile, so on a GPU each contender has a process
 
 import contextlib
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -36,18 +35,21 @@ def _act(action: str, *contender: Any) -> Any:
 def measure_training(shape: Training, names: Sequence[str], device: torch.device, seed: int) -> list[Result]:
     """Times are wall times of whole steps, taken in turns. A graph for each contender would not fit in memory."""
     results = {name: Result(name, STEP) for name in names}
-    homes: dict[str, Callable[[Callable[[], Any]], Any]] = {}
+    sandboxes: dict[str, Sandbox] = {}
 
     def act(action: str, name: str) -> Any:
         """None, for a contender that has failed."""
         if results[name].failure:
             return None
+        task, sandbox = functools.partial(_act, action, shape, name, device, seed), sandboxes.get(name)
         try:
-            outcome = homes[name](functools.partial(_act, action, shape, name, device, seed))
+            outcome = sandbox.call(task) if sandbox else task()
         except Exception as error:  # its process has died or hung
             outcome = Failure.of(error)
         if isinstance(outcome, Failure):
             results[name].failure = outcome
+            if sandbox:
+                sandbox.close()
             return None
         return outcome
 
@@ -58,11 +60,8 @@ def measure_training(shape: Training, names: Sequence[str], device: torch.device
             if reason := absence(name, device):
                 results[name].failure = Failure("Unavailable", reason)
             elif device.type == "cuda":
-                homes[name] = stack.enter_context(contextlib.closing(Sandbox())).call
-            else:
-                homes[name] = operator.call
-        if device.type == "cuda":
-            list(threads.map(functools.partial(act, "compile"), names))
+                sandboxes[name] = stack.enter_context(contextlib.closing(Sandbox()))
+        list(threads.map(functools.partial(act, "compile"), sandboxes))
         for name, result in results.items():
             if not result.failure:
                 check(result, lambda: act("judge", name) or {}, device)  # noqa: B023 (called at once)
