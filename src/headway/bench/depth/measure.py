@@ -33,6 +33,7 @@ def check(result: Result, first_call: Callable[[], dict[str, Verdict]], device: 
 
 def kernel_times(call: Callable[[], object], device: torch.device) -> dict[str, float]:
     """Milliseconds in each kernel of an eager call, as the profiler sees them. L2 is not flushed."""
+    call()  # a backward's first call on this stream runs its forward as well
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(PROFILED_CALLS):
             call()
