@@ -40,6 +40,27 @@ def log_sum_exp(top, total, scale, SCALED: tl.constexpr):
 
 
 @triton.jit
+def join_sink(lse, sink):
+    """The share of a row's weight that its keys keep beside one more logit, and the LSE with that logit."""
+    top = tl.maximum(lse, sink)
+    top = tl.where(top == float("-inf"), 0.0, top)
+    keys = tl.exp2((lse - top) * LOG2E)
+    total = keys + tl.exp2((sink - top) * LOG2E)
+    some = tl.where(total == 0, 1.0, total)
+    return keys / some, tl.where(total == 0, float("-inf"), top + tl.log2(some) * LN2)
+
+
+@triton.jit
+def tanh(x):
+    """Good to a few units of float32's last place. Near 0, where the exponential form cancels, it is a series."""
+    small = tl.exp2(tl.abs(x) * (-2 * LOG2E))
+    far = (1 - small) / (1 + small)
+    square = x * x
+    near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.0625, near, tl.where(x < 0, -far, far))
+
+
+@triton.jit
 def weights(s, level, scale, SCALED: tl.constexpr):
     """Weights measured from a fixed `level`. Raw products take one FMA, for which the level is in base 2."""
     if SCALED:

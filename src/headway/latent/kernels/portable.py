@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from headway.device.fp8 import from_e4m3
 from headway.latent.kernels.schedule import (
     ceil_div,
     find_run,
@@ -19,16 +20,8 @@ from headway.latent.kernels.schedule import (
 
 
 @triton.jit
-def _from_e4m3(codes):
-    """Moved into a float16's fields, the bits read as the value over 256, subnormals included."""
-    codes = codes.to(tl.uint16)
-    halves = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
-    return tl.where(codes & 0x7F == 0x7F, float("nan"), halves * 256)
-
-
-@triton.jit
 def _from_e2m1(codes):
-    """Likewise, as the value over 2 ** 14."""
+    """Moved into a float16's fields, the bits read as the value over 2 ** 14."""
     codes = codes.to(tl.uint16)
     return ((codes & 8) << 12 | (codes & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
 
@@ -52,7 +45,7 @@ def _load_keys(cache, part, pages, keys, START: tl.constexpr, WIDTH: tl.constexp
         return (values * scales[:, :, None]).reshape(keys.shape[0], WIDTH)
     elif FORM.format == "fp8":
         codes = tl.load(rows + tl.arange(0, WIDTH)[None, :], live, 0)
-        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16) if FORM.native_fp8 else _from_e4m3(codes)
+        return from_e4m3(codes, FORM.native_fp8)
     else:
         return tl.load(rows + tl.arange(0, WIDTH)[None, :], live, 0.0)
 
