@@ -14,7 +14,7 @@ ANY = ((), None)
 # Each package's oldest release that serves, and the first that is too new, as in pyproject.toml.
 RUNTIME = {"torch": ((2, 11), None), "triton": ((3, 6), (3, 9)), "typer": ((0, 12), None), "rich": ((13,), None)}
 PLOT = {"matplotlib": ((3, 8), None)}
-# The tests of charts and pages skip where Matplotlib or Playwright is missing.
+# Tests that need Matplotlib, Playwright, diffusers, JAX or Flax skip where it is missing.
 EXTRAS = {
     "test": dict.fromkeys(["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "numpy", "ml_dtypes"], ANY)
     | {"transformers": ((5,), None)},

@@ -1,0 +1,1 @@
+"""headway inside other frameworks. Each module imports its framework, and this package imports none of them."""
