@@ -3,6 +3,7 @@
 from headway import functional, nn
 from headway.dense.api import attention, attention_varlen, explain
 from headway.dense.merge import merge_attention
+from headway.dense.paged.api import paged_attention
 from headway.depth import depth_attention
 from headway.latent.api import append_latents, dequantize_latents, mla_decode, quantize_latents
 from headway.tracing import trace
@@ -18,6 +19,7 @@ __all__ = [
     "merge_attention",
     "mla_decode",
     "nn",
+    "paged_attention",
     "quantize_latents",
     "trace",
 ]

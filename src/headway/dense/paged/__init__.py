@@ -1,0 +1,1 @@
+"""Decoding with grouped heads, from a cache in pages."""
