@@ -4,6 +4,7 @@ Whatever follows from shapes, strides and options alone is worked out on the fir
 """
 
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -12,33 +13,75 @@ from torch.autograd import forward_ad
 
 from headway.dense.ops import intercepted
 from headway.dense.paged import reference
-from headway.dense.paged.problem import Inputs, Meta, Options, Problem, describe
-from headway.device.tensors import Blank
+from headway.dense.paged.launches import launches_for, scratch_size
+from headway.dense.paged.plan import plan_for, refusal
+from headway.dense.paged.problem import FP8, Inputs, Meta, Options, Problem, describe
+from headway.device.card import Card, card_of
+from headway.device.launch import Chain
+from headway.device.tensors import Blank, materialised
 
 _TENSORS = len(Inputs._fields)
 
 
 class Prepared(NamedTuple):
+    """`blanks` are the output, the LSE and any scratch. With no `chain`, the reference serves the call."""
+
     problem: Problem
     blanks: tuple[Blank, ...]
+    chain: Chain | None = None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"headway is using its slow reference for paged attention on a GPU. {reason}", stacklevel=2)
+
+
+def _card_for(problem: Problem) -> Card | None:
+    """The card whose kernel serves the call, or None for the reference."""
+    backend = problem.options.backend
+    if backend == "reference" or (backend is None and problem.device.type != "cuda"):
+        return None
+    card = card_of(problem.device)
+    reason = refusal(problem, card, backend or "triton")
+    if reason is None:
+        return card
+    message = f"backend={backend or 'triton'!r} cannot serve this call: {reason}"
+    if backend:
+        raise ValueError(message)
+    _warn_once(message)
+    return None
 
 
 @functools.lru_cache(4096)
 def _prepare(options: Options, *metas: Any) -> Prepared:
     problem = describe(Inputs(*(x and Meta(*x) for x in metas)), options)
-    if options.backend not in (None, "reference"):
-        raise ValueError(f"backend={options.backend!r} cannot serve this call: it has no paged kernel")
-    out = Blank.of(problem.out_shape, problem.out_dtype, problem.device)
-    return Prepared(problem, (out, Blank.of(problem.lse_shape, problem.lse_dtype, problem.device)))
+    card, device = _card_for(problem), problem.device
+    blanks = [
+        Blank.of(problem.out_shape, problem.out_dtype, device),
+        Blank.of(problem.lse_shape, problem.lse_dtype, device),
+    ]
+    if card is None or 0 in problem.lse_shape:
+        return Prepared(problem, tuple(blanks))
+    plan = plan_for(problem, card)
+    if plan.cut.split:
+        blanks.append(Blank.of((scratch_size(problem, plan),), torch.float32, device))
+    names = [name for name, x in zip(Inputs._fields, metas, strict=True) if x] + ["out", "lse", "scratch"][
+        : len(blanks)
+    ]
+    return Prepared(problem, tuple(blanks), Chain(launches_for(problem, plan), names))
 
 
 def _run(tensors: Inputs, options: Options) -> tuple[Tensor, Tensor]:
-    metas = [None if x is None else (x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() & 15) for x in tensors]
-    problem, blanks = _prepare(options, *metas)
-    out, lse = (blank.allocate() for blank in blanks)
-    if lse.numel():
-        reference.attend(problem, tensors, out, lse)
-    return out, lse
+    given = [None if x is None else materialised(x) for x in tensors]
+    metas = [None if x is None else (x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() & 15) for x in given]
+    problem, blanks, chain = _prepare(options, *metas)
+    # The allocator keeps each stream's blocks apart, and a graph's in a pool of its own: no two calls share scratch.
+    results = [blank.allocate() for blank in blanks]
+    if chain is not None:
+        chain([x.view(torch.uint8) if x.dtype in FP8 else x for x in given if x is not None] + results)
+    elif 0 not in problem.lse_shape:
+        reference.attend(problem, Inputs(*given), *results)
+    return results[0], results[1]
 
 
 @torch.library.custom_op(

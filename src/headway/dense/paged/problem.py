@@ -39,6 +39,20 @@ class Meta(NamedTuple):
     device: torch.device
     aligned: bool
 
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, but 0 for an axis of one element: it then broadcasts, and cannot count against alignment."""
+        return tuple(stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def rows_aligned(self) -> bool:
+        return self.aligned and all(step * self.dtype.itemsize % 16 == 0 for step in self.steps[:-1])
+
+    @property
+    def in_vectors(self) -> bool:
+        """Whether every row can be read 16 bytes at a time."""
+        return self.rows_aligned and self.strides[-1] == 1 and self.shape[-1] * self.dtype.itemsize % 16 == 0
+
 
 class Options(NamedTuple):
     """A call's Python values. A causal mask is a window whose `right` is 0."""

@@ -1,0 +1,97 @@
+"""Paged attention in plain Triton."""
+
+import triton
+import triton.language as tl
+
+from headway.dense.paged.kernels.results import locate_note, store_part, store_result
+from headway.dense.paged.kernels.schedule import ceil_div, find_run, find_span, find_strip, keys_seen, look_up, read
+from headway.dense.paged.kernels.tiles import fit_queries, load_keys, load_rows, locate_rows, widen
+from headway.device.softmax import softmax_step, tanh
+
+
+@triton.jit
+def _add_values(acc, shrink, p, v, FORMAT: tl.constexpr):
+    return tl.dot(p, widen(v, FORMAT).to(p.dtype), acc * shrink[:, None], input_precision="ieee")
+
+
+@triton.jit
+def _attend(Q, K, V, batch, scoring, strip, sequence, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr):
+    """The strip's sums of values, top scores and sums of weights, over tiles `first` to `stop` of one sequence."""
+    Q_FORMAT: tl.constexpr = FORM.q
+    K_FORMAT: tl.constexpr = FORM.k
+    V_FORMAT: tl.constexpr = FORM.v
+    ROWS: tl.constexpr = CUT.rows
+    STAGES: tl.constexpr = CUT.stages
+    V_WIDTH: tl.constexpr = FORM.v_width // (2 if FORM.v.paired else 1)
+    # With few rows the warps divide the keys, and summing a row's weights would cost barriers in every round.
+    TOTALS: tl.constexpr = CUT.keys if CUT.rows == 16 else 1
+
+    rows, columns = strip.first_row + tl.arange(0, CUT.rows), tl.arange(0, CUT.keys)
+    queries, heads = rows // batch.group, strip.kv_head * batch.group + rows % batch.group
+    live, positions = queries < span.queries, span.offset + queries
+    low, high = keys_seen(batch, positions, span.length)
+    high = tl.where(live, high, 0)
+    q = load_rows(Q, locate_rows(Q, sequence, queries, heads), live, Q_FORMAT)
+    q, unit = fit_queries(widen(q, Q_FORMAT), K, K_FORMAT)
+    scale = tl.full([ROWS], 1.0, tl.float32) * scoring.scale * unit
+    if FORM.q.descale:
+        scale *= read(scoring.q_descale, sequence, strip.kv_head)
+    if FORM.k.descale:
+        scale *= read(scoring.k_descale, sequence, strip.kv_head)
+    if FORM.alibi:
+        slopes = read(scoring.slopes, sequence, heads).to(tl.float32)
+
+    # A paired V has its even columns summed in `acc`, and the others in `odd`.
+    acc, odd = tl.zeros([ROWS, V_WIDTH], tl.float32), tl.zeros([ROWS, V_WIDTH], tl.float32)
+    top, totals = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS, TOTALS], tl.float32)
+    for tile in tl.range(first, stop, num_stages=STAGES):
+        base = span.start + tile * CUT.keys
+        keys = base + columns
+        pages, places, present = look_up(batch, sequence, keys, span.end, FORM)
+        k = load_keys(K, pages, places, strip.kv_head, present, K_FORMAT)
+        v = load_keys(V, pages, places, strip.kv_head, present, V_FORMAT)
+        s = tl.dot(q, widen(k, K_FORMAT).to(q.dtype).T, input_precision="ieee") * scale[:, None]
+        if FORM.softcap:
+            s = scoring.softcap * tanh(s * (1 / scoring.softcap))
+        if FORM.alibi:
+            s -= slopes[:, None] * tl.abs((positions - base).to(tl.float32)[:, None] - columns.to(tl.float32)[None, :])
+        s = tl.where((keys[None, :] >= low[:, None]) & (keys[None, :] < high[:, None]), s, float("-inf"))
+        p, top, shrink = softmax_step(s, top, 1.0, True, True)
+        totals = totals * shrink[:, None] + (p if TOTALS > 1 else tl.sum(p, 1)[:, None])
+        p = p.to(q.dtype)
+        if FORM.v.paired:
+            odd = _add_values(odd, shrink, p, (v >> 8).to(tl.uint8), V_FORMAT)
+            v = v.to(tl.uint8)
+        acc = _add_values(acc, shrink, p, v, V_FORMAT)
+    if FORM.v.paired:
+        acc = tl.interleave(acc, odd)
+    if FORM.v.descale:
+        acc *= read(scoring.v_descale, sequence, strip.kv_head)
+    return acc, top, tl.sum(totals, 1)
+
+
+@triton.jit
+def paged_decode(Q, K, V, batch, scoring, results, FORM: tl.constexpr, CUT: tl.constexpr):
+    """A program owns a strip's rows, and streams a run of key tiles past them.
+
+    The next tiles of K and V are in flight while it works on one, and the page ids of those after them.
+    """
+    strip = find_strip(batch, CUT)
+    run = find_run(batch, strip, FORM, CUT)
+    sequence, first, left, parts = run.sequence, run.tile, run.count, 0
+    while left > 0:
+        span = find_span(batch, strip, sequence, FORM, CUT)
+        stop = tl.minimum(span.tiles, first + left)
+        sums = _attend(Q, K, V, batch, scoring, strip, sequence, span, first, stop, FORM, CUT)
+        if CUT.split and stop - first < span.tiles:
+            store_part(results, 2 * tl.program_id(0) + (first == 0).to(tl.int32), sums, FORM)
+            parts = tl.where(first == 0, 1 + ceil_div(span.tiles - stop, run.quota), 0)
+        else:
+            store_result(results, batch, sequence, strip.kv_head, strip.first_row + tl.arange(0, CUT.rows), sums, FORM)
+        sequence += 1
+        left -= stop - first
+        first *= 0
+    if CUT.split:
+        note = locate_note(results, FORM)
+        tl.store(note, sequence - 1)
+        tl.store(note + 1, parts)

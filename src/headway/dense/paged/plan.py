@@ -1,0 +1,111 @@
+"""From a problem and a card to tiles and a grid. The split itself is made on the device."""
+
+from typing import NamedTuple
+
+import torch
+
+from headway.dense.paged.problem import Problem
+from headway.device.card import Card
+
+# Kernels count a sequence's keys, a KV head's rows and the programs in 32 bits.
+MOST = 2**30
+
+
+class Cut(NamedTuple):
+    """A tile is `rows` by `keys`, and `stages` is the pipeline's depth. With `split`, programs share sequences.
+
+    They then read `lanes` lengths at a time, to find their shares.
+    """
+
+    rows: int
+    keys: int
+    stages: int
+    split: bool = False
+    lanes: int = 128
+
+
+class Plan(NamedTuple):
+    """Each of the `strips` has `runs` programs, and an SM holds `resident` at once.
+
+    A part has `part_rows` rows. A merging program reads `merge_rows` of them, from `merge_depth` parts at once.
+    """
+
+    cut: Cut
+    resident: int
+    strips: int
+    runs: int
+    part_rows: int
+    merge_rows: int
+    merge_depth: int
+    native_fp8: bool
+
+
+def width_of(dim: int) -> int:
+    """The columns of a tile that holds so many."""
+    return max(16, 1 << (dim - 1).bit_length())
+
+
+def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
+    """Why a kernel back end cannot serve the problem, or None."""
+    q, cache = problem.inputs.q.dtype, problem.inputs.k_cache.dtype
+    if backend == "hopper":
+        return "it has no paged kernel, and backend='triton' serves Hopper GPUs"
+    if card is None:
+        return f"the tensors are on {problem.device}, and it needs an NVIDIA GPU or TRITON_INTERPRET=1"
+    if 0 < card.arch < 80:
+        return f"it needs sm_80 or later, and this GPU is sm_{card.arch}"
+    if torch.float64 in (q, problem.out_dtype):
+        return "it takes no float64"
+    if card.arch == 0 and torch.bfloat16 in (cache, problem.out_dtype):
+        return "Triton's interpreter cannot compute in bfloat16"
+    if max(problem.capacity, problem.pages, problem.batch * problem.heads * problem.queries) > MOST:
+        return "it takes at most 2 ** 30 keys in a sequence, pages in the cache, and rows in q"
+    return None
+
+
+def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
+    """The tiles, and how many programs an SM holds. Two keep enough bytes in flight, and hide each other's waits."""
+    inputs, count = problem.inputs, problem.queries * problem.group
+    width, v_width = width_of(problem.dim), width_of(problem.v_dim)
+    exact = inputs.q.dtype == torch.float32
+    if not (inputs.k_cache.in_vectors and inputs.v_cache.in_vectors):  # each value takes a register for its address
+        return Cut(16, 16, 1), 2
+    # The sums take a thread at most 64 registers. Float32 products use no tensor cores, and take many more.
+    rows = 16 if exact else min(width_of(count), 64, 8192 // max(width, v_width))
+    wgmma = rows == 64 and card.arch == 90
+    key_bytes = (width + v_width) * (4 if exact else inputs.k_cache.dtype.itemsize)
+    tile_bytes = 32 << 10 if card.shared_bytes > 160 << 10 else 16 << 10
+    most = min(128, tile_bytes // key_bytes, (4096 if wgmma else 2048) // rows)
+    keys = max(16, 1 << most.bit_length() - 1)
+
+    def shared_bytes(buffers: int) -> int:
+        """Tiles of K and V, q, the weights and page ids. The driver keeps 1 KB more for each program."""
+        operands = rows * (width + keys * (not wgmma)) * (4 if exact else 2)
+        return (buffers + wgmma) * keys * key_bytes + operands + 8 * keys + 1024
+
+    buffers = 2 if shared_bytes(2) + 1024 <= card.shared_bytes else 1
+    # Triton divides the stages equally between the page ids and the tiles that they lead to.
+    stages = 1 + buffers * (1 if inputs.block_table is None else 2)
+    return Cut(rows, keys, stages), 2 if 2 * shared_bytes(buffers) <= card.shared_bytes + 1024 else 1
+
+
+def _splits(programs: int, slots: int, longest: int) -> bool:
+    """Whether to pay for a merge, where whole sequences of up to `longest` tiles would make so many `programs`.
+
+    It takes about as long as a few tiles. Short sequences that fill the card gain less than that from sharing.
+    """
+    fills = programs >= 0.9 * slots * -(-programs // slots)
+    return longest > (16 if fills else 2)
+
+
+def plan_for(problem: Problem, card: Card) -> Plan:
+    cut, resident = _tiles(problem, card)
+    count, slots = problem.queries * problem.group, card.sms * resident
+    strips, longest = problem.kv_heads * -(-count // cut.rows), -(-problem.capacity // cut.keys)
+    runs = min(slots // strips, problem.batch * longest)
+    split = runs > 1 and problem.batch * longest <= MOST and _splits(problem.batch * strips, slots, longest)
+    runs = runs if split else problem.batch
+    # A merging thread reads at most 64 values at once. Few rows come with many parts, and many rows with few.
+    merge_rows = 1 if cut.rows == 16 else cut.rows // 8
+    merging = min(cut.rows, count), merge_rows, min(64, 8192 // (merge_rows * width_of(problem.v_dim)))
+    return Plan(cut._replace(split=split), resident, strips, runs, *merging, card.arch >= 89)

@@ -1,0 +1,86 @@
+"""Bad input gets an error that names it."""
+
+import pytest
+import torch
+
+import headway
+from headway.dense.paged import ops
+from headway.dense.paged.plan import refusal
+from headway.device.card import A100
+from tests.dense.harness import DEVICE
+from tests.paged.harness import E4M3, E5M2, ints
+from tests.paged.test_plans import problem
+
+
+def zeros(*shape, dtype=torch.float16):
+    return torch.zeros(shape, dtype=dtype, device=DEVICE)
+
+
+def caches(*shape, dtype=torch.float16):
+    return {"k_cache": zeros(*shape, dtype=dtype), "v_cache": zeros(*shape, dtype=dtype)}
+
+
+FP8_CACHES = caches(6, 4, 2, 16, dtype=E4M3)
+F32, F64 = torch.float32, torch.float64
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"q": None}, TypeError, "q must be a tensor, got NoneType"),
+        ({"kv_lengths": [1, 2, 3]}, TypeError, "kv_lengths must be a tensor, got list"),
+        ({"k_descale": 0.5}, TypeError, "k_descale must be a tensor or None, got float"),
+        ({"q": zeros(3, 4, 16)}, ValueError, r"q must have 4 axes, \[B, Lq, H, D\]"),
+        ({"k_cache": zeros(6, 4, 16), "layout": "bhsd"}, ValueError, r"k_cache .* \[pages, Hkv, page_size, D\]"),
+        ({"q": zeros(3, 1, 4, 16, dtype=torch.int8)}, TypeError, "q must have dtype"),
+        ({"k_cache": zeros(6, 4, 2, 16, dtype=F32)}, TypeError, "k_cache must have dtype torch.float16 or"),
+        (FP8_CACHES | {"v_cache": zeros(6, 4, 2, 16, dtype=E5M2)}, TypeError, "v_cache must have dtype"),
+        ({"v_cache": zeros(5, 4, 2, 16)}, ValueError, r"v_cache must have shape \(6, 4, 2, 16\)"),
+        (caches(6, 4, 2, 8), ValueError, "k_cache has head size 8, but q has 16"),
+        (caches(6, 4, 3, 16), ValueError, "q's 4 heads must be a multiple of the 3"),
+        ({"v_cache": zeros(6, 4, 2, 513)}, ValueError, "v_cache must have a head size from 1 to 512, got 513"),
+        ({"block_table": ints([[0], [1]])}, ValueError, "q has 3 sequences, but block_table has 2 rows"),
+        ({"block_table": ints([0, 1, 2])}, ValueError, "block_table must have 2 axes"),
+        ({"block_table": zeros(3, 2)}, TypeError, "block_table must have dtype"),
+        (caches(2, 4, 2, 16) | {"block_table": None}, ValueError, "3 sequences need as many pages in k_cache, got 2"),
+        ({"kv_lengths": ints([1, 2])}, ValueError, r"kv_lengths must have shape \(3,\)"),
+        ({"kv_lengths": ints([1, 2, 3]).to("meta")}, ValueError, "kv_lengths is on meta"),
+        ({"q_lengths": zeros(3)}, TypeError, "q_lengths must have dtype"),
+        ({"q_offset": 1.5}, TypeError, "q_offset must be an int"),
+        ({"q_offset": 0, "causal": False}, ValueError, "q_offset places the diagonal"),
+        ({"causal": 1}, TypeError, "causal must be a bool"),
+        ({"return_lse": "yes"}, TypeError, "return_lse must be a bool"),
+        ({"window": 5}, TypeError, "window must be a pair"),
+        ({"window": (-1, 0)}, ValueError, r"window\[0\] must be 0 or more"),
+        ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"softcap": 0.0}, ValueError, "softcap must be positive"),
+        ({"alibi_slopes": zeros(2)}, ValueError, r"alibi_slopes must have shape \(4,\) or \(3, 4\)"),
+        ({"sinks": zeros(4, dtype=F64)}, TypeError, "sinks must have dtype"),
+        ({"v_descale": zeros(1, dtype=F32)}, ValueError, "v_descale is for fp8 values, but v_cache is torch.float16"),
+        (FP8_CACHES | {"k_descale": zeros(1)}, TypeError, "k_descale must have dtype torch.float32"),
+        (FP8_CACHES | {"k_descale": zeros(3, dtype=F32)}, ValueError, r"k_descale must broadcast to \[B, Hkv\]"),
+        ({"out_dtype": torch.int8}, TypeError, "out_dtype must be"),
+        ({"layout": "thd"}, ValueError, "layout must be"),
+        ({"backend": "cuda"}, ValueError, "backend must be"),
+        ({"backend": "hopper"}, ValueError, "no paged kernel, and backend='triton' serves Hopper"),
+        ({"backend": "triton", "out_dtype": F64}, ValueError, "backend='triton' cannot serve.*float64"),
+    ],
+)
+def test_bad_input_is_named(changes, error, message):
+    good = {"q": zeros(3, 1, 4, 16), "kv_lengths": ints([1, 2, 3]), "block_table": ints([[0], [1], [2]])}
+    with pytest.raises(error, match=message):
+        headway.paged_attention(**good | caches(6, 4, 2, 16) | changes)
+
+
+def test_the_kernel_says_what_it_cannot_serve():
+    assert "sm_80 or later" in refusal(problem(), A100._replace(arch=75), "triton")
+    assert "NVIDIA GPU" in refusal(problem(), None, "triton")
+    assert "2 ** 30" in refusal(problem(length=2**31), A100, "triton")
+
+
+def test_a_gpu_call_that_falls_to_the_reference_warns_once(monkeypatch):
+    monkeypatch.setattr(ops, "card_of", lambda device: A100)
+    ops._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="slow reference.*float64") as caught:
+        assert [ops._card_for(problem(q=F64)) for _ in range(2)] == [None, None]
+    assert len(caught) == 1

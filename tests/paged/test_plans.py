@@ -1,0 +1,89 @@
+"""Plans for cards that need not be here, and what their kernels cost once compiled."""
+
+import re
+
+import pytest
+import torch
+
+from headway.dense.paged.launches import launches_for, scratch_size
+from headway.dense.paged.plan import plan_for
+from headway.dense.paged.problem import Inputs, Meta, Options, describe
+from headway.device.build import build
+from headway.device.card import A100, H100, RTX_3090
+from tests.compiling import TRITONS, compile_all
+
+
+def meta(dtype, *shape):
+    return Meta(
+        shape, torch.empty(shape, device="meta", dtype=torch.uint8).stride(), dtype, torch.device("cuda", 0), True
+    )
+
+
+def problem(q=torch.bfloat16, cache=None, dim=128, page_size=16, batch=4, queries=1, length=8192, options=False):
+    """32 heads over 8. With no page size there is no table."""
+    each, by_head, size = meta(torch.int32, batch), meta(torch.float32, 32), page_size or length
+    stored = meta(cache or q, batch * length // size, size, 8, dim)
+    table = meta(torch.int32, batch, length // size) if page_size else None
+    descale = meta(torch.float32) if cache else None
+    extras = (each, each, by_head, by_head) if options else (None,) * 4
+    inputs = Inputs(meta(q, batch, queries, 32, dim), stored, stored, each, table, *extras, None, descale, descale)
+    return describe(inputs, Options(softcap=30.0 if options else None))
+
+
+def test_scratch_grows_with_neither_length_nor_batch():
+    calls = [problem(batch=batch, length=length) for batch in (1, 256) for length in (2**13, 2**22)]
+    sizes = {scratch_size(call, plan_for(call, H100)) for call in calls}
+    assert len(sizes) == 1 and 4 * sizes.pop() < 2 << 20
+
+
+@pytest.mark.parametrize(
+    ("shape", "split"),
+    [
+        ({"batch": 1, "length": 1024}, True),
+        ({"batch": 256, "length": 32768}, True),
+        ({"batch": 64, "length": 1024}, False),
+        ({"batch": 1, "length": 128}, False),
+        ({"batch": 2, "queries": 2048}, False),
+    ],
+)
+def test_keys_are_split_where_that_fills_the_card_or_evens_the_work(shape, split):
+    plan = plan_for(problem(**shape), H100)
+    assert plan.cut.split == split
+    assert not split or 0.95 * H100.sms <= plan.strips * plan.runs <= plan.resident * H100.sms
+
+
+# Each with the most bytes that it may spill.
+KERNELS = {
+    "bf16": (H100, {}, 0),
+    "fp8": (H100, {"cache": torch.float8_e4m3fn, "page_size": 1}, 0),
+    "many queries": (H100, {"queries": 2048, "page_size": None}, 0),
+    "every option": (A100, {"options": True, "dim": 64}, 0),
+    "head size 512": (RTX_3090, {"dim": 512}, 0),
+}
+
+
+def launches():
+    """This runs where the kernels are compiled, so it checks their variants and their PTX too."""
+    calls = [problem(batch=batch, length=length) for batch in (1, 3, 64, 999) for length in (16, 1024, 2**20)]
+    variants = {launch.variant for call in calls for launch in launches_for(call, plan_for(call, H100))}
+    assert len(variants) == 3, "new lengths and batch sizes compile more than with a split, without, and the merge"
+    for name, (card, shape, _) in KERNELS.items():
+        call = problem(**shape)
+        decode, *merge = launches_for(call, plan_for(call, card))
+        ptx = build(decode.variant, card.arch).asm["ptx"]
+        stored = call.inputs.k_cache.dtype.itemsize * 2 * call.dim * plan_for(call, card).cut.keys
+        copies = len(re.findall(r"cp\.async\.cg\.shared\.global[^;]*\], (?:0x10|16)\b", ptx))
+        assert copies * 16 * 128 == 3 * stored, f"{name}: K and V are not copied 16 bytes at a time, two tiles ahead"
+        assert re.search(r"cp\.async\.wait_group\s+[1-9]", ptx), f"{name}: no copy stays in flight"
+        yield name, decode, card.arch
+        if name in ("bf16", "every option"):
+            yield f"{name} merge", merge[0], card.arch
+
+
+@pytest.mark.parametrize("triton", TRITONS)
+def test_kernels_compile_and_fit(triton):
+    for name, cost in compile_all(launches, triton).items():
+        card, shape, spills = KERNELS[name.removesuffix(" merge")]
+        resident = plan_for(problem(**shape), card).resident
+        assert resident * (cost.shared_bytes + 1024) <= card.shared_bytes + 1024, (name, cost)
+        assert not cost.serialised_wgmma and cost.spilled_bytes <= spills, (name, cost)
