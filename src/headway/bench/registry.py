@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 BENCHMARKS: dict[str, tuple[str, ...]] = {
     "headway.bench.dense": ("self", "padded", "cross", "set", "long", "few-queries", "flux", "causal"),
     "headway.bench.dense.host": ("host",),
+    "headway.bench.decode": ("decode",),
     "headway.bench.latent": ("mla",),
     "headway.bench.depth": ("depth",),
 }

@@ -46,7 +46,7 @@ def ms(result: Result | None) -> float | None:
     return result.timing.ms if result and result.timing else None
 
 
-def _check(
+def check(
     result: Result, prepare: Callable[[], contenders.Decode], standards: dict[int, Standard], device: torch.device
 ) -> tuple[Call, Tensor] | None:
     """The call and its sampled output, if it runs and every sampled sequence passes the accuracy rule."""
@@ -79,14 +79,14 @@ def measure(workload: Workload, device: torch.device, seed: int, *, with_peers: 
         for format, cache in caches.items():
             result = row.ours[format] = Result(OURS, "forward", tags={"layout": row.layout, "format": format})
             prepare = functools.partial(contenders.ours, q, cache, placement)
-            if checked := _check(result, prepare, standards[format], device):
+            if checked := check(result, prepare, standards[format], device):
                 passed.append((result, checked[0]))
                 row.errors[format] = float((checked[1] - unquantised).norm() / unquantised.norm())
         for backend in contenders.FLASHINFER_BACKENDS if with_peers and placement.page_size else ():
             result = Result(f"flashinfer-{backend}", "forward", tags={"layout": row.layout, "format": "bf16"})
             row.peers.append(result)
             prepare = functools.partial(contenders.flashinfer, q, caches["bf16"], placement, backend)
-            if checked := _check(result, prepare, standards["bf16"], device):
+            if checked := check(result, prepare, standards["bf16"], device):
                 passed.append((result, checked[0]))
     calls: dict[int | str, Call] = {i: call for i, (_, call) in enumerate(passed)}
     for format, size in TOKEN_BYTES.items():
