@@ -1,5 +1,6 @@
 """Without a GPU the portable kernels run in Triton's interpreter. With one, every back end runs on it."""
 
+import dataclasses
 import os
 
 import pytest
@@ -18,6 +19,32 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("large"):  # one at a time, under --dist loadgroup
             item.add_marker(pytest.mark.xdist_group("large"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_interpreter():
+    """Triton's interpreter patches all of `tl` again for each call of a helper, and computes overflow checks that it
+    then drops. Together those are most of its time."""
+    from triton.runtime import interpreter
+
+    patch, run, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(fn):
+        if fn.__module__ not in patched:
+            patched.add(fn.__module__)
+            return patch(fn)
+        return None
+
+    def run_afresh(*args, **kwargs):
+        patched.clear()
+        return run(*args, **kwargs)
+
+    builder = interpreter.interpreter_builder
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+        monkeypatch.setattr(interpreter.GridExecutor, "__call__", run_afresh)
+        monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 from headway import functional, nn
 from headway.dense.api import attention, attention_varlen, explain
+from headway.dense.masks import Mask
 from headway.dense.merge import merge_attention
 from headway.dense.paged.api import paged_attention
 from headway.depth import depth_attention
@@ -9,6 +10,7 @@ from headway.latent.api import append_latents, dequantize_latents, mla_decode, q
 from headway.tracing import trace
 
 __all__ = [
+    "Mask",
     "append_latents",
     "attention",
     "attention_varlen",

@@ -9,45 +9,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.dense import api, ops, passes
-from headway.dense.problem import Indices, Options, Problem, check_tensor, describe
+from headway.dense import ops, passes
+from headway.dense.options import Extras, Options, named_settings
+from headway.dense.problem import FP8, Problem, check_tensor, describe
 
 __all__ = ["backward", "forward"]
 
 
-def _settings(
-    *,
-    causal: bool = False,
-    window: api.Window | None = None,
-    q_offset: int | Tensor | None = None,
-    q_lengths: Tensor | None = None,
-    kv_lengths: Tensor | None = None,
-    scale: float | None = None,
-    layout: str | None = None,
-    backend: str | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    max_seqlen_q: int | None = None,
-    max_seqlen_k: int | None = None,
-    **unknown: Any,
-) -> tuple[Indices, Options]:
-    if unknown:
-        raise TypeError(f"unexpected keyword argument {next(iter(unknown))!r}")
-    common = causal, window, q_offset, q_lengths, kv_lengths, scale
-    if cu_seqlens_q is None and cu_seqlens_k is None and layout != "thd":
-        if max_seqlen_q is not None or max_seqlen_k is not None:
+def _settings(k: Any, keywords: dict[str, Any]) -> tuple[Extras, Options]:
+    packing = tuple(
+        [keywords.pop(name, None) for name in ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")]
+    )
+    layout = keywords.pop("layout", None)
+    if packing[0] is None and packing[1] is None and layout != "thd":
+        if packing[2] is not None or packing[3] is not None:
             raise ValueError("max_seqlen_q and max_seqlen_k need cu_seqlens_q and cu_seqlens_k")
-        return api.padded_settings(*common, "bshd" if layout is None else layout, backend)
-    if layout not in (None, "thd"):
+        extras, options = named_settings(k, keywords | {"layout": "bshd" if layout is None else layout})
+    elif layout in (None, "thd"):
+        extras, options = named_settings(k, keywords | {"layout": "thd"}, packing)
+    else:
         raise ValueError(f"layout must be 'thd' or None in a call with cu_seqlens_q, got {layout!r}")
-    return api.packed_settings(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *common, backend)
+    if options.dropout and extras.dropout_seed is None:
+        raise ValueError("dropout needs a dropout_seed here, so that the backward can be given the forward's")
+    return extras, options
 
 
 def _check(problem: Problem, name: str, x: Any) -> None:
     if name.endswith("lse"):
         check_tensor(name, x, problem.lse_shape, problem.lse_dtype, problem.device)
+    elif name in ("dbias", "dsinks"):
+        if (like := problem.extra(name[1:])) is None:
+            raise ValueError(f"{name} needs {name[1:]}")
+        check_tensor(name, x, *like)
     else:
-        check_tensor(name, x, problem.shape_of(name), problem.dtype, problem.device)
+        check_tensor(name, x, problem.shape_of(name), problem.dtype_of(name.removeprefix("d")), problem.device)
+
+
+def _given(q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> dict[str, Tensor]:
+    return {"q": q, "k": k, "v": v} | {name: x for name, x in zip(Extras._fields, extras, strict=True) if x is not None}
 
 
 def _check_outputs(problem: Problem, outputs: dict[str, Any], inputs: dict[str, Tensor], traced: bool) -> None:
@@ -77,14 +76,15 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, *, out: Tensor | None = None, lse: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """`(out, lse)`, written into the buffers of those names where they are given."""
-    indices, settings = _settings(**options)
-    traced = ops.intercepted(q, k, v)
-    problem = describe(q, k, v, indices, settings, symbolic=traced)
-    _check_outputs(problem, {"out": out, "lse": lse}, {"q": q, "k": k, "v": v}, traced)
+    extras, settings = _settings(k, options)
+    inputs = _given(q, k, v, extras)
+    traced = ops.intercepted(*inputs.values())
+    problem = describe(q, k, v, extras, settings, symbolic=traced)
+    _check_outputs(problem, {"out": out, "lse": lse}, inputs, traced)
     if traced:
-        return _fill((out, lse), ops.attention_forward(q, k, v, *indices, *settings))  # type: ignore[no-any-return]
+        return _fill((out, lse), ops.attention_forward(q, k, v, *extras, *settings))  # type: ignore[no-any-return]
     _overwrite(out, lse)
-    return passes.forward(problem, q, k, v, indices, out, lse)
+    return passes.forward(problem, q, k, v, extras, out, lse)
 
 
 @torch.no_grad()
@@ -100,21 +100,31 @@ def backward(
     dq: Tensor | None = None,
     dk: Tensor | None = None,
     dv: Tensor | None = None,
+    dbias: Tensor | None = None,
+    dsinks: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`(dq, dk, dv)`, which overwrite the buffers of those names where they are given.
 
+    The gradients of `bias` and `sinks` are found only if `dbias` and `dsinks` give them buffers of their own kind.
     `out` and `lse` may be merged over more keys than `k` holds. The gradients are then these keys' share.
     """
-    indices, settings = _settings(**options)
-    traced = ops.intercepted(q, k, v)
-    problem = describe(q, k, v, indices, settings, symbolic=traced)
+    extras, settings = _settings(k, options)
+    given = _given(q, k, v, extras)
+    traced = ops.intercepted(*given.values())
+    problem = describe(q, k, v, extras, settings, symbolic=traced)
+    if problem.dtype in FP8:
+        raise NotImplementedError(ops.NO_FP8_BACKWARD)
     inputs = {"dout": dout, "out": out, "lse": lse} | ({} if dlse is None else {"dlse": dlse})
     for name, x in inputs.items():
         _check(problem, name, x)
-    _check_outputs(problem, {"dq": dq, "dk": dk, "dv": dv}, inputs | {"q": q, "k": k, "v": v}, traced)
+    buffers = (dq, dk, dv, dbias, dsinks)
+    _check_outputs(
+        problem, dict(zip(("dq", "dk", "dv", "dbias", "dsinks"), buffers, strict=True)), inputs | given, traced
+    )
     if traced:
-        gradients = ops.attention_backward(dout, q, k, v, out, lse, dlse, *indices, *settings)
-        return _fill((dq, dk, dv), gradients)  # type: ignore[no-any-return]
-    _overwrite(dq, dk, dv)
-    return passes.backward(problem, dout, q, k, v, out, lse, dlse, indices, (dq, dk, dv))
+        wanted = [dbias is not None, dsinks is not None]
+        gradients = ops.attention_backward(dout, q, k, v, out, lse, dlse, wanted, *extras, *settings)
+        return _fill(buffers, gradients)[:3]  # type: ignore[no-any-return]
+    _overwrite(*buffers)
+    return passes.backward(problem, dout, q, k, v, out, lse, dlse, extras, buffers)

@@ -56,26 +56,65 @@ def visibility(q_len, kv_len, causal=False, window=None, q_offset=None, q_length
     return seen
 
 
-def differentiate(function, q, k, v, dout, dlse=None):
-    """The results of `function(q, k, v) -> (out, lse)` and their gradients, by name."""
-    q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
-    out, lse = function(q, k, v)
+def differentiate(function, q, k, v, dout, dlse=None, **learned):
+    """The results of `function(q, k, v, **learned) -> (out, lse)` and their gradients, by name."""
+    leaves = {name: x.detach().requires_grad_() for name, x in ({"q": q, "k": k, "v": v} | learned).items()}
+    out, lse = function(*(leaves[name] for name in "qkv"), **{name: leaves[name] for name in learned})
     used = [(x, grad) for x, grad in ((out, dout), (lse, dlse)) if grad is not None]
-    dq, dk, dv = torch.autograd.grad([x for x, _ in used], (q, k, v), [grad for _, grad in used])
-    return {"out": out.detach(), "lse": lse.detach(), "dq": dq, "dk": dk, "dv": dv}
+    gradients = torch.autograd.grad([x for x, _ in used], list(leaves.values()), [grad for _, grad in used])
+    return {"out": out.detach(), "lse": lse.detach()} | {
+        f"d{name}": x for name, x in zip(leaves, gradients, strict=True)
+    }
+
+
+def learned_of(options):
+    return {name: options[name] for name in ("bias", "sinks") if options.get(name) is not None}
 
 
 def run(backend, q, k, v, dout, dlse=None, **options):
-    return differentiate(
-        lambda *qkv: headway.attention(*qkv, return_lse=True, backend=backend, **options), q, k, v, dout, dlse
-    )
+    def call(*qkv, **learned):
+        return headway.attention(*qkv, return_lse=True, backend=backend, **options | learned)
+
+    return differentiate(call, q, k, v, dout, dlse, **learned_of(options))
 
 
-def verdicts(results, q, k, v, dout, dlse=None, scale=None, **options):
-    seen = visibility(q.shape[1], k.shape[1], **options)
-    q, k, v, dout = (x.transpose(1, 2) for x in (q, k, v, dout))
-    standards = attention_standards(q, k, v, seen, scale=scale, dout=dout, dlse=dlse)
-    return {name: standards[name].judge(x if name == "lse" else x.transpose(1, 2)) for name, x in results.items()}
+def recovered_keep(batch, heads, q_len, kv_len, backend="reference", **dropout):
+    """Dropout's factor for each weight, `[B, H, Lq, Lk]`: with equal scores and the identity for V, the output."""
+    q, k = (torch.zeros(batch, n, heads, 16, dtype=HALF, device=DEVICE) for n in (q_len, kv_len))
+    parts = torch.eye(kv_len, dtype=HALF, device=DEVICE)[None, :, None].expand(batch, -1, heads, -1).split(256, -1)
+    out = torch.cat([headway.attention(q, k, v, backend=backend, **dropout) for v in parts], -1)
+    return (out != 0).transpose(1, 2) / (1 - dropout["dropout"])
+
+
+def standards_for(q, k, v, dout, dlse=None, *, mask=None, alibi_slopes=None, keep=None, **options):
+    """`mask` is plain bools. `keep` is dropout's factors, which by default are recovered from the reference."""
+    band = {name: options.pop(name, None) for name in ("causal", "window", "q_offset", "q_lengths", "kv_lengths")}
+    (batch, q_len, heads, _), kv_len = q.shape, k.shape[1]
+    in_band = seen = visibility(q_len, kv_len, **band)
+    if mask is not None:
+        whole = mask.expand(batch, heads, q_len, kv_len)
+
+        def seen(rows, keys):
+            return in_band(rows, keys) & whole[:, :, rows[:, 0]]
+
+    if alibi_slopes is not None:
+        offset = torch.as_tensor(kv_len - q_len if band["q_offset"] is None else band["q_offset"], device=DEVICE)
+        slopes = alibi_slopes.double().view(-1, heads, 1, 1)
+        options["alibi"] = lambda rows, keys: slopes * (rows + offset.view(-1, 1, 1, 1) - keys).abs()
+    dropout = {name: options.pop(name, None) for name in ("dropout", "dropout_seed")}
+    if dropout["dropout"]:
+        keep = recovered_keep(batch, heads, q_len, kv_len, **dropout) if keep is None else keep
+        options["keep"] = lambda rows, keys: keep[:, :, rows[:, 0]]
+    options["descales"] = [options.pop(f"{name}_descale", None) for name in "qkv"]
+    options.pop("deterministic", None)
+    q, k, v, dout = (None if x is None else x.transpose(1, 2) for x in (q, k, v, dout))
+    return attention_standards(q, k, v, seen, dout=dout, dlse=dlse, **options)
+
+
+def verdicts(results, *problem, **options):
+    standards = standards_for(*problem, **options)
+    with_heads = ("out", "dq", "dk", "dv")
+    return {name: standards[name].judge(x.transpose(1, 2) if name in with_heads else x) for name, x in results.items()}
 
 
 def assert_accurate(results, *problem, **options):

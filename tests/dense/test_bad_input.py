@@ -11,6 +11,7 @@ def zeros(*shape, dtype=torch.float32, device="cpu"):
 
 
 GOOD = {"q": zeros(2, 5, 4, 8), "k": zeros(2, 7, 2, 8), "v": zeros(2, 7, 2, 16)}
+FP8 = {name: x.to(torch.float8_e5m2) for name, x in GOOD.items()}
 LENGTHS = zeros(2, dtype=torch.int32)
 
 
@@ -28,7 +29,7 @@ LENGTHS = zeros(2, dtype=torch.int32)
         ({"k": zeros(2, 7, 2, 9)}, ValueError, r"k must have shape \(2, 7, 2, 8\)"),
         ({"v": zeros(2, 6, 2, 16)}, ValueError, r"v must have shape \(2, 7, 2, 16\) to match k"),
         ({"q": zeros(2, 5, 3, 8)}, ValueError, "q's 3 heads must be a multiple of the 2"),
-        ({"v": zeros(2, 7, 2, 0)}, ValueError, "v must have a head size of 1 or more"),
+        ({"v": zeros(2, 7, 2, 0)}, ValueError, "v must have a head size of 1 to 512"),
         ({"window": (-1, -1)}, ValueError, r"window\[0\] must be 0 or more, or None"),
         ({"window": (1, 2.5)}, TypeError, r"window\[1\] must be an int"),
         ({"window": 3}, TypeError, "window must be a pair"),
@@ -39,7 +40,7 @@ LENGTHS = zeros(2, dtype=torch.int32)
         ({"q_lengths": LENGTHS.to("meta")}, ValueError, "q_lengths must be on device cpu"),
         ({"kv_lengths": LENGTHS, "causal": True}, ValueError, "q_offset is required.* pass 0.*kv_lengths - Lq"),
         ({"q_lengths": LENGTHS, "window": (1, None)}, ValueError, "q_offset is required"),
-        ({"q_offset": 0}, ValueError, "q_offset .* needs causal=True or a window"),
+        ({"q_offset": 0}, ValueError, "q_offset .* needs causal=True, a window"),
         ({"q_offset": 0.5, "causal": True}, TypeError, "q_offset must be an int"),
         ({"q_offset": LENGTHS[0], "causal": True}, ValueError, r"q_offset must have shape \(2,\)"),
         ({"scale": torch.tensor(1.0)}, TypeError, "scale must be a float"),
@@ -48,7 +49,29 @@ LENGTHS = zeros(2, dtype=torch.int32)
         ({"layout": "sbhd"}, ValueError, "layout must be"),
         ({"backend": "cudnn"}, ValueError, "backend must be one of"),
         ({"backend": "hopper"}, ValueError, "backend='hopper' cannot serve this call: it needs"),
-        ({"dropout": 0.1}, TypeError, "dropout"),
+        ({"q": zeros(2, 5, 4, 513), "k": zeros(2, 7, 2, 513)}, ValueError, "q and k must have a head size of 1 to 512"),
+        ({"mask": zeros(5, 7)}, TypeError, "mask must have dtype torch.bool.* as bias"),
+        ({"mask": [True]}, TypeError, "mask must be a bool tensor or a headway.Mask"),
+        ({"mask": zeros(2, 5, 7) == 0}, ValueError, r"mask must broadcast to .* = \(2, 4, 5, 7\)"),
+        ({"mask": headway.Mask.from_dense(zeros(5, 6) == 0)}, ValueError, r"mask was made for shape \(1, 1, 5, 6\)"),
+        ({"mask": headway.Mask.from_ranges(*zeros(2, 3, 5).int())}, ValueError, r"mask was made for shape \(3, 1, 5"),
+        ({"mask": headway.Mask.from_dense(zeros(5, 7) == 0).to("meta")}, ValueError, "mask was made for device meta"),
+        ({"bias": zeros(7, 5)}, ValueError, "bias must broadcast"),
+        ({"bias": zeros(1, 2, 4, 5, 7)}, ValueError, "bias must broadcast"),
+        ({"bias": zeros(7, dtype=torch.float16)}, TypeError, "bias must have dtype torch.float32"),
+        ({"softcap": 0}, ValueError, "softcap must be positive, or None"),
+        ({"alibi_slopes": zeros(2)}, ValueError, r"alibi_slopes must have shape \(4,\) or \(2, 4\)"),
+        ({"alibi_slopes": zeros(4), "kv_lengths": LENGTHS}, ValueError, "q_offset is required"),
+        ({"sinks": zeros(2, 4)}, ValueError, r"sinks must have shape \(4,\)"),
+        ({"dropout": 1}, ValueError, r"dropout must be in \[0, 1\)"),
+        ({"dropout": -0.1}, ValueError, r"dropout must be in \[0, 1\)"),
+        ({"dropout": 0.1, "dropout_seed": 3}, TypeError, "dropout_seed must be a tensor"),
+        ({"dropout": 0.1, "dropout_seed": LENGTHS.long()}, ValueError, "dropout_seed must have one element"),
+        ({"k_descale": zeros(1)}, ValueError, "k_descale is for fp8 inputs"),
+        (FP8 | {"v_descale": zeros(2, 4)}, ValueError, r"v_descale must broadcast to \[B, Hkv\]"),
+        (FP8 | {"out_dtype": torch.float32}, TypeError, "out_dtype must be torch.float16 or torch.bfloat16"),
+        ({"deterministic": 1}, TypeError, "deterministic must be a bool"),
+        ({"dropout_p": 0.1}, TypeError, "dropout_p"),
     ],
 )
 def test_attention(function, change, error, message):
@@ -85,6 +108,9 @@ def test_attention_varlen(change, error, message):
         ({"dk": zeros(2, 7, 4, 8)}, ValueError, r"dk must have shape \(2, 7, 2, 8\)"),
         ({"dv": zeros(1, 7, 2, 16).expand(2, -1, -1, -1)}, ValueError, "dv must not be an expanded tensor"),
         ({"dk": GOOD["k"]}, ValueError, "dk must not share memory with k"),
+        ({"dbias": zeros(7)}, ValueError, "dbias needs bias"),
+        ({"sinks": zeros(4), "dsinks": zeros(1, 4)}, ValueError, r"dsinks must have shape \(4,\)"),
+        ({"dropout": 0.1}, ValueError, "dropout needs a dropout_seed"),
         ({"max_seqlen_q": 5}, ValueError, "max_seqlen_q and max_seqlen_k need cu_seqlens_q"),
         ({"cu_seqlens_q": LENGTHS}, TypeError, "cu_seqlens_k must be a tensor"),
         ({"cu_seqlens_q": LENGTHS, "layout": "bhsd"}, ValueError, "layout must be 'thd' or None"),
@@ -96,6 +122,11 @@ def test_backward_writes_nothing_before_it_refuses(change, error, message):
     with pytest.raises(error, match=message):
         headway.functional.backward(**good | change)
     assert (dq == 1).all()
+
+
+def test_slopes_have_no_gradient():
+    with pytest.raises(NotImplementedError, match="alibi_slopes has no gradient"):
+        headway.attention(**GOOD, alibi_slopes=zeros(4).requires_grad_())
 
 
 @pytest.mark.parametrize(

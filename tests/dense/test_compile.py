@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from headway.dense.launches import Launches
+from headway.dense.options import settings
 from headway.dense.plan import plan
-from headway.dense.problem import NO_INDICES, Indices, check_options, describe
+from headway.dense.problem import describe
 from headway.device.card import A100, H100, RTX_3090
 from tests.compiling import TRITONS, compile_all
 
@@ -17,9 +18,11 @@ def problem_of(backend, dim, kind):
     if kind == "rare":
         q, v = (torch.empty(9000, 8, n, dtype=torch.float16, device="meta") for n in (dim, 72))
         cu = torch.empty(4, dtype=torch.int64, device="meta")
-        return describe(q, q, v, Indices(cu, cu), check_options("thd", True, (9, None), None, -1.0, backend))
+        return describe(
+            q, q, v, *settings(q, "thd", True, (9, None), scale=-1.0, backend=backend, packing=(cu, cu, None, None))
+        )
     q = torch.empty(4, 8192, 8, dim, dtype=torch.bfloat16 if kind == "main" else torch.float32, device="meta")
-    return describe(q, q, q, NO_INDICES, check_options("bshd", False, None, None, None, backend))
+    return describe(q, q, q, *settings(q, backend=backend))
 
 
 def launches(backend, arch, cases):
@@ -28,7 +31,7 @@ def launches(backend, arch, cases):
         names = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
         strides = {name: torch.empty(problem.shape_of(name), device="meta").stride() for name in names}
         every = Launches(problem, plan(problem, CARDS[arch]), strides)
-        for launch in (every.forward(), *every.backward(has_dlse=True)):
+        for launch in (every.forward(), *every.backward(["dlse"])):
             yield f"{kind} {launch.kernel.__name__} {dim}", launch, arch
 
 

@@ -2,15 +2,16 @@ import pytest
 import torch
 
 import headway
+from headway.dense.options import named_settings
 from headway.dense.plan import plan
-from headway.dense.problem import NO_INDICES, check_options, describe
+from headway.dense.problem import describe
 from headway.device.card import A100, H100, Card
 from tests.dense.harness import BACKENDS, draw
 
 
-def planned(card, batch=4, length=4096, heads=8, dim=128, dtype=torch.bfloat16, causal=False, backend=None):
+def planned(card, batch=4, length=4096, heads=8, dim=128, dtype=torch.bfloat16, **options):
     q = torch.empty(batch, length, heads, dim, dtype=dtype, device="meta")
-    return plan(describe(q, q, q, NO_INDICES, check_options("bshd", causal, None, None, None, backend)), card)
+    return plan(describe(q, q, q, *named_settings(q, options)), card)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,7 @@ def planned(card, batch=4, length=4096, heads=8, dim=128, dtype=torch.bfloat16, 
         (H100, {}, "hopper", "hopper is faster"),
         (H100, {"dtype": torch.float32}, "triton", "no kernel for torch.float32"),
         (H100, {"dtype": torch.float64}, "reference", "no kernel for torch.float64"),
-        (H100, {"dim": 257}, "reference", "head sizes up to 256, not 257"),
+        (H100, {"dim": 257}, "triton", "head sizes up to 256, not 257"),
         (H100, {"length": 2**30, "batch": 1, "heads": 1}, "reference", "lengths up to"),
         (H100, {"batch": 2**16}, "reference", "rows over all heads"),
         (H100, {"backend": "triton"}, "triton", "backend='triton' was named"),
@@ -34,12 +35,14 @@ def test_the_back_end_and_why_not_the_others(card, change, backend, reason):
     assert len(chosen.passed_over) == 2 and reason in str(chosen)
 
 
-def test_deterministic_mode_takes_the_kernels_without_atomics():
+def test_deterministic_calls_take_the_kernels_without_atomics():
+    def repeatable(chosen):
+        return not chosen.forward.anchored and [x.kernel for x in chosen.backward] == ["portable_dkdv", "portable_dq"]
+
+    assert repeatable(planned(H100, deterministic=True)) and not repeatable(planned(H100))
     torch.use_deterministic_algorithms(True)
     try:
-        assert planned(H100).backend == "triton"
-        with pytest.raises(ValueError, match="use_deterministic_algorithms"):
-            planned(H100, backend="hopper")
+        assert repeatable(planned(H100)) and not repeatable(planned(H100, deterministic=False))
     finally:
         torch.use_deterministic_algorithms(False)
 

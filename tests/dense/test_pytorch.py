@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import headway
 from headway.dense import ops
+from headway.dense.options import named_settings
 from headway.device import build, launch
 from tests.compiling import ROOT
 from tests.dense.harness import (
@@ -107,11 +108,16 @@ def test_compiled_functional_fills_its_buffers():
 @pytest.mark.parametrize("packed", [False, True])
 def test_opcheck(backend, packed):
     q, k, v, dout = (x[0] if packed else x for x in draw(1, 20, 30, heads=2, kv_heads=1))
-    indices = (ints(0, 5, 20), ints(0, 9, 30), None, None, None) if packed else (None, None, None, ints(25), ints(3))
-    settings = (*indices, "thd" if packed else "bshd", None, 0, None, None, backend, None, None)
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    bias, sinks = (torch.randn(shape, device=DEVICE, generator=generator) for shape in ((20, 30), (2,)))
+    learned = {"bias": bias, "sinks": sinks, "mask": bias < 1} if packed and backend != "hopper" else {}
+    options = {"layout": "thd"} if packed else {"kv_lengths": ints(25), "q_offset": ints(3)}
+    packing = (ints(0, 5, 20), ints(0, 9, 30), None, None) if packed else None
+    settings = sum(named_settings(k, options | learned | {"causal": True, "backend": backend}, packing), ())
     out, lse = ops.attention_forward(q, k, v, *settings)
-    checks = torch.library.opcheck(ops.attention_backward, (dout, q, k, v, out, lse, None, *settings))
+    checks = torch.library.opcheck(ops.attention_backward, (dout, q, k, v, out, lse, None, [packed] * 2, *settings))
     assert set(checks.values()) == {"SUCCESS"}
+    bias.requires_grad_(), sinks.requires_grad_()
     checks = torch.library.opcheck(ops.attention_forward, (*(x.requires_grad_() for x in (q, k, v)), *settings))
     assert set(checks.values()) == {"SUCCESS"}
 

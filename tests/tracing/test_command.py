@@ -58,7 +58,7 @@ def test_its_e5m2_form_with_v_transposed():
     check_forward(trace)
     offsets = program(trace, 1, rows=[0, 64])["tile_offsets"]
     assert offsets == {"k": [524288, 524288 + 32 * 512], "v": [524288, 524288 + 32]}
-    assert trace["totals"]["bytes"] == 4 * 32 * 1024 + 512 * 2 * (32 * 1024 + 8704 * 32)
+    assert trace["totals"]["bytes"] == 4 * 32 * 1024 + 512 * (3 * 32 * 1024 + 2 * 8704 * 32)
 
 
 def test_its_backward():
@@ -129,8 +129,8 @@ def test_the_flags_of_the_other_operators():
         ("--length 8 --tile 4by4", "--tile"),
         ("--length 8 --tile 4", "tile must give queries and keys"),
         ("--length 8 --tile 4x4 --backend hopper", "only its own tiles"),
-        ("--length 8 --head-dim 512", "Give --tile"),
-        ("--length 8 --dtype e5m2", "Give --tile"),
+        ("--length 8 --head-dim 513", "head size of 1 to 512"),
+        ("--length 8 --head-dim 512 --dtype fp32 --card rtx3090", "Give --tile"),
         ("--length 8 --pass merge", "forward, delta, dkdv, dq"),
         ("--length 8 --card v100", "card must be"),
         ("--length 8 --sources 3", "--sources"),

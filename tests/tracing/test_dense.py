@@ -134,6 +134,25 @@ def test_backward_values(pass_name, layout):
     assert all(error < 1e-5 < largest for error, largest in values.errors.values())
 
 
+@pytest.mark.parametrize("pass_name", ["forward", "dkdv", "dq"])
+def test_values_with_every_option(pass_name):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, bias = torch.randn(4, 1, 16, 1, 16, generator=generator)
+    options = {"bias": bias[0, :, 0], "mask": q[0, :, 0] < 1, "softcap": 2.0, "alibi_slopes": torch.ones(1)}
+    options |= {"sinks": torch.ones(1), "dropout": 0.5, "dropout_seed": torch.tensor([-7])}
+    trace = headway.trace(q, k, v, tile=(8, 8), pass_name=pass_name, **options)
+    assert all(error < 1e-5 < largest for error, largest in trace.values(0).errors.values())
+    products = {"forward": 2, "dkdv": 4, "dq": 3}[pass_name]
+    assert trace.totals.flops - trace.totals.wasted_flops == 2 * 16 * products * options["mask"].sum()
+    assert len(trace.sheet(0).patches) == 4 and "with mask" in str(trace)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_values_in_fp8(dtype):
+    q = meta(1, 20, 1, 16).to(dtype)
+    assert 0 < headway.trace(q, q, q, k_descale=torch.tensor(0.5)).values(0).errors["out"].error < 0.01
+
+
 def test_the_values_of_a_hopper_program_keep_its_rows():
     q = meta(1, 300, 2, 64)
     trace = headway.trace(q, q, q, causal=True)

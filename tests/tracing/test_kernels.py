@@ -4,12 +4,17 @@ import pytest
 import torch
 
 import headway
-from headway.dense.kernels import portable_dkdv, portable_dq, portable_forward
+from headway.dense.kernels import portable_scores
+from headway.dense.options import Extras
 from headway.device.card import INTERPRETER, interpreting
 from headway.tracing import trace_decode, trace_depth
 from tests.tracing.spy import Spy
 
 needs_interpreter = pytest.mark.skipif(not interpreting(), reason="loads can be watched only in Triton's interpreter")
+
+DOCUMENTS = (torch.arange(300)[None] >= 128).int()
+BLOCKS = torch.tensor([[[1, 0, 1], [0, 1, 1]], [[0, 1, 0], [1, 1, 0]]]).bool()
+BLOCKS = BLOCKS.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :200, :260]
 
 
 def randn(*shape, device="cpu"):
@@ -27,14 +32,16 @@ def moved(programs, but=()):
         ((1, 2, 130, 16), (1, 1, 150, 16), {"causal": True, "layout": "bhsd"}),
         ((2, 200, 1, 16), (2, 200, 1, 16), {"window": (140, 3), "kv_lengths": torch.tensor([190, 0])}),
         ((1, 390, 1, 16), (1, 390, 1, 16), {"window": (140, 0), "q_lengths": torch.tensor([192])}),
+        ((1, 300, 1, 16), (1, 300, 1, 16), {"mask": headway.Mask.from_segments(DOCUMENTS, DOCUMENTS)}),
+        ((1, 200, 2, 16), (1, 260, 1, 16), {"mask": BLOCKS, "causal": True, "q_offset": 100}),
     ],
-    ids=["grouped", "window", "hidden rows"],
+    ids=["grouped", "window", "hidden rows", "documents", "blocks"],
 )
 def test_dense(shape, kv_shape, options, monkeypatch):
     q, k, v = (randn(*size).requires_grad_() for size in (shape, kv_shape, kv_shape))
     spy = Spy(monkeypatch)
-    for module, name in ((portable_forward, "mask_keys"), (portable_dq, "mask_keys"), (portable_dkdv, "mask_rows")):
-        spy.note_calls(module, name)
+    for name in ("mask_keys", "mask_rows"):
+        spy.note_calls(portable_scores, name)
     headway.attention(q, k, v, backend="triton", **options).backward(randn(*shape))
 
     for pass_name, streamed, written in (("forward", "k", "out"), ("dq", "k", "dq"), ("dkdv", "q", "dk")):
@@ -45,12 +52,11 @@ def test_dense(shape, kv_shape, options, monkeypatch):
             expected = []
             for tile in program.tiles:
                 expected += [tile.offsets[streamed]] + ["mask"] * tile.masked
-            seen = [
-                "mask" if e.name.startswith("mask") else e.first for e in events if e.name[:4] in (streamed, "mask")
-            ]
-            assert seen == expected
+            masking = ("mask_keys", "mask_rows", "mask_bits")
+            seen = ["mask" if e.name in masking else e.first for e in events if e.name in (streamed, *masking)]
+            assert [x for x, before in zip(seen, [None, *seen], strict=False) if not x == before == "mask"] == expected
             assert [event.first for event in events if event.name == written] == [program.offsets[written]]
-        assert trace.totals.bytes == moved(programs, but=["q_lengths", "kv_lengths"])
+        assert trace.totals.bytes == moved(programs, but=Extras._fields)
 
     delta = headway.trace(q, k, v, pass_name="delta", card=INTERPRETER, **options)
     for program, events in zip(delta.programs, spy.programs("delta_rows"), strict=True):

@@ -6,39 +6,10 @@ import torch
 from torch import Tensor
 
 from headway.dense import ops, passes
+from headway.dense.masks import Mask
+from headway.dense.options import Window, check_flag, named_settings, settings
 from headway.dense.plan import Plan
-from headway.dense.problem import NO_INDICES, Indices, Options, check_flag, check_options, describe, meta
-
-Window = tuple[int | None, int | None]
-
-
-def padded_settings(
-    causal: bool,
-    window: Window | None,
-    q_offset: int | Tensor | None,
-    q_lengths: Tensor | None,
-    kv_lengths: Tensor | None,
-    scale: float | None,
-    layout: str,
-    backend: str | None,
-) -> tuple[Indices, Options]:
-    if layout not in ("bshd", "bhsd"):
-        raise ValueError(f"layout must be 'bshd' or 'bhsd', got {layout!r}")
-    options = check_options(layout, causal, window, q_offset, scale, backend)
-    if q_lengths is None and kv_lengths is None and q_offset is None:
-        return NO_INDICES, options
-    return Indices(None, None, q_lengths, kv_lengths, q_offset if isinstance(q_offset, Tensor) else None), options
-
-
-def packed_settings(
-    cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: int | None, max_seqlen_k: int | None, *settings: Any
-) -> tuple[Indices, Options]:
-    causal, window, q_offset, q_lengths, kv_lengths, scale, backend = settings
-    meta("cu_seqlens_q", cu_seqlens_q)
-    meta("cu_seqlens_k", cu_seqlens_k)
-    options = check_options("thd", causal, window, q_offset, scale, backend, max_seqlen_q, max_seqlen_k)
-    offsets = q_offset if isinstance(q_offset, Tensor) else None
-    return Indices(cu_seqlens_q, cu_seqlens_k, q_lengths, kv_lengths, offsets), options
+from headway.dense.problem import describe
 
 
 def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,12 +34,24 @@ def attention(
     q_offset: int | Tensor | None = None,
     q_lengths: Tensor | None = None,
     kv_lengths: Tensor | None = None,
+    mask: Tensor | Mask | None = None,
     scale: float | None = None,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    dropout_seed: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     layout: str = "bshd",
     return_lse: bool = False,
+    deterministic: bool | None = None,
     backend: str | None = None,
 ) -> Any:
-    """softmax(scale * q k^T) v, with gradients for q, k and v.
+    """softmax(scale * q k^T) v, with gradients for q, k, v, `bias` and `sinks`.
 
     Args:
         q: `[B, Lq, H, D]`, with any strides.
@@ -80,18 +63,34 @@ def attention(
             `Lk - Lq`, and 0 is PyTorch's alignment. With lengths and `Lq != Lk` there is no default.
         q_lengths: an int tensor `[B]`. Later rows are hidden, whatever they hold.
         kv_lengths: the same for keys. Lengths never move the diagonal.
+        mask: bools that broadcast to `[B, H, Lq, Lk]`, True where seen, or a `Mask`. A key must meet every condition.
         scale: by default `D ** -0.5`.
+        bias: added to the scores, to which it broadcasts. A value at or below its dtype's minimum hides the key.
+        softcap: turns a scaled score `s` into `softcap * tanh(s / softcap)`, before the bias.
+        alibi_slopes: `[H]` or `[B, H]`. A score loses its slope times the key's distance from the query's position.
+        sinks: `[H]`, one more logit in each row's denominator and LSE. It is neither scaled nor capped.
+        dropout: the probability that a weight is dropped. It does not change the LSE.
+        dropout_seed: an int64 tensor of one element, on q's device, to use in place of PyTorch's generator.
+        q_descale: for fp8 inputs, a float32 factor of q that broadcasts to `[B, Hkv]`. They have no backward.
+        k_descale: the same for k.
+        v_descale: the same for v.
+        out_dtype: by default q's, or bfloat16 for fp8.
         layout: "bshd", or "bhsd" to swap the middle axes of q, k, v and the output.
         return_lse: also return each row's log-sum-exp, float32 `[B, H, Lq]` and differentiable.
+        deterministic: make gradients bitwise repeatable. By default as `torch.use_deterministic_algorithms` says.
         backend: "hopper", "triton" or "reference". By default the fastest that can serve the call.
 
     Returns:
         The output `[B, Lq, H, Dv]`, or with `return_lse` the pair `(out, lse)`. A row that sees no key has output 0,
-        LSE -inf and no gradient.
+        LSE -inf (or its sink) and no gradient.
     """
     check_flag("return_lse", return_lse)
-    settings = padded_settings(causal, window, q_offset, q_lengths, kv_lengths, scale, layout, backend)
-    return ops.attend(*_autocast(q, k, v), *settings, return_lse)
+    seeing, scoring = (
+        (causal, window, q_offset, q_lengths, kv_lengths, mask),
+        (scale, bias, softcap, alibi_slopes, sinks),
+    )
+    rest = (dropout, dropout_seed, q_descale, k_descale, v_descale, out_dtype, deterministic, backend)
+    return ops.attend(*_autocast(q, k, v), *settings(k, layout, *seeing, *scoring, *rest), return_lse)
 
 
 def attention_varlen(
@@ -108,8 +107,20 @@ def attention_varlen(
     q_offset: int | Tensor | None = None,
     q_lengths: Tensor | None = None,
     kv_lengths: Tensor | None = None,
+    mask: Tensor | Mask | None = None,
     scale: float | None = None,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    dropout_seed: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
+    deterministic: bool | None = None,
     backend: str | None = None,
 ) -> Any:
     """`attention` over sequences packed end to end.
@@ -118,29 +129,19 @@ def attention_varlen(
     `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]`, and likewise for keys. Rows outside every sequence get output and
     gradients of 0. Positions and lengths count within a sequence, and `q_offset` defaults to its keys less its rows.
     `max_seqlen_q` and `max_seqlen_k` are hints to the plan: a wrong one cannot make a result wrong.
+    `mask` and `bias` are indexed within each sequence too, and the rows and keys that they do not cover are hidden.
     """
     check_flag("return_lse", return_lse)
-    common = causal, window, q_offset, q_lengths, kv_lengths, scale, backend
-    settings = packed_settings(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *common)
-    return ops.attend(*_autocast(q, k, v), *settings, return_lse)
+    seeing, scoring = (
+        (causal, window, q_offset, q_lengths, kv_lengths, mask),
+        (scale, bias, softcap, alibi_slopes, sinks),
+    )
+    rest = (dropout, dropout_seed, q_descale, k_descale, v_descale, out_dtype, deterministic, backend)
+    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return ops.attend(*_autocast(q, k, v), *settings(k, "thd", *seeing, *scoring, *rest, packing), return_lse)
 
 
-def explain(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = False,
-    window: Window | None = None,
-    q_offset: int | Tensor | None = None,
-    q_lengths: Tensor | None = None,
-    kv_lengths: Tensor | None = None,
-    scale: float | None = None,
-    layout: str = "bshd",
-    return_lse: bool = False,
-    backend: str | None = None,
-) -> Plan:
+def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:
     """The plan that `attention` would follow for these arguments. It compiles and runs nothing. Print it to read it."""
     check_flag("return_lse", return_lse)
-    settings = padded_settings(causal, window, q_offset, q_lengths, kv_lengths, scale, layout, backend)
-    return passes.plan_for(describe(*_autocast(q, k, v), *settings))
+    return passes.plan_for(describe(*_autocast(q, k, v), *named_settings(k, options)))

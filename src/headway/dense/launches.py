@@ -1,22 +1,28 @@
 """The kernel launches that carry out a plan. Buffers are named as `headway.functional`'s arguments are."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
+from headway.dense import launch_terms
 from headway.dense.kernels import bounded
+from headway.dense.kernels.dbias import bias_gradient
 from headway.dense.kernels.delta import delta_rows
 from headway.dense.kernels.dq_sums import dq_from_sums
+from headway.dense.kernels.dsinks import sink_gradient
 from headway.dense.kernels.hopper_backward import hopper_backward
 from headway.dense.kernels.hopper_forward import Pipeline, hopper_forward
 from headway.dense.kernels.portable_dkdv import portable_dkdv
 from headway.dense.kernels.portable_dq import portable_dq
 from headway.dense.kernels.portable_forward import portable_forward
-from headway.dense.kernels.tiles import Batch, Features, Order
+from headway.dense.kernels.tiles import Batch, Order
 from headway.dense.kernels.views import View, Widths
+from headway.dense.launch_terms import BiasLayout, pointer
+from headway.dense.options import FAR, INDICES
 from headway.dense.plan import Plan, Tiling
-from headway.dense.problem import FAR, Indices, Problem
+from headway.dense.problem import FP8, Problem
 from headway.dense.strides import outer_strides
 from headway.device.arguments import Long, Pointer, Tiles
 from headway.device.launch import Launch
@@ -32,7 +38,7 @@ _SUMS = Pointer("sums", torch.float32)
 
 def sums_size(problem: Problem, plan: Plan) -> int:
     """How many float32 values the backward needs to sum dQ in."""
-    if plan.backend != "hopper":
+    if not plan.backward[0].on_hopper:
         return 0
     rows = problem.entries * problem.heads * problem.q_size + plan.backward[0].rows  # the last tile may overhang
     return -(-rows * plan.width // _ROW_TILE) * _ROW_TILE
@@ -41,16 +47,15 @@ def sums_size(problem: Problem, plan: Plan) -> int:
 class Launches:
     """Builds the launches for tensors with the given strides, all of which a kernel can address."""
 
-    def __init__(self, problem: Problem, plan: Plan, strides: Strides) -> None:
-        self.problem, self.plan, self.strides = problem, plan, strides
+    def __init__(self, problem: Problem, plan: Plan, strides: Strides, bias: BiasLayout | None = None) -> None:
+        self.problem, self.plan, self.strides, self.bias = problem, plan, strides, bias
         self.widths = Widths(problem.dim, plan.width, problem.v_dim, plan.v_width)
-        scaled = problem.dtype == torch.float32 or problem.scale < 1e-30
-        self.features = Features(problem.packed, problem.options.left is not None, scaled)
+        self.features = launch_terms.features(problem, bias, plan.native_fp8)
 
     def forward(self) -> Launch:
         tiling, plan = self.plan.forward, self.plan
         assert tiling is not None
-        if plan.backend == "triton":
+        if not tiling.on_hopper:
             return self._portable(portable_forward, tiling, *self._views("q", "k", "v", "out"), _LSE)
 
         tensors = self._bounded(
@@ -63,19 +68,35 @@ class Launches:
         pipeline = Pipeline(tiling.rows // 64, tiling.stages, tiling.anchored)
         return self._hopper(hopper_forward, tiling, (*tensors, _LSE, taken, int(tiling.contested)), pipeline)
 
-    def backward(self, has_dlse: bool) -> tuple[Launch, ...]:
-        plan = self.plan
+    def backward(self, given: Collection[str] = ()) -> tuple[Launch, ...]:
+        """`given` names the buffers that a call may lack: "dlse", "dbias" and "dsinks"."""
+        problem, has_dlse = self.problem, "dlse" in given
         dlse = Pointer("dlse" if has_dlse else None, torch.float32, 4)
-        sums = _SUMS if plan.backend == "hopper" else None
-        delta = self._by_rows(delta_rows, *self._views("out", "dout"), dlse, _DELTA, sums, int(has_dlse))
-        if plan.backend == "triton":
-            inputs, (dkdv, dq) = (*self._views("q", "k", "v", "dout"), _LSE, _DELTA), plan.backward
-            return (
-                delta,
-                self._portable(portable_dkdv, dkdv, *inputs, *self._views("dk", "dv")),
-                self._portable(portable_dq, dq, *inputs, *self._views("dq")),
-            )
+        sums = _SUMS if self.plan.backward[0].on_hopper else None
+        flags = (int(has_dlse), self.features.sinks)
+        steps = [self._by_rows(delta_rows, *self._views("out", "dout"), dlse, _DELTA, sums, *flags)]
+        inputs = (*self._views("q", "k", "v", "dout"), _LSE, _DELTA)
+        if sums is None:
+            dkdv, dq = self.plan.backward
+            steps.append(self._portable(portable_dkdv, dkdv, *inputs, *self._views("dk", "dv")))
+            steps.append(self._portable(portable_dq, dq, *inputs, *self._views("dq")))
+        else:
+            steps += self._hopper_backward()
+        if "dbias" in given:
+            tiling = self.plan.bias_backward
+            assert tiling is not None
+            batch, _, scale = self._work(tiling)
+            args = (*inputs, pointer(problem, "dbias", "bias"), problem.axes("bias"), batch, scale)
+            args += (tiling.rows, tiling.keys, self.widths, self.features)
+            steps.append(self._tiled(bias_gradient, tiling, args, num_warps=tiling.warps, num_stages=tiling.stages))
+        if "dsinks" in given:
+            args = (pointer(problem, "sinks"), _LSE, _DELTA, pointer(problem, "dsinks", "sinks"))
+            args += (problem.entries, problem.heads, problem.q_size, _ROW_TILE)
+            steps.append(Launch(sink_gradient, problem.device, (problem.heads,), args, num_warps=8))
+        return tuple(steps)
 
+    def _hopper_backward(self) -> tuple[Launch, Launch]:
+        plan = self.plan
         (tiling,) = plan.backward
         parts = 128 // tiling.keys  # with only 64 keys, the two groups divide the columns
         tensors = self._bounded(
@@ -87,7 +108,6 @@ class Launches:
             ("dv", 64, plan.v_width // parts),
         )
         return (
-            delta,
             self._hopper(hopper_backward, tiling, (*tensors, _LSE, _DELTA, _SUMS), tiling.stages),
             self._by_rows(dq_from_sums, _SUMS, *self._views("dq"), self.problem.scale),
         )
@@ -115,24 +135,23 @@ class Launches:
 
     def _work(self, tiling: Tiling) -> tuple[Batch, Order, float]:
         problem, options = self.problem, self.problem.options
-        pointers = [
-            Pointer(name if dtype else None, dtype or torch.int32, 4)
-            for name, dtype in zip(Indices._fields, problem.index_dtypes, strict=True)
-        ]
-        given = [int(pointer.name is not None) for pointer in pointers[2:]]
+        indices = [(name, problem.extra(name)) for name in INDICES]
+        pointers = [Pointer(None, torch.int32, 4) if x is None else Pointer(name, x[1], 4) for name, x in indices]
+        given = [int(x is not None) for _, x in indices[2:]]
+        terms = launch_terms.terms(problem, self.features, self.bias, by_keys=tiling.by_keys)
         offset = options.offset or 0
         low = -2 * FAR if options.left is None else offset - options.left
         high = 2 * FAR if options.right is None else offset + options.right
         align_ends = int(options.offset is None and not given[2])
         sizes = (problem.sequences, problem.heads, problem.heads // problem.kv_heads, problem.q_size, problem.kv_size)
-        batch = Batch(*sizes, Long(low), Long(high), align_ends, *pointers, *given)
+        batch = Batch(*sizes, Long(low), Long(high), align_ends, *pointers, *given, terms)
         return batch, Order(tiling.lanes, tiling.tiles, tiling.tail), problem.scale
 
     def _views(self, *names: str) -> list[View]:
-        dtype = self.problem.dtype
+        dtypes = (torch.uint8 if dtype in FP8 else dtype for dtype in map(self.problem.dtype_of, names))
         return [
             View(Pointer(name, dtype), *(Long(stride, 16 // dtype.itemsize) for stride in self._outer(name)))
-            for name in names
+            for name, dtype in zip(names, dtypes, strict=True)
         ]
 
     def _outer(self, name: str) -> tuple[int, ...]:

@@ -4,15 +4,19 @@ import functools
 import math
 import operator
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from headway.dense import reference
+from headway.dense.launch_terms import BiasLayout
 from headway.dense.launches import Launches, sums_size
+from headway.dense.mask_tables import tile_tables
+from headway.dense.options import NO_EXTRAS, Extras
 from headway.dense.plan import Plan, plan
-from headway.dense.problem import NO_INDICES, Indices, Problem
+from headway.dense.problem import FP8, Problem
 from headway.dense.strides import addressable, padded_like
 from headway.device.card import card_of
 from headway.device.launch import Chain
@@ -34,68 +38,87 @@ def plan_for(problem: Problem) -> Plan:
 
 @functools.lru_cache(1024)
 def _blanks(problem: Problem) -> dict[str, Blank]:
-    blanks = {name: Blank.of(problem.shape_of(name), problem.dtype, problem.device) for name in _FORWARD}
+    blanks = {name: Blank.of(problem.shape_of(name), problem.dtype_of(name), problem.device) for name in _FORWARD}
     return blanks | {"lse": Blank.of(problem.lse_shape, problem.lse_dtype, problem.device)}
 
 
-def _see_nothing(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
-    if "dout" in buffers:
-        for name in ("dq", "dk", "dv"):
-            buffers[name].zero_()
-    else:
-        buffers["out"].zero_()
-        buffers["lse"].fill_(-torch.inf)
-
-
-def _kernels(problem: Problem, chosen: Plan, names: tuple[str, ...], strides: dict[str, tuple[int, ...]]) -> _Run:
-    launches, device = Launches(problem, chosen, strides), problem.device
+def _kernels(launches: Launches, names: tuple[str, ...]) -> _Run:
+    problem, chosen = launches.problem, launches.plan
     scratch: dict[str, Callable[[], Tensor]] = {}
     if "dout" in names:
-        steps, scratch["delta"] = launches.backward("dlse" in names), _blanks(problem)["lse"].allocate
+        steps, scratch["delta"] = launches.backward(names), _blanks(problem)["lse"].allocate
         if sums := sums_size(problem, chosen):
-            scratch["sums"] = Blank.of([sums], torch.float32, device).allocate
+            scratch["sums"] = Blank.of([sums], torch.float32, problem.device).allocate
     else:
         steps = (launches.forward(),)
         if chosen.forward is not None and chosen.forward.contested:
-            scratch["taken"] = functools.partial(torch.zeros, 1, dtype=torch.int32, device=device)
+            scratch["taken"] = functools.partial(torch.zeros, 1, dtype=torch.int32, device=problem.device)
     chain, allocators = Chain(steps, (*names, *scratch)), tuple(scratch.values())
     if not scratch:
         return chain
     return lambda tensors, addresses: chain([*tensors, *map(operator.call, allocators)], addresses)
 
 
+def _translated(launches: Launches, names: tuple[str, ...]) -> _Run:
+    """Kernels take fp8 as bytes, and a mask of plain bools, which is the last extra, as tables."""
+    problem, backward = launches.problem, "dout" in names
+    if problem.has("mask"):
+        names = (*names[:-1], "mask_by_rows", *["mask_by_keys"] * backward, "mask_bits")
+    run = _kernels(launches, names)
+
+    def translate(tensors: list[Tensor], addresses: list[int]) -> None:
+        if problem.has("mask"):
+            tables = tile_tables(tensors.pop().view(problem.axes("mask")), *problem.limits, by_keys=backward)
+            tensors += [x for x in tables if x is not None]
+        run([x.view(torch.uint8) if x.dtype in FP8 else x for x in tensors], addresses)
+
+    return translate if problem.has("mask") or problem.dtype in FP8 else run
+
+
 @functools.lru_cache(1024)
-def _prepare(problem: Problem, others: int, *strides: tuple[int, ...]) -> _Run | None:
+def _prepare(problem: Problem, others: tuple[str, ...], bias: BiasLayout | None, *strides: Any) -> _Run | None:
     """What runs a pass, or None if no kernel can address a tensor with these strides.
 
-    It takes the tensors that have a head axis, `others` of the LSE and its gradient, and the indices that are given.
+    It takes the tensors that have a head axis, the `others`, and the extras that are given.
     """
     chosen, backward = plan_for(problem), len(strides) == len(_BACKWARD)
     by_name = dict(zip(_BACKWARD, strides, strict=False))
-    indices = (name for name, dtype in zip(Indices._fields, problem.index_dtypes, strict=True) if dtype)
-    names = (*by_name, *("lse", "dlse")[:others], *indices)
+    names = (*by_name, *others, *(name for name, _ in problem.extras))
     if chosen.backend == "reference":
         if problem.device.type == "cuda" and problem.options.backend is None:
             _warn_once(dict(chosen.passed_over)["triton"])
-        define = reference.backward if backward else reference.forward
-    elif 0 in (problem.entries, problem.heads, problem.q_size, problem.kv_size):
-        define = _see_nothing
-    elif all(addressable(problem, name, stride) for name, stride in by_name.items()):
-        return _kernels(problem, chosen, names, by_name)
-    else:
-        return None
+    elif 0 not in (problem.sequences, problem.heads, *problem.limits):  # else there is nothing to launch for
+        if not all(addressable(problem, name, stride) for name, stride in by_name.items()):
+            return None
+        return _translated(Launches(problem, chosen, by_name, bias), names)
+    define = reference.backward if backward else reference.forward
     return lambda tensors, _: define(problem, dict(zip(names, tensors, strict=True)))
 
 
-def _run(problem: Problem, tensors: list[Tensor], lses: list[Tensor], indices: Indices, staged: bool = False) -> None:
+def _readable(extras: Extras) -> tuple[list[Tensor], BiasLayout | None]:
+    """Those that are given. A bias and a mask may be large, and keep their strides."""
+    given, bias = [], None
+    for name, x in zip(Extras._fields, extras, strict=True):
+        if x is not None:
+            x = materialised(x)
+            given.append(x if name in ("bias", "mask") else x.contiguous())
+            if name == "bias":
+                bias = BiasLayout(x.stride(), x.data_ptr() % 16 == 0)
+    return given, bias
+
+
+def _run(
+    problem: Problem, tensors: list[Tensor], others: dict[str, Tensor], extras: Extras, staged: bool = False
+) -> None:
     """Run a pass. `tensors` are those with a head axis: any that a kernel cannot address goes through a copy."""
-    run, addresses = _prepare(problem, len(lses), *map(Tensor.stride, tensors)), [*map(Tensor.data_ptr, tensors)]
+    given, bias = ((), None) if extras is NO_EXTRAS else _readable(extras)
+    run = _prepare(problem, tuple(others), bias, *map(Tensor.stride, tensors))
+    addresses = [*map(Tensor.data_ptr, tensors)]
     # TMA stores whole pieces of 16 bytes, and so would write past the end of such a row.
     overruns = (problem.dim | problem.v_dim) % 8 and not staged and plan_for(problem).backend == "hopper"
     in_memory = staged or (all(addresses) and not any(map(Tensor.is_neg, tensors)))  # quicker than `is_lazy`
     if run is not None and in_memory and not overruns and math.gcd(16, *addresses) == 16:
-        given = [] if indices is NO_INDICES else [materialised(x).contiguous() for x in indices if x is not None]
-        return run(tensors + lses + given, addresses)
+        return run([*tensors, *others.values(), *given], addresses)
 
     written, copies = _BACKWARD[5:] if len(tensors) == len(_BACKWARD) else ("out",), []
     for name, x in zip(_BACKWARD, tensors, strict=False):
@@ -103,7 +126,7 @@ def _run(problem: Problem, tensors: list[Tensor], lses: list[Tensor], indices: I
         if overrun or is_lazy(x) or x.data_ptr() % 16 or not addressable(problem, name, x.stride()):
             x = padded_like(x) if name in written else padded_like(x).copy_(x)
         copies.append(x)
-    _run(problem, copies, lses, indices, staged=True)
+    _run(problem, copies, others, extras, staged=True)
     for name, x, copy in zip(_BACKWARD, tensors, copies, strict=False):
         if name in written and copy is not x:
             x.copy_(copy)
@@ -115,7 +138,7 @@ def forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    indices: Indices,
+    extras: Extras,
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -125,8 +148,8 @@ def forward(
     if lse is None:
         lse = blanks["lse"].allocate()
     elif is_lazy(lse) or not lse.is_contiguous():
-        return out, lse.copy_(forward(problem, q, k, v, indices, out)[1])
-    _run(problem, [q, k, v, out], [lse], indices)
+        return out, lse.copy_(forward(problem, q, k, v, extras, out)[1])
+    _run(problem, [q, k, v, out], {"lse": lse}, extras)
     return out, lse
 
 
@@ -139,15 +162,26 @@ def backward(
     out: Tensor,
     lse: Tensor,
     dlse: Tensor | None,
-    indices: Indices,
+    extras: Extras,
     gradients: tuple[Tensor | None, ...] = (None, None, None),
 ) -> tuple[Tensor, Tensor, Tensor]:
-    blanks, (dq, dk, dv) = _blanks(problem), gradients
+    """`gradients` are buffers for those of q, k and v, and may go on to those of the bias and the sinks."""
+    blanks, (dq, dk, dv, *learned) = _blanks(problem), gradients
     dq = blanks["q"].allocate() if dq is None else dq
     dk = blanks["k"].allocate() if dk is None else dk
     dv = blanks["v"].allocate() if dv is None else dv
-    lses = [materialised(lse).contiguous()]
+    if problem.options.out_dtype is not None:
+        dout = dout.to(problem.dtype)
+    others, staged = {"lse": materialised(lse).contiguous()}, []
     if dlse is not None:
-        lses.append(materialised(dlse).contiguous())
-    _run(problem, [q, k, v, out, dout, dq, dk, dv], lses, indices)
+        others["dlse"] = materialised(dlse).contiguous()
+    for name, x in zip(("dbias", "dsinks"), learned, strict=False):
+        if x is not None:
+            others[name] = x
+            if is_lazy(x) or not x.is_contiguous():
+                others[name] = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+                staged.append((x, others[name]))
+    _run(problem, [q, k, v, out, dout, dq, dk, dv], others, extras)
+    for x, copy in staged:
+        x.copy_(copy)
     return dq, dk, dv

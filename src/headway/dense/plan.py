@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from headway.dense.problem import BACKENDS, MAX_LENGTH, MAX_ROWS, Problem
+from headway.dense.options import BACKENDS
+from headway.dense.problem import FP8, MAX_LENGTH, MAX_ROWS, Problem
 from headway.device.card import Card
 
-MAX_DIM = 256
+_MAX_HOPPER_DIM = 256
 
 
 class Tiling(NamedTuple):
@@ -29,6 +30,11 @@ class Tiling(NamedTuple):
     programs: int
     contested: bool = False
     anchored: bool = False
+    by_keys: bool = False
+
+    @property
+    def on_hopper(self) -> bool:
+        return self.kernel.startswith("hopper")
 
     def __str__(self) -> str:
         return (
@@ -49,12 +55,21 @@ class Plan(NamedTuple):
     backward: tuple[Tiling, ...] = ()
     width: int = 0
     v_width: int = 0
+    bias_backward: Tiling | None = None
+    native_fp8: bool = False
 
     def __str__(self) -> str:
         lines = [f"backend: {self.backend}"]
         lines += [f"forward: {self.forward}"] if self.forward else []
         lines += [f"backward: {tiling}" for tiling in self.backward]
+        lines += [f"backward, if the bias needs it: {self.bias_backward}"] if self.bias_backward else []
         return "\n".join(lines + [f"not {backend}: {reason}" for backend, reason in self.passed_over])
+
+
+def _options_in_kernels(problem: Problem) -> list[str]:
+    given = {"mask": problem.masked, "softcap": problem.options.softcap, "dropout": problem.options.dropout}
+    given |= {name: problem.has(name) for name in ("bias", "alibi_slopes", "sinks")}
+    return [name for name, value in given.items() if value]
 
 
 def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
@@ -67,16 +82,21 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
     where = f"this GPU is sm_{card.arch}" if card.arch else "this is Triton's interpreter"
     if backend == "hopper" and card.arch != 90:
         return f"it needs sm_90, and {where}"
-    if backend == "hopper" and problem.deterministic:
-        return "it sums dQ in no fixed order, and torch.use_deterministic_algorithms is on"
     if 0 < card.arch < 80:
         return f"it needs sm_80 or later, and {where}"
-    if problem.dtype == torch.float64 or (backend == "hopper" and problem.dtype == torch.float32):
+    if problem.dtype == torch.float64 or (backend == "hopper" and problem.dtype in (torch.float32, *FP8)):
         return f"it has no kernel for {problem.dtype}"
     if card.arch == 0 and problem.dtype == torch.bfloat16:
         return "Triton's interpreter cannot multiply bfloat16"
-    if max(problem.dim, problem.v_dim) > MAX_DIM:
-        return f"it takes head sizes up to {MAX_DIM}, not {max(problem.dim, problem.v_dim)}"
+    dim = max(problem.dim, problem.v_dim)
+    if backend == "hopper" and dim > _MAX_HOPPER_DIM:
+        return f"it takes head sizes up to {_MAX_HOPPER_DIM}, not {dim}"
+    if backend == "hopper" and problem.dtype_of("out") != problem.dtype:
+        return "its output has q's dtype"
+    if backend == "hopper" and (options := _options_in_kernels(problem)):
+        return f"it has no kernel for {' or '.join(options)}"
+    if problem.dtype == torch.float32 and dim > 256 and card.arch > 0 and card.shared_bytes < 160 << 10:
+        return f"float32 heads of size {dim} do not fit this GPU's shared memory"
     spare = 128 * (problem.sequences + 2) * problem.packed  # each packed sequence may end in a partial tile
     q_size, kv_size = problem.q_size + spare, problem.kv_size + spare
     rows = problem.entries * max(problem.heads * q_size, problem.kv_heads * kv_size)
@@ -96,7 +116,9 @@ def plan(problem: Problem, card: Card | None) -> Plan:
     passed_over = tuple((backend, refusals[backend] or otherwise) for backend in BACKENDS if backend != chosen)
     if card is None or chosen == "reference":
         return Plan(chosen, passed_over)
-    return Plan(chosen, passed_over, *(_hopper if chosen == "hopper" else _portable)(problem, card))
+    forward, backward, width, v_width = (_hopper if chosen == "hopper" else _portable)(problem, card)
+    bias_backward = _bias_backward(problem, max(width, v_width)) if problem.has("bias") else None
+    return Plan(chosen, passed_over, forward, backward, width, v_width, bias_backward, card.arch >= 89)
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -127,7 +149,7 @@ def tiling(
     tail = max(1, min(lanes, _cdiv((2 if by_keys else 3) * card.sms, max(1, tiles))))
     if problem.options.right is None or problem.packed:
         tail = 1
-    return Tiling(kernel, rows, keys, warps, stages, lanes, tiles, tail, lanes * tiles)
+    return Tiling(kernel, rows, keys, warps, stages, lanes, tiles, tail, lanes * tiles, by_keys=by_keys)
 
 
 _Kernels = tuple[Tiling, tuple[Tiling, ...], int, int]
@@ -137,8 +159,10 @@ def _hopper(problem: Problem, card: Card) -> _Kernels:
     widest = _width(max(problem.dim, problem.v_dim), 32)
     width, v_width = (_width(dim, min(widest, 128)) for dim in (problem.dim, problem.v_dim))
     rows, keys = (128 if widest <= 64 else 64), (128 if widest <= 128 else 64)
-    backward = tiling(problem, card, "hopper_backward", rows, keys, 8, 2, by_keys=True)
-    return _hopper_forward(problem, card, widest), (backward,), width, v_width
+    backward: tuple[Tiling, ...] = (tiling(problem, card, "hopper_backward", rows, keys, 8, 2, by_keys=True),)
+    if problem.deterministic:  # that kernel sums dQ in no fixed order
+        backward = _portable(problem, card)[1]
+    return _hopper_forward(problem, card, widest), backward, width, v_width
 
 
 def _hopper_forward(problem: Problem, card: Card, width: int) -> Tiling:
@@ -154,7 +178,7 @@ def _hopper_forward(problem: Problem, card: Card, width: int) -> Tiling:
     return forward._replace(
         programs=min(forward.programs, card.sms),
         contested=uneven and forward.programs > card.sms,
-        anchored=problem.dtype == torch.bfloat16,
+        anchored=problem.dtype == torch.bfloat16 and not problem.deterministic,
     )
 
 
@@ -162,7 +186,13 @@ def _portable(problem: Problem, card: Card) -> _Kernels:
     width, v_width = _width(problem.dim, 16), _width(problem.v_dim, 16)
     # Rows, keys, warps and stages: large tiles that do not spill. `wgmma` leaves more registers than `mma.sync` does.
     widest, wgmma = max(width, v_width), card.arch == 90
-    if problem.dtype == torch.float32:  # products run on the FMA units, from registers
+    if widest > 256:
+        forward, dq, dkdv = (32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)
+        if problem.dtype == torch.float32:
+            forward = dq
+        elif card.shared_bytes >= 160 << 10:
+            forward, dq, dkdv = (64, 32, 8, 2) if wgmma else (32, 32, 8, 2), (32, 32, 8, 1), (32, 16, 8, 2)
+    elif problem.dtype == torch.float32:  # products run on the FMA units, from registers
         forward = dq = (32, 32, 4, 2) if widest <= 32 else (32, 32 if widest <= 128 else 16, 8, 2)
         dkdv = (32, 32, 8, 2) if widest <= 64 else (16, 32, 8, 2 if widest <= 128 else 1)
     elif widest <= 64:
@@ -178,3 +208,11 @@ def _portable(problem: Problem, card: Card) -> _Kernels:
         tiling(problem, card, "portable_dq", *dq),
     )
     return tiling(problem, card, "portable_forward", *forward), backward, width, v_width
+
+
+def _bias_backward(problem: Problem, widest: int) -> Tiling:
+    """One program for each tile of the bias. A tile each of q, k, v and dout takes at most 64 KB, where that can be."""
+    side = max(16, min(32 if problem.dtype == torch.float32 else 64, 2**14 // (widest * problem.dtype.itemsize)))
+    sequences, heads, rows, keys = problem.axes("bias")
+    lanes, tiles = sequences * heads, _cdiv(rows, side) * _cdiv(keys, side)
+    return Tiling("bias_gradient", side, side, 4, 1, lanes, tiles, 1, lanes * tiles)

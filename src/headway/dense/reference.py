@@ -3,24 +3,49 @@
 Rows go in pieces, so memory is linear in length. Both passes write into the buffers that they are given.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from headway.dense.problem import FAR, Problem
+from headway.dense import dropout
+from headway.dense.mask_tables import Tables, look_up, pick
+from headway.dense.options import FAR, MASK_TABLES
+from headway.dense.problem import Problem
 
 # Scores in one piece.
 _PIECE = 2**24
 
 
-def key_ranges(problem: Problem, buffers: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """The half-open range of keys that each row sees, as two tensors `[entries, q_size]`."""
+class _Rows(NamedTuple):
+    """For each row, as `[entries, 1, q_size, 1]`: its sequence, its index and position there, and where that sequence's
+    keys begin in the tensor. It sees the tensor's keys from `start` to `end`, where the mask and the bias allow."""
+
+    sequence: Tensor
+    index: Tensor
+    position: Tensor
+    first_key: Tensor
+    start: Tensor
+    end: Tensor
+
+
+class _Piece(NamedTuple):
+    """Some rows, and the keys that they may need. Tensors broadcast to `[B, H, rows, keys]`.
+
+    `place` is each pair's sequence, head, row and key, as a mask is indexed.
+    """
+
+    rows: slice
+    keys: slice
+    seen: Tensor
+    place: tuple[Tensor, Tensor, Tensor, Tensor]
+    position: Tensor
+
+
+def _locate_rows(problem: Problem, buffers: Mapping[str, Tensor]) -> _Rows:
     options, count = problem.options, problem.sequences
     rows = torch.arange(problem.q_size, device=problem.device).expand(problem.entries, -1)
-    if count == 0:
-        return torch.zeros_like(rows), torch.zeros_like(rows)
-
     if problem.packed:
         cu_q = buffers["cu_seqlens_q"].long().clamp(0, problem.q_size)
         cu_k = buffers["cu_seqlens_k"].long().clamp(0, problem.kv_size)
@@ -32,6 +57,7 @@ def key_ranges(problem: Problem, buffers: Mapping[str, Tensor]) -> tuple[Tensor,
         q_size, kv_size = torch.full_like(rows, problem.q_size), torch.full_like(rows, problem.kv_size)
 
     def length(name: str, size: Tensor) -> Tensor:
+        size = size.clamp(max=problem.limits[name == "kv_lengths"])
         return torch.minimum(buffers[name][sequence].clamp(min=0), size) if name in buffers else size
 
     if "q_offset" in buffers:
@@ -42,30 +68,99 @@ def key_ranges(problem: Problem, buffers: Mapping[str, Tensor]) -> tuple[Tensor,
     end = torch.where((rows >= 0) & (rows < length("q_lengths", q_size)), length("kv_lengths", kv_size), 0)
     if options.right is not None:
         end = torch.minimum(end, position + options.right + 1).clamp(min=0)
-    return first_key + torch.minimum(start, end), first_key + end
+    columns = (sequence, rows, position, first_key, first_key + torch.minimum(start, end), first_key + end)
+    return _Rows(*(x.expand_as(rows)[:, None, :, None] for x in columns))
 
 
-def _pieces(problem: Problem, buffers: Mapping[str, Tensor]) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Some rows, the keys that they may need, and which they see, as bools `[B, 1, 1, rows, keys]`."""
-    start, end = key_ranges(problem, buffers)
-    step = max(1, min(1024, _PIECE // max(1, problem.entries * problem.heads * problem.kv_size)))
-    for first in range(0, problem.q_size if problem.entries else 0, step):
+def _four_axes(x: Tensor) -> Tensor:
+    return x[(None,) * (4 - x.ndim)]
+
+
+def _pieces(problem: Problem, buffers: Mapping[str, Tensor]) -> Iterator[_Piece]:
+    """There are none if there is no pair of a row and a key."""
+    if 0 in (problem.sequences, problem.heads, *problem.limits):
+        return
+    every, heads = (
+        _locate_rows(problem, buffers),
+        torch.arange(problem.heads, device=problem.device)[None, :, None, None],
+    )
+    tables = Tables(*map(buffers.get, MASK_TABLES))
+    tables = tables if tables.bools is None else Tables(_four_axes(tables.bools))
+    step = max(1, min(1024, _PIECE // (problem.entries * problem.heads * problem.kv_size)))
+    for first in range(0, problem.q_size, step):
         rows, low, high = slice(first, first + step), 0, problem.kv_size
+        own = _Rows(*(x[:, :, rows] for x in every))
         if problem.device.type == "cpu":  # elsewhere, reading these would wait for the device
-            low, high = int(start[:, rows].min()), int(end[:, rows].max())
-        keys = torch.arange(low, high, device=problem.device)
-        yield rows, slice(low, high), ((start[:, rows, None] <= keys) & (keys < end[:, rows, None]))[:, None, None]
+            low, high = int(own.start.min()), int(own.end.max())
+        keys = torch.arange(low, high, device=problem.device)[None, None, None]
+        seen, sequence, index = (own.start <= keys) & (keys < own.end), own.sequence[:, :, :1], own.index[:1]
+        if problem.packed:
+            sequence, index = own.sequence, index.clamp(0, problem.limits[0] - 1)
+            keys = (keys - own.first_key).clamp(0, problem.limits[1] - 1)
+        if problem.masked:
+            seen = seen & look_up(tables, sequence, heads, index, keys)
+        yield _Piece(rows, slice(low, high), seen, (sequence, heads, index, keys), own.position)
+
+
+def count_seen(problem: Problem, buffers: Mapping[str, Tensor]) -> int:
+    """The pairs of a row and a key, in all heads, that positions, lengths and the mask leave."""
+    return sum(int(x.seen.sum()) * (problem.heads // x.seen.shape[1]) for x in _pieces(problem, buffers))
 
 
 def _grouped(problem: Problem, x: Tensor) -> Tensor:
     """A view `[B, Hkv, group, L, D]`. Keys and values have a group of 1."""
     x = x[None] if problem.packed else x
     x = x if problem.options.layout == "bhsd" else x.transpose(1, 2)
-    return torch.unflatten(x, 1, (problem.kv_heads, -1))
+    return torch.unflatten(x, 1, (problem.kv_heads, x.shape[1] // problem.kv_heads))
+
+
+def _by_group(problem: Problem, x: Tensor) -> Tensor:
+    """`[B, H or 1, ...]` as `[B, Hkv or 1, group or 1, ...]`."""
+    return x[:, None] if x.shape[1] == 1 else x.unflatten(1, (problem.kv_heads, -1))
 
 
 def _by_row(problem: Problem, x: Tensor) -> Tensor:
     return x.view(problem.entries, problem.kv_heads, problem.heads // problem.kv_heads, problem.q_size, 1)
+
+
+def _sinks(problem: Problem, buffers: Mapping[str, Tensor]) -> Tensor:
+    return buffers["sinks"].to(problem.lse_dtype).view(problem.kv_heads, problem.heads // problem.kv_heads, 1, 1)
+
+
+def _descale(problem: Problem, buffers: Mapping[str, Tensor], name: str, piece: _Piece) -> Tensor | float:
+    if name not in buffers:
+        return 1.0
+    return buffers[name].expand(problem.sequences, problem.kv_heads)[piece.place[0][:, 0, :, 0]].mT[:, :, None, :, None]
+
+
+def _scores(
+    problem: Problem, buffers: Mapping[str, Tensor], piece: _Piece, products: Tensor
+) -> tuple[Tensor, Tensor, Tensor | float]:
+    """The scores, which of them are seen, and their derivative by the products."""
+    (sequence, heads, _, keys), cap, seen = piece.place, problem.options.softcap, piece.seen
+    slope = (
+        problem.scale * _descale(problem, buffers, "q_descale", piece) * _descale(problem, buffers, "k_descale", piece)
+    )
+    s = products * slope
+    if cap is not None:
+        s = (s / cap).tanh()
+        s, slope = s * cap, slope * (1 - s * s)
+    if "bias" in buffers:
+        bias = _four_axes(buffers["bias"])
+        bias = bias[pick(bias, *piece.place)]
+        s, seen = s + _by_group(problem, bias), seen & ~(bias <= torch.finfo(bias.dtype).min)
+    if "alibi_slopes" in buffers:
+        slopes = buffers["alibi_slopes"].expand(problem.sequences, problem.heads)[sequence, heads]
+        s = s - _by_group(problem, slopes.to(s.dtype) * (piece.position - keys).abs())
+    seen = _by_group(problem, seen)
+    return s.where(seen, -torch.inf), seen, slope
+
+
+def _dropper(problem: Problem, buffers: Mapping[str, Tensor], piece: _Piece) -> Callable[[Tensor], Tensor]:
+    if not (rate := problem.options.dropout):
+        return lambda x: x
+    kept = _by_group(problem, dropout.kept(rate, buffers["dropout_seed"], *piece.place))
+    return lambda x: (x / (1 - rate)).where(kept, 0)
 
 
 def _weighted_sum(weights: Tensor, seen: Tensor, x: Tensor) -> Tensor:
@@ -80,10 +175,16 @@ def _weighted_sum(weights: Tensor, seen: Tensor, x: Tensor) -> Tensor:
 def forward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
         q, k, v = (_grouped(problem, buffers[name]).to(problem.lse_dtype) for name in ("q", "k", "v"))
-        out, lse = _grouped(problem, buffers["out"]), _by_row(problem, buffers["lse"])
-        for rows, keys, seen in _pieces(problem, buffers):
-            s = (q[..., rows, :] @ k[..., keys, :].mT * problem.scale).where(seen, -torch.inf)
-            out[..., rows, :] = _weighted_sum(s.softmax(-1).where(seen, 0), seen, v[..., keys, :])
+        out, lse = _grouped(problem, buffers["out"]).zero_(), _by_row(problem, buffers["lse"]).fill_(-torch.inf)
+        if "sinks" in buffers:
+            lse.copy_(_sinks(problem, buffers))
+        for piece in _pieces(problem, buffers):
+            rows, keys = piece.rows, piece.keys
+            s, seen, _ = _scores(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
+            if "sinks" in buffers:
+                s = torch.cat([s, lse[..., rows, :]], -1)
+            p = _dropper(problem, buffers, piece)(s.softmax(-1)[..., : keys.stop - keys.start].where(seen, 0))
+            out[..., rows, :] = _weighted_sum(p, seen, v[..., keys, :]) * _descale(problem, buffers, "v_descale", piece)
             lse[..., rows, :] = s.logsumexp(-1, keepdim=True)
 
 
@@ -91,16 +192,28 @@ def backward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
         names = ("q", "k", "v", "out", "dout")
         q, k, v, out, dout = (_grouped(problem, buffers[name]).to(problem.lse_dtype) for name in names)
-        lse, delta = _by_row(problem, buffers["lse"]), (out * dout).sum(-1, keepdim=True)
+        lse, delta = _by_row(problem, buffers["lse"]), (out * dout).where(out != 0, 0).sum(-1, keepdim=True)
         if "dlse" in buffers:
             delta -= _by_row(problem, buffers["dlse"])
-        dq, dk, dv = _grouped(problem, buffers["dq"]), torch.zeros_like(k), torch.zeros_like(v)
-        for rows, keys, seen in _pieces(problem, buffers):
-            s = q[..., rows, :] @ k[..., keys, :].mT * problem.scale
+        dq, dk, dv = _grouped(problem, buffers["dq"]).zero_(), torch.zeros_like(k), torch.zeros_like(v)
+        dbias = q.new_zeros(problem.axes("bias")) if "dbias" in buffers else None
+        for piece in _pieces(problem, buffers):
+            rows, keys, drop = piece.rows, piece.keys, _dropper(problem, buffers, piece)
+            s, seen, slope = _scores(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
             p = (s - lse[..., rows, :]).exp().where(seen, 0)
-            ds = (p * (dout[..., rows, :] @ v[..., keys, :].mT - delta[..., rows, :])).where(seen, 0) * problem.scale
+            ds = p * (drop(dout[..., rows, :] @ v[..., keys, :].mT) - delta[..., rows, :])
+            if dbias is not None:
+                at = pick(dbias, *piece.place)
+                shape = torch.broadcast_shapes(*(x.shape for x in at))
+                dbias.index_put_(at, ds.where(seen, 0).flatten(1, 2).sum_to_size(shape), accumulate=True)
+            ds = (ds * slope).where(seen, 0)
             dq[..., rows, :] = _weighted_sum(ds, seen, k[..., keys, :])
             dk[..., keys, :] += _weighted_sum(ds.mT, seen.mT, q[..., rows, :]).sum(2, keepdim=True)
-            dv[..., keys, :] += _weighted_sum(p.mT, seen.mT, dout[..., rows, :]).sum(2, keepdim=True)
+            dv[..., keys, :] += _weighted_sum(drop(p).mT, seen.mT, dout[..., rows, :]).sum(2, keepdim=True)
         _grouped(problem, buffers["dk"]).copy_(dk)
         _grouped(problem, buffers["dv"]).copy_(dv)
+        if dbias is not None:
+            buffers["dbias"].copy_(dbias.view(buffers["dbias"].shape))
+        if "dsinks" in buffers:
+            shares = (_sinks(problem, buffers) - lse).exp() * delta
+            buffers["dsinks"].copy_(-shares.where(lse != -torch.inf, 0).sum((0, 3, 4)).flatten())

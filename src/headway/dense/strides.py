@@ -20,7 +20,7 @@ def addressable(problem: Problem, name: str, strides: tuple[int, ...]) -> bool:
     entries, size, heads, dim = as_bshd(problem.shape_of(name), problem.options.layout, 1)
     entry, row, head = outer_strides(problem, name, strides)
     unit = math.gcd(entry, row, head)
-    if (dim > 1 and strides[-1] != 1) or (size > 1 and row == 0) or unit * problem.dtype.itemsize % 16:
+    if (dim > 1 and strides[-1] != 1) or (size > 1 and row == 0) or unit * problem.dtype_of(name).itemsize % 16:
         return False
     return (
         max(row, unit) < 2**33 and (entries - 1) * entry + size * row + (heads - 1) * head <= (MAX_ROWS + 2**19) * unit
@@ -29,5 +29,5 @@ def addressable(problem: Problem, name: str, strides: tuple[int, ...]) -> bool:
 
 def padded_like(x: Tensor) -> Tensor:
     """An addressable tensor of the same shape."""
-    dim = x.shape[-1]
-    return torch.empty((*x.shape[:-1], -(-dim // 8) * 8), dtype=x.dtype, device=x.device)[..., :dim]
+    dim, unit = x.shape[-1], max(8, 16 // x.itemsize)
+    return torch.empty((*x.shape[:-1], -(-dim // unit) * unit), dtype=x.dtype, device=x.device)[..., :dim]

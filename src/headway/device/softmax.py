@@ -51,13 +51,14 @@ def join_sink(lse, sink):
 
 
 @triton.jit
-def tanh(x):
-    """Good to a few units of float32's last place. Near 0, where the exponential form cancels, it is a series."""
+def soft_cap(s, cap, per_cap):
+    """cap * tanh(s / cap), to a few units in float32's last place. Near 0, where exponentials cancel, a series."""
+    x = s * per_cap
     small = tl.exp2(tl.abs(x) * (-2 * LOG2E))
-    far = (1 - small) / (1 + small)
+    far = (1 - small) / (1 + small) * tl.where(x < 0, -cap, cap)
     square = x * x
-    near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.0625, near, tl.where(x < 0, -far, far))
+    near = s + s * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.0625, near, far)
 
 
 @triton.jit

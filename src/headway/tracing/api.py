@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from headway.dense import api as dense_api
-from headway.dense.problem import check_flag
+from headway.dense.options import check_flag, named_settings
 from headway.device.card import Card
 from headway.latent import api as latent_api
 from headway.latent.problem import describe, view_of
@@ -30,26 +31,20 @@ def trace(
     k: Tensor,
     v: Tensor,
     *,
-    causal: bool = False,
-    window: dense_api.Window | None = None,
-    q_offset: int | Tensor | None = None,
-    q_lengths: Tensor | None = None,
-    kv_lengths: Tensor | None = None,
-    scale: float | None = None,
-    layout: str = "bshd",
     return_lse: bool = False,
-    backend: str | None = None,
     pass_name: str = "forward",
     tile: tuple[int, int] | int | None = None,
     card: str | Card | None = None,
+    **options: Any,
 ) -> Trace:
     """What each program of a kernel of `attention` does with these arguments. It needs no GPU. Print it to read it.
 
     Args:
         pass_name: "forward", or from the backward "delta", "dkdv" or "dq".
-        tile: `(queries, keys)`, to trace the portable kernel with any tile in place of the plan's. That also serves
-            for fp8 and for head sizes that no kernel takes. For "delta" the rows alone will do.
+        tile: `(queries, keys)`, to trace the portable kernel with any tile in place of the plan's. For "delta" the
+            rows alone will do.
         card: "h100", "a100" or "rtx3090". By default the tensors' own GPU, and an H100 if they are on none.
+        options: those of `attention`.
     """
     from headway.tracing.delta import DeltaTrace  # these import Triton
     from headway.tracing.dense import DenseTrace
@@ -58,12 +53,8 @@ def trace(
     _check_pass(pass_name, ("forward", "delta", "dkdv", "dq"), "attention")
     check_flag("return_lse", return_lse)
     latent_api._check_tensors(q=q, k=k, v=v)
-    indices, options = dense_api.padded_settings(
-        causal, window, q_offset, q_lengths, kv_lengths, scale, layout, backend
-    )
     tensors = dict(zip("qkv", dense_api._autocast(q, k, v), strict=True))
-    values = {name: _values_of(name, x) for name, x in indices._asdict().items() if isinstance(x, Tensor)}
-    call = prepare(tensors, indices, values, options, pass_name, tile, choose_card(card, q.device))
+    call = prepare(tensors, *named_settings(k, options), pass_name, tile, choose_card(card, q.device))
     return DeltaTrace(call) if pass_name == "delta" else DenseTrace(call)
 
 

@@ -33,7 +33,9 @@ def pointer_type(*values: Any) -> Any:
 
 def _operators(function: Callable[[Tensor, Tensor], Tensor], moves_pointers: bool = False) -> tuple[Any, Any]:
     def apply(a: Any, b: Any) -> "Block":
-        return Block(function(data_of(a), data_of(b)), pointer_type(a, b) if moves_pointers else None)
+        result = Block(function(data_of(a), data_of(b)), pointer_type(a, b) if moves_pointers else None)
+        wraps = result.dtype == tl.int64 and any(isinstance(x, Block) and x.dtype == tl.uint32 for x in (a, b))
+        return result.to(tl.uint32) if wraps else result
 
     return apply, lambda a, b: apply(b, a)
 
@@ -88,8 +90,11 @@ class Block:
     def reshape(self, *shape: Any) -> "Block":
         return Block(self.data.reshape(*shape), self.dtype)
 
-    def to(self, dtype: Any) -> "Block":
-        """Floats round as they would on a GPU. Integers keep 64 bits, since the kernels let no index overflow."""
+    def to(self, dtype: Any, bitcast: bool = False) -> "Block":
+        """Floats round as they would on a GPU. Integers keep 64 bits, since only hashes, which are uint32, overflow."""
+        if bitcast:  # from an integer to a float of 8 or 16 bits
+            bits = self.data.to(torch.uint8 if dtype.primitive_bitwidth == 8 else torch.int16)
+            return Block(bits.view(_ROUNDED_AS[dtype.name]), dtype)
         if dtype.is_floating():
             return Block(self.data.to(_ROUNDED_AS[dtype.name]), dtype)
-        return Block(self.data.long(), dtype)
+        return Block(self.data.long() & 0xFFFFFFFF if dtype == tl.uint32 else self.data.long(), dtype)

@@ -3,13 +3,14 @@
 `kernels/tiles.py` runs for many programs at once, with the arguments of the kernel's own launch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from headway.dense.kernels import tiles, views
+from headway.dense import reference
+from headway.dense.kernels import masking, tiles, views
 from headway.dense.strides import outer_strides
 from headway.tracing.blocks import Block
 from headway.tracing.cards import balance, describe_card
@@ -20,6 +21,7 @@ from headway.tracing.values import Values, as_portable, run_program
 
 _CHUNK = 2**17
 _MOST_DISTINCT = 2**24
+_MOST_MASKED_SCORES = 2**31
 _MOST_DRAWN = 128
 _BY_ROW = ("lse", "delta")
 
@@ -52,6 +54,12 @@ def _take(blocks: Any, index: Tensor) -> Any:
     return blocks[index] if blocks.shape else blocks
 
 
+def _spread(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For so many steps of each program: each step's program, and its number there."""
+    program = torch.repeat_interleave(counts)
+    return program, torch.arange(len(program)) - (counts.cumsum(0) - counts)[program]
+
+
 def _seen_pairs(work: tiles.Work) -> Tensor:
     """In each program's whole head."""
     rows, keys = work.q.length.data, work.kv.length.data
@@ -69,12 +77,14 @@ class DenseTrace(Trace):
     def __init__(self, call: DenseCall) -> None:
         launch, tiling = call.launch(), call.tiling
         args = arguments(launch)
-        self._call, self._machine, self._traffic = call, Machine(call.indices), _TRAFFIC[call.pass_name]
+        self._call, self._machine, self._traffic = call, Machine(call.extras), _TRAFFIC[call.pass_name]
         self._batch, self._order = self._machine.value((args["batch"], args["order"]))
-        self._features, self._hopper = args["F"], call.plan.backend == "hopper"
+        self._features, self._hopper = args["F"], tiling.on_hopper
         self._by_keys = call.pass_name == "dkdv"
         self._own, self._step = (tiling.keys, tiling.rows) if self._by_keys else (tiling.rows, tiling.keys)
         self._heads = call.problem.heads // call.problem.kv_heads if self._by_keys else 1
+        # Query heads of a group that share one walk. A listed mask may give each its own.
+        self._alike = 1 if self._features.listed else self._heads
         # Each warpgroup of the Hopper forward has its own strip of the rows, and its own span.
         self._strip = args["Q"].block[2] if self._hopper and not self._by_keys else self._own
         # A Hopper backward whose groups divide the columns finds P and dS in each.
@@ -107,61 +117,99 @@ class DenseTrace(Trace):
         )
         return work
 
-    def _span(self, work: tiles.Work, start: int, size: int) -> tiles.Span:
-        """For `size` of a program's own rows or keys, from the one at `start`."""
+    def _walks(self, work: tiles.Work, size: int) -> dict[tuple[int, int], masking.Walk]:
+        """For each strip of `size` of a program's own rows or keys, by its start and the head within a group."""
         find, shape = (tiles.row_span, (self._step, size)) if self._by_keys else (tiles.key_span, (size, self._step))
-        span: tiles.Span = self._machine.call(find, work, work.first + start, *shape)
-        return span
+        call, first_head, walks = self._machine.call, work.head * self._heads, {}
+        for start in range(0, self._own, size):
+            band = call(find, work, work.first + start, *shape)
+            for member in range(0, self._heads, self._alike):
+                rest = (work.first + start, self._batch.terms, self._step, self._features)
+                walks[start, member] = call(masking.plan_walk, band, work, first_head + member, *rest)
+        return walks
 
-    def _strips(self, work: tiles.Work) -> dict[int, tiles.Span]:
-        return {start: self._span(work, start, self._strip) for start in range(0, self._own, self._strip)}
+    def _tiles_at(self, walk: masking.Walk, steps: Block) -> tuple[Tensor, Tensor]:
+        """The tile of each step of a walk, and whether any mask is applied to it."""
+        call, features = self._machine.call, self._features
+        tile = call(masking.tile_at, walk, steps, self._step, features)
+        partial = call(masking.slot_of, walk, tile, self._step, features) >= 0
+        return tile.data, (call(masking.crosses_band, walk, tile, features) | partial).data
+
+    def _every_tile(self, walk: masking.Walk) -> tuple[Tensor, Tensor, Tensor]:
+        """Each visit's program and tile, and whether it is masked."""
+        program, n = _spread((walk.steps.end - walk.steps.start).data)
+        own = _take(walk, program)
+        return program, *self._tiles_at(own, own.steps.start + n)
 
     def _count(self, work: tiles.Work) -> tuple[Tensor, Tensor]:
         """Each program's full and masked tiles."""
-        spans = self._strips(work).values()
-        full, masked = (
-            torch.stack([self._machine.call(tiles.tile_count, span, masked).data for span in spans]).sum(0)
-            for masked in (False, True)
-        )
-        return full * self._heads, masked * self._heads
+        full, masked = torch.zeros(2, *work.first.shape, dtype=torch.int64)
+        for walk in self._walks(work, self._strip).values():
+            if self._features.listed:
+                program, _, needs_mask = self._every_tile(walk)
+                full.index_add_(0, program, (~needs_mask).long())
+                masked.index_add_(0, program, needs_mask.long())
+            else:
+                full += self._machine.call(tiles.tile_count, walk.steps, False).data
+                masked += self._machine.call(tiles.tile_count, walk.steps, True).data
+        return full * self._alike, masked * self._alike
 
     def _count_tiles(self, ids: Sequence[int]) -> list[int]:
         return torch.add(*self._count(self._locate(torch.tensor(ids, dtype=torch.int64)))).tolist()
 
     def _row_bytes(self, names: Sequence[str]) -> int:
         problem = self._call.problem
-        return sum(4 if name in _BY_ROW else problem.shape_of(name)[-1] * problem.dtype.itemsize for name in names)
+        return sum(
+            4 if name in _BY_ROW else problem.shape_of(name)[-1] * problem.dtype_of(name).itemsize for name in names
+        )
 
     def _bytes(self, work: tiles.Work) -> int:
         own, other = (work.kv, work.q) if self._by_keys else (work.q, work.kv)
-        span, traffic = self._span(work, 0, self._own), self._traffic
+        traffic, count = self._traffic, 0
         read, written = (int((end - work.first).data.clamp(0, self._own).sum()) for end in (own.length, own.size))
-        rows = (span.end * self._step).data.minimum(other.length.data) - span.start.data * self._step
+        for walk in self._walks(work, self._own).values():
+            start, end, length = walk.steps.start.data, walk.steps.end.data, other.length.data
+            if self._features.listed:
+                program, start, _ = self._every_tile(walk)
+                end, length = start + 1, _take(other.length, program).data
+            count += int(((end * self._step).minimum(length) - start * self._step).clamp(min=0).sum())
         sums = 4 * self._call.plan.width * (self._hopper and self._by_keys)
-        streamed = int(rows.clamp(min=0).sum()) * self._heads * (self._row_bytes(traffic.streams) + sums)
+        streamed = count * self._alike * (self._row_bytes(traffic.streams) + sums)
         return read * self._row_bytes(traffic.reads) + written * self._row_bytes(traffic.writes) + streamed
 
+    def _seen(self, entries: int) -> int:
+        """The pairs of a row and a key that are seen, in all heads. So many batch `entries` differ."""
+        problem = self._call.problem
+        if not problem.masked:
+            work = self._locate(torch.arange(entries) * self._call.tiling.tiles, one_head=True)
+            return sum(_seen_pairs(work).tolist()) * (problem.entries * problem.heads // entries)  # type: ignore[no-any-return]
+        heads = problem.axes("mask")[1] if problem.has("mask") else problem.axes("mask_by_rows", 0)[1]
+        if problem.entries * heads * problem.q_size * problem.kv_size > _MOST_MASKED_SCORES:
+            raise ValueError(f"a trace counts a mask's scores one by one, and takes at most {_MOST_MASKED_SCORES:,}")
+        fewer = problem._replace(heads=heads, device=torch.device("cpu"))
+        return reference.count_seen(fewer, self._call.extras) * (problem.heads // heads)
+
     def _totals(self) -> Totals:
-        """Heads are alike, and so are batch entries with no lengths or offsets of their own. One of each is run."""
+        """Heads are alike but for a listed mask, and so are batch entries with no lengths, offsets or mask."""
         problem, plan, tiling = self._call.problem, self._call.plan, self._call.tiling
         entries = problem.entries if problem.ragged else 1
-        distinct, alike = entries * tiling.tiles, tiling.lanes // entries
+        lanes = tiling.lanes if self._features.listed else entries
+        distinct, alike = lanes * tiling.tiles, tiling.lanes // lanes
         if distinct > _MOST_DISTINCT:
             raise ValueError(
                 f"{distinct:,} programs all differ, and {_MOST_DISTINCT:,} can be added up: widen the tile"
             )
         full = masked = moved = longest = 0
         for first in range(0, distinct, _CHUNK):
-            work = self._locate(torch.arange(first, min(first + _CHUNK, distinct)), one_head=True)
+            work = self._locate(torch.arange(first, min(first + _CHUNK, distinct)), one_head=not self._features.listed)
             counts = self._count(work)
             full, masked = full + alike * int(counts[0].sum()), masked + alike * int(counts[1].sum())
             moved, longest = moved + alike * self._bytes(work), max(longest, int(torch.add(*counts).max()))
 
         heads = problem.entries * problem.heads
-        seen = sum(_seen_pairs(self._locate(torch.arange(entries) * tiling.tiles, one_head=True)).tolist())
         over_q, over_v = self._traffic.products
         over_q += self._hopper and self._by_keys  # dQ
-        useful = 2 * seen * (heads // entries) * (over_q * problem.dim + over_v * problem.v_dim)
+        useful = 2 * self._seen(entries) * (over_q * problem.dim + over_v * problem.v_dim)
         again = self._repeats - 1
         width = (over_q + again) * plan.width + (over_v + again) * plan.v_width
         flops = 2 * (full + masked) * self._strip * self._step * width
@@ -187,17 +235,18 @@ class DenseTrace(Trace):
         portable one has a loop for the full tiles and another for the masked ones, which dK/dV takes first.
         """
         call, loops = self._machine.call, []
-        for start, span in self._strips(work).items():
+        for (start, member), walk in self._walks(work, self._strip).items():
             for masked in (None,) if self._hopper else (self._by_keys, not self._by_keys):
+                span = walk.steps
                 count = (span.end - span.start if masked is None else call(tiles.tile_count, span, masked)).data
-                program = torch.repeat_interleave(count * self._heads)
-                step = torch.arange(len(program)) - (count.cumsum(0) - count)[program] * self._heads
-                head, n, own = step // count[program], Block(step % count[program]), _take(span, program)
+                program, step = _spread(count * self._alike)
+                head, n, own = step // count[program], Block(step % count[program]), _take(walk, program)
                 if self._hopper and self._by_keys:
-                    head, n = step % self._heads, Block(count[program] - 1 - step // self._heads)
-                tile = own.start + n if masked is None else call(tiles.nth_tile, own, n, masked)
-                needs_mask = call(tiles.needs_mask, own, tile).data
-                loops.append(torch.stack([program, torch.full_like(head, start), head, tile.data, needs_mask]))
+                    head, n = step % self._alike, Block(count[program] - 1 - step // self._alike)
+                at = own.steps.start + n if masked is None else call(tiles.nth_tile, own.steps, n, masked)
+                loops.append(
+                    torch.stack([program, torch.full_like(head, start), member + head, *self._tiles_at(own, at)])
+                )
         visits = torch.cat(loops, 1)
         if self._strip != self._own:  # the groups go through the keys together
             visits = visits[:, visits[3].argsort(stable=True)]
@@ -237,25 +286,39 @@ class DenseTrace(Trace):
         return programs
 
     def sheet_number(self, program: Program) -> int:
+        if self._features.listed:
+            return (program.batch or 0) * self._call.tiling.lanes // self._call.problem.entries + (program.head or 0)
         return (program.batch or 0) if self._call.problem.ragged else 0
 
+    def _runs(self, walk: masking.Walk) -> Iterator[tuple[int, int, int, bool]]:
+        """Runs of tiles that are alike: the program, from which tile to which, and whether they are masked."""
+        if self._features.listed:
+            visits = zip(*(x.tolist() for x in self._every_tile(walk)), strict=True)
+            yield from ((program, tile, tile + 1, masked) for program, tile, masked in visits)
+            return
+        for program, bounds in enumerate(zip(*(edge.data.tolist() for edge in walk.steps), strict=True)):
+            yield from ((program, bounds[i], bounds[i + 1], i != 1) for i in range(3))
+
     def sheet(self, number: int) -> Sheet:
-        problem, count = self._call.problem, self._call.tiling.tiles
+        problem, count, listed = self._call.problem, self._call.tiling.tiles, self._features.listed
         every = cdiv(count, _MOST_DRAWN)
         ids = torch.arange(0, count, every)
-        work = self._locate(number * count + (ids if self._by_keys else count - 1 - ids), one_head=True)
+        entry, head = divmod(number, self._call.tiling.lanes // problem.entries) if listed else (number, 0)
+        work = self._locate(entry * count + (ids if self._by_keys else count - 1 - ids), one_head=True)
+        work = work._replace(head=work.head + head)
         sizes = (problem.kv_size, problem.q_size)[:: 1 if self._by_keys else -1]
         patches = []
-        for start, span in self._strips(work).items():
-            edges = ((edge.data * self._step).clamp(max=sizes[1]).tolist() for edge in span)
-            for first, *bounds in zip((work.first.data + start * every).tolist(), *edges, strict=True):
-                mine = (first, min(first + self._strip * every, sizes[0]))
-                for i, masked in enumerate((True, False, True)):
-                    if bounds[i] < bounds[i + 1] and mine[0] < mine[1]:
-                        other = (bounds[i], bounds[i + 1])
-                        y, x = (other, mine) if self._by_keys else (mine, other)
-                        patches.append(Patch(y, x, masked))
-        caption = f"Scores of each head of batch entry {number}" if problem.ragged else "Scores of each head"
+        for (start, member), walk in self._walks(work, self._strip).items():
+            firsts = (work.first.data + start * every).tolist()
+            for program, low, high, masked in self._runs(walk) if member == 0 else ():
+                mine = (firsts[program], min(firsts[program] + self._strip * every, sizes[0]))
+                other = (low * self._step, min(high * self._step, sizes[1]))
+                if other[0] < other[1] and mine[0] < mine[1]:
+                    y, x = (other, mine) if self._by_keys else (mine, other)
+                    patches.append(Patch(y, x, masked))
+        caption = f"Scores of head {head * self._heads}" if listed else "Scores of each head"
+        caption += f" of batch entry {entry}" if problem.ragged else ""
         caption += f", from one program in {every}" if every > 1 else ""
-        band = tuple(int(x.data.flatten()[0]) for x in (work.low, work.high, work.q.length, work.kv.length))
+        edges = tuple(int(x.data.flatten()[0]) for x in (work.low, work.high, work.q.length, work.kv.length))
+        band = None if problem.masked else edges
         return Sheet(caption, *self.axes, (0, problem.q_size), problem.kv_size, self._cell, patches, band=band)

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from headway.dense.kernels.masking import BLOCK
+from headway.dense.launch_terms import BiasLayout
 from headway.dense.launches import Launches
-from headway.dense.plan import MAX_DIM, Plan, Tiling, plan, tiling
-from headway.dense.problem import DTYPES, Indices, Options, Problem, describe
+from headway.dense.mask_tables import tile_tables
+from headway.dense.options import INDICES, MASK_TABLES, Extras, Options
+from headway.dense.plan import Plan, Tiling, plan, tiling
+from headway.dense.problem import FP8, Problem, describe
 from headway.dense.strides import addressable
 from headway.device.card import Card
 from headway.device.launch import Launch
@@ -17,15 +21,13 @@ from headway.tracing.blocks import FLOATS
 from headway.tracing.machine import arguments, kernel_name
 from headway.tracing.model import cdiv
 
-# A program of the delta preprocess takes at least one whole row.
-_MOST_DIM = 4096
 _MOST_TILE = 2**16
 _ONE_KERNEL = "The Hopper backward has no dQ kernel: it adds dQ up in its dkdv pass."
 
 
 @dataclass(frozen=True)
 class DenseCall:
-    """`tensors` are q, k and v as they were given, and `indices` the integer tensors, on the CPU.
+    """`tensors` are q, k and v as they were given, and `extras` the other tensors that hold values, on the CPU.
 
     `tile` is None where the tiles are the plan's own.
     """
@@ -36,7 +38,7 @@ class DenseCall:
     pass_name: str
     tile: tuple[int, int] | None
     tensors: dict[str, Tensor]
-    indices: dict[str, Tensor]
+    extras: dict[str, Tensor]
     notes: tuple[str, ...]
 
     @property
@@ -51,10 +53,12 @@ class DenseCall:
 
     def launch(self) -> Launch:
         names = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
-        launches = Launches(self.problem, self.plan, {name: self.strides(name) for name in names})
+        bias = self.problem.extra("bias")
+        layout = None if bias is None else BiasLayout(torch.empty(bias[0], device="meta").stride(), aligned=True)
+        launches = Launches(self.problem, self.plan, {name: self.strides(name) for name in names}, layout)
         if self.pass_name == "forward":
             return launches.forward()
-        steps = {kernel_name(launch): launch for launch in launches.backward(has_dlse=False)}
+        steps = {kernel_name(launch): launch for launch in launches.backward()}
         if self.pass_name != "delta":
             return steps[self.tiling.kernel]
         delta = steps["delta_rows"]
@@ -79,7 +83,9 @@ class DenseCall:
             words.append("causal" if band == (None, 0) else f"window {band}")
         if options.offset is not None:
             words.append(f"q_offset {options.offset}")
-        return "attention: " + ", ".join(words + [f"with {name}" for name in self.indices])
+        words += [f"{name} {value:.4g}" for name in ("softcap", "dropout") if (value := getattr(options, name))]
+        given = dict.fromkeys("mask" if name in MASK_TABLES else name for name, _ in p.extras)
+        return "attention: " + ", ".join(words + [f"with {name}" for name in given])
 
 
 def portable_plan(problem: Problem, card: Card, rows: int, keys: int) -> Plan:
@@ -92,15 +98,20 @@ def portable_plan(problem: Problem, card: Card, rows: int, keys: int) -> Plan:
     return Plan("triton", (), forward, (dkdv, dq), *widths)
 
 
-def _problem(tensors: dict[str, Tensor], indices: Indices, options: Options) -> Problem:
-    """Tile logic is the same for fp8, so such tensors are checked as float16 ones would be."""
-    q, k, v = tensors.values()
-    if q.is_meta:
-        indices = Indices(*(x.to("meta") if isinstance(x, Tensor) else x for x in indices))
-    if not all(x.dtype == q.dtype and x.dtype in FLOATS.keys() - DTYPES for x in (q, k, v)):
-        return describe(q, k, v, indices, options)
-    q, k, v = (torch.empty((), dtype=torch.float16, device=x.device).expand(x.shape) for x in (q, k, v))
-    return describe(q, k, v, indices, options)._replace(dtype=tensors["q"].dtype)
+def _with_values(problem: Problem, extras: Extras) -> dict[str, Tensor]:
+    """Those that decide which tiles are visited must hold values. A mask of plain bools gets its tables."""
+    values = {}
+    for name, x in extras._asdict().items():
+        if x is not None and not x.is_meta:
+            values[name] = x.detach().cpu().contiguous()
+        elif x is not None and name in (*INDICES, *MASK_TABLES):
+            raise ValueError(
+                f"{'mask' if name in MASK_TABLES else name} must hold values, and so cannot be a meta tensor"
+            )
+    if "mask" in values:
+        tables = tile_tables(values["mask"].view(problem.axes("mask")), *problem.limits, by_keys=True)
+        values |= {name: x for name, x in zip(MASK_TABLES, tables, strict=True) if x is not None}
+    return values
 
 
 def _checked_tile(tile: Any, pass_name: str) -> tuple[int, int]:
@@ -118,8 +129,6 @@ def _with_backend(problem: Problem, backend: str) -> Problem:
 
 def _own_plan(problem: Problem, card: Card, pass_name: str, notes: list[str]) -> Plan:
     advice = "Name a tile to trace the tile logic all the same."
-    if problem.dtype not in DTYPES:
-        raise ValueError(f"no kernel takes dtype {problem.dtype}. {advice}")
     chosen = plan(problem, card)
     if chosen.backend == "reference":
         raise ValueError(f"no kernel serves this call: {dict(chosen.passed_over)['triton']}. {advice}")
@@ -134,22 +143,19 @@ def _own_plan(problem: Problem, card: Card, pass_name: str, notes: list[str]) ->
 def _tiled_plan(problem: Problem, card: Card, tile: tuple[int, int]) -> Plan:
     if problem.options.backend == "hopper":
         raise ValueError("tile is for the portable kernels: the backend 'hopper' has only its own tiles")
-    if problem.dtype not in FLOATS or max(problem.dim, problem.v_dim) > _MOST_DIM:
-        raise ValueError(f"q must have a dtype of at most 32 bits, and head sizes must be at most {_MOST_DIM}")
+    if problem.dtype not in FLOATS:
+        raise ValueError("q must have a dtype of at most 32 bits")
+    if problem.masked and any(BLOCK.value % side for side in tile):
+        raise ValueError(f"with a mask, each side of the tile must divide {BLOCK.value}, got {tile}")
     return portable_plan(problem, card, *tile)
 
 
 def prepare(
-    tensors: dict[str, Tensor],
-    indices: Indices,
-    values: dict[str, Tensor],
-    options: Options,
-    pass_name: str,
-    tile: Any,
-    card: Card,
+    tensors: dict[str, Tensor], extras: Extras, options: Options, pass_name: str, tile: Any, card: Card
 ) -> DenseCall:
-    """`values` are the `indices` on the CPU."""
-    problem = _problem(tensors, indices, options)
+    q, k, v = tensors.values()
+    beside_q = Extras(*(x.to("meta") if q.is_meta and isinstance(x, Tensor) else x for x in extras))
+    problem = describe(q, k, v, beside_q, options)
     if options.backend == "reference":
         raise ValueError("backend 'reference' runs no kernel, so there is nothing to trace")
     if 0 in (problem.entries, problem.heads, problem.q_size, problem.kv_size):
@@ -160,9 +166,9 @@ def prepare(
     notes: list[str] = []
     tile = None if tile is None else _checked_tile(tile, pass_name)
     chosen = _own_plan(problem, card, pass_name, notes) if tile is None else _tiled_plan(problem, card, tile)
-    if problem.dtype not in DTYPES or max(problem.dim, problem.v_dim) > MAX_DIM:
-        notes.append("No kernel takes this dtype and head size. This is what the tile logic does with them.")
+    if problem.dtype in FP8 and pass_name != "forward":
+        notes.append("There is no backward for fp8. This is what the tile logic would do.")
     for name, x in tensors.items():
         if not addressable(problem, name, x.stride()):
             notes.append(f"Offsets are in {name} as given, with strides {x.stride()}. A real call first copies it.")
-    return DenseCall(problem, card, chosen, pass_name, tile, tensors, values, tuple(notes))
+    return DenseCall(problem, card, chosen, pass_name, tile, tensors, _with_values(problem, extras), tuple(notes))

@@ -22,7 +22,7 @@ class Language:
     """Arithmetic alone: `Machine` adds memory and a place in the grid. Hints to the compiler change no value."""
 
     exp, exp2, log, log2 = map(_elementwise, (torch.exp, torch.exp2, torch.log, torch.log2))
-    rsqrt, minimum, maximum = map(_elementwise, (torch.rsqrt, torch.minimum, torch.maximum))
+    abs, rsqrt, minimum, maximum = map(_elementwise, (torch.abs, torch.rsqrt, torch.minimum, torch.maximum))
     sum, max, min = map(_reduction, (torch.sum, torch.amax, torch.amin))
     static_range = builtins.range
 

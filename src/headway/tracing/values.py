@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from headway.dense import reference
+from headway.dense.problem import FP8
 from headway.tracing.dense_call import DenseCall, portable_plan
 from headway.tracing.machine import Call, Machine, arguments
 from headway.tracing.model import Program, Tile
 
-_WATCHED = ("nth_tile", "mask_keys", "mask_rows", "softmax_step", "weights", "product")
+_WATCHED = ("nth_tile", "hide_pairs", "softmax_step", "weights", "product")
 _RESULTS = {"forward": ("out", "lse"), "delta": ("delta",), "dkdv": ("dk", "dv"), "dq": ("dq",)}
 _MOST_SCORES, _MOST_INPUTS, _MOST_PRODUCTS, _MOST_STEPS, _MOST_KEPT = 2**23, 2**22, 2**30, 512, 2**19
 
@@ -94,7 +95,7 @@ def _inputs(call: DenseCall) -> dict[str, Tensor]:
 
 def _truth(call: DenseCall, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     problem = call.problem._replace(dtype=torch.float64, device=torch.device("cpu"))
-    truth = {name: x.double() for name, x in inputs.items()} | call.indices
+    truth = {name: x.double() for name, x in inputs.items()} | call.extras
     truth |= {name: torch.zeros(problem.shape_of(name), dtype=torch.float64) for name in ("out", "dq", "dk", "dv")}
     truth["lse"] = torch.zeros(problem.lse_shape, dtype=torch.float64)
     reference.forward(problem, truth)
@@ -108,7 +109,7 @@ def _step(call: DenseCall, tile: Tile, calls: list[Call]) -> Step:
     """The last product of a step takes its P or its dS, by when the kernel has found all else."""
     last = {each.name: each for each in calls}
     numbers, scope = {}, last["product"].scope
-    if masking := last.get("mask_keys") or last.get("mask_rows"):
+    if masking := last.get("hide_pairs"):
         numbers["mask"] = masking.result.data != -math.inf
     if call.pass_name == "forward":
         _, top, shrink = last["softmax_step"].result
@@ -125,13 +126,18 @@ def _step(call: DenseCall, tile: Tile, calls: list[Call]) -> Step:
 def run_program(call: DenseCall, program: Program) -> Values:
     """A backward program starts from the reference's output and LSE, rounded as the forward would leave them."""
     _check_small(call, program)
+    needed = [name for name, _ in call.problem.extras] + ["dropout_seed"] * bool(call.problem.options.dropout)
+    if lacking := [name for name in needed if name not in call.extras]:
+        raise ValueError(f"values need a tensor for {lacking[0]}, and not a meta one")
     inputs = _inputs(call)
     truth = _truth(call, inputs)
     buffers = inputs | {name: truth[name].float() for name in ("lse", "dq", "dk", "dv")}
-    buffers["out"] = truth["out"].to(call.problem.dtype).float()
+    buffers["out"] = truth["out"].to(call.problem.dtype_of("out")).float()
+    if call.problem.dtype in FP8:  # the kernels read bytes
+        buffers |= {name: x.to(call.problem.dtype).view(torch.uint8) for name, x in inputs.items()}
     buffers["delta"] = torch.zeros_like(buffers["lse"])
     call = dataclasses.replace(call, tensors={})  # these buffers are contiguous, whatever was given
-    machine = Machine(buffers | call.indices, _WATCHED)
+    machine = Machine(buffers | call.extras, _WATCHED)
     if call.pass_name in ("dkdv", "dq"):
         machine.run(dataclasses.replace(call, pass_name="delta", tile=(buffers["lse"].numel(), 1)).launch(), 0)
     for name in _RESULTS[call.pass_name]:

@@ -7,16 +7,21 @@ from headway.dense.kernels.views import flat_row_pointers, load_rows
 
 
 @triton.jit
-def delta_rows(OUT, DOUT, DLSE, DELTA, SUMS, has_dlse, count, heads, size, ROWS: tl.constexpr, W: tl.constexpr):
+def delta_rows(
+    OUT, DOUT, DLSE, DELTA, SUMS, has_dlse, SINKS: tl.constexpr, count, heads, size, ROWS: tl.constexpr, W: tl.constexpr
+):
     """delta = <out, dout> - dlse for `ROWS` of the `count` rows of `[B, H, size]`, so that dS = P * (dP - delta).
 
-    Hidden rows get garbage, which nothing reads. It also clears these rows' part of `SUMS`, if dQ is summed there.
+    Hidden rows get garbage, unless `SINKS` will read them. It also clears these rows' part of `SUMS`, if dQ is summed
+    there.
     """
     first = tl.program_id(0) * ROWS
     rows = first + tl.arange(0, ROWS)
     live = rows < count
-    out = load_rows(flat_row_pointers(OUT, rows, heads, size), live, W.v_dim, W.v_width)
-    dout = load_rows(flat_row_pointers(DOUT, rows, heads, size), live, W.v_dim, W.v_width)
+    out = load_rows(flat_row_pointers(OUT, rows, heads, size), live, W.v_dim, W.v_width, 0)
+    dout = load_rows(flat_row_pointers(DOUT, rows, heads, size), live, W.v_dim, W.v_width, 0)
+    if SINKS:
+        dout = tl.where(out == 0, 0.0, dout)
     dlse = tl.load(DLSE + rows, live & (has_dlse != 0), 0.0)
     tl.store(DELTA + rows, tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1) - dlse, live)
     if SUMS is not None:

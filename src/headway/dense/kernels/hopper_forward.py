@@ -322,7 +322,7 @@ def _group(OUT, LSE, shared, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.con
         release(shared.item_ring, n)
 
         rows = first_row + gl.arange(0, 64, BY_ROW)
-        factor, lse = finish_rows(sums.top, sums.total, sums.divisor, rows < work.q.length, scale, F)
+        factor, lse = finish_rows(sums.top, sums.total, sums.divisor, rows < work.q.length, scale, work.head, (), F)
         _store(OUT, shared.out.index(ME), sums.acc, factor, work, first_row)
         gl.store(LSE + item.flat_row + rows, lse, rows < work.q.size)
         n += 1

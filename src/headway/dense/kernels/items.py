@@ -24,4 +24,4 @@ def post_item(ring, words, n, w, extras):
 def receive_item(ring, words, n):
     wait_for(ring.full, n)
     w = read_words(slot(words, n))
-    return Work(w[0], w[1], w[2], Extent(w[3], w[4], w[5]), Extent(w[6], w[7], w[8]), w[9], w[10]), w[11:]
+    return Work(w[0], w[1], w[2], Extent(w[3], w[4], w[5]), Extent(w[6], w[7], w[8]), w[9], w[10], w[0], w[0]), w[11:]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from headway.device.softmax import level_of_lse, log_sum_exp
+from headway.device.softmax import join_sink, level_of_lse, log_sum_exp
 
 
 @triton.jit
@@ -16,11 +16,17 @@ def scores(products, scale, F: tl.constexpr):
 
 
 @triton.jit
-def finish_rows(top, total, divisor, live, scale, F: tl.constexpr):
+def finish_rows(top, total, divisor, live, scale, head, terms, F: tl.constexpr):
     """The factor that turns each row's sum into its output, and its LSE: 0 and -inf for a row that saw nothing."""
     live &= total != 0
     lse = log_sum_exp(top, tl.where(live, total, 1.0), scale, F.scaled)
-    return tl.where(live, 1 / tl.where(live, divisor, 1.0), 0.0), tl.where(live, lse, float("-inf"))
+    factor, lse = tl.where(live, 1 / tl.where(live, divisor, 1.0), 0.0), tl.where(live, lse, float("-inf"))
+    if F.sinks:
+        share, lse = join_sink(lse, tl.load(terms.sinks + head).to(tl.float32))
+        factor *= share
+    if F.dropout:
+        factor *= terms.boost
+    return factor, lse
 
 
 @triton.jit

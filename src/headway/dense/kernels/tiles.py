@@ -15,6 +15,15 @@ class Features(NamedTuple):
     packed: bool  # sequences lie end to end in one batch entry
     left: bool  # a window hides earlier keys
     scaled: bool  # see `headway.device.softmax`
+    ranges: bool = False  # a mask gives each row a range
+    listed: bool = False  # a mask lists its tiles
+    capped: bool = False
+    bias: bool = False
+    bias_by_key: bool = False  # its rows are contiguous
+    alibi: bool = False
+    sinks: bool = False
+    dropout: bool = False
+    fp8: int = 0  # the format of q, k and v, as `views` numbers them
 
 
 class Batch(NamedTuple):
@@ -39,6 +48,7 @@ class Batch(NamedTuple):
     has_q_lengths: Any
     has_kv_lengths: Any
     has_offsets: Any
+    terms: Any
 
 
 class Order(NamedTuple):
@@ -62,7 +72,10 @@ class Extent(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A tile that begins at row or key `first` of a sequence, where row `i` sees keys `i + low` to `i + high`."""
+    """A tile that begins at row or key `first` of a sequence, where row `i` sees keys `i + low` to `i + high`.
+
+    Only options need the `sequence`'s number, and the `offset` from a row to its position.
+    """
 
     entry: Any
     head: Any
@@ -71,6 +84,8 @@ class Work(NamedTuple):
     kv: Any
     low: Any
     high: Any
+    sequence: Any
+    offset: Any
 
 
 class Span(NamedTuple):
@@ -83,14 +98,14 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def _clamp(x, low, high):
+def clamp(x, low, high):
     return tl.minimum(tl.maximum(x, low), high).to(tl.int32)
 
 
 @triton.jit
 def _boundary(cu_seqlens, i, count, size):
     """Where packed sequence `i` starts. Sequences -1 and `count` are the rows before and after all the real ones."""
-    return _clamp(tl.load(cu_seqlens + i, (i >= 0) & (i <= count), tl.where(i < 0, 0, size)), 0, size)
+    return clamp(tl.load(cu_seqlens + i, (i >= 0) & (i <= count), tl.where(i < 0, 0, size)), 0, size)
 
 
 @triton.jit
@@ -118,7 +133,27 @@ def _extent(cu_seqlens, lengths, has_lengths, i, count, size, PACKED: tl.constex
         size = tl.maximum(_boundary(cu_seqlens, i + 1, count, size) - start, 0)
     real = (i >= 0) & (i < count)
     length = tl.load(lengths + i, real & (has_lengths != 0), tl.where(real, size, 0))
-    return Extent(start, size, _clamp(length, 0, size))
+    return Extent(start, size, clamp(length, 0, size))
+
+
+@triton.jit
+def sequence_at(batch, entry, i, F: tl.constexpr):
+    """Sequence `i`, with no head or tile yet."""
+    q = _extent(batch.cu_seqlens_q, batch.q_lengths, batch.has_q_lengths, i, batch.count, batch.q_size, F.packed)
+    kv = _extent(batch.cu_seqlens_k, batch.kv_lengths, batch.has_kv_lengths, i, batch.count, batch.kv_size, F.packed)
+    if F.packed and (F.ranges or (F.listed or F.bias)):
+        q = Extent(q.start, q.size, tl.minimum(q.length, batch.terms.q_limit))
+        kv = Extent(kv.start, kv.size, tl.minimum(kv.length, batch.terms.kv_limit))
+    offset = tl.load(batch.offsets + i, (i >= 0) & (i < batch.count) & (batch.has_offsets != 0), 0).to(tl.int64)
+    offset = tl.minimum(tl.maximum(offset, -(2**60)), 2**60) + batch.align_ends * (kv.size - q.size)
+    low, high = clamp(offset + batch.low, -q.size, kv.size), clamp(offset + batch.high, -q.size, kv.size)
+    shift = clamp(offset + batch.terms.offset, -(2**30), 2**30) if F.alibi else i
+    return Work(entry, 0, 0, q, kv, low, high, i, shift)
+
+
+@triton.jit
+def tile_of(w, head, first):
+    return Work(w.entry, head, first, w.q, w.kv, w.low, w.high, w.sequence, w.offset)
 
 
 @triton.jit
@@ -136,23 +171,18 @@ def locate(item, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, F: tl
     i = entry
     if F.packed:
         i, tile = _find_packed(cu_seqlens, batch.count, size, tile, BLOCK)
-    q = _extent(batch.cu_seqlens_q, batch.q_lengths, batch.has_q_lengths, i, batch.count, batch.q_size, F.packed)
-    kv = _extent(batch.cu_seqlens_k, batch.kv_lengths, batch.has_kv_lengths, i, batch.count, batch.kv_size, F.packed)
-    offset = tl.load(batch.offsets + i, (i >= 0) & (i < batch.count) & (batch.has_offsets != 0), 0).to(tl.int64)
-    offset = tl.minimum(tl.maximum(offset, -(2**60)), 2**60) + batch.align_ends * (kv.size - q.size)
-    low, high = _clamp(offset + batch.low, -q.size, kv.size), _clamp(offset + batch.high, -q.size, kv.size)
-    return Work(entry, lane - entry * heads, tile * BLOCK, q, kv, low, high)
+    return tile_of(sequence_at(batch, entry, i, F), lane - entry * heads, tile * BLOCK)
 
 
 @triton.jit
 def _span(first, last, low, high, limit, STEP: tl.constexpr):
     """Tiles of `STEP` that cover `i + low` to `i + high`, below `limit`, for `i` from `first` to `last`."""
     some_from, some_to = tl.maximum(first + low, 0), tl.minimum(last + high + 1, limit)
-    all_from, all_to = tl.maximum(last + low, 0), _clamp(first + high + 1, 0, limit)
+    all_from, all_to = tl.maximum(last + low, 0), clamp(first + high + 1, 0, limit)
     start = some_from // STEP
     end = tl.where((first <= last) & (some_from < some_to), (some_to + STEP - 1) // STEP, start)
-    full_start = _clamp((all_from + STEP - 1) // STEP, start, end)
-    return Span(start, full_start, _clamp(all_to // STEP, full_start, end), end)
+    full_start = clamp((all_from + STEP - 1) // STEP, start, end)
+    return Span(start, full_start, clamp(all_to // STEP, full_start, end), end)
 
 
 @triton.jit

@@ -5,6 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from headway.device.fp8 import from_e4m3, from_e5m2
+
+# Cards from sm_89 on convert e4m3 themselves.
+E5M2, E4M3, NATIVE_E4M3 = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+
 
 class View(NamedTuple):
     """A tensor `[B, L, H, D]` with 64-bit strides. Rows are contiguous, and start on 16-byte boundaries."""
@@ -35,16 +40,25 @@ def row_pointers(view, entry, head, rows):
 
 
 @triton.jit
-def load_rows(pointers, live, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """A tile `[rows, WIDTH]`, zero in the padding and where not `live`. None means that every row is."""
+def load_rows(pointers, live, DIM: tl.constexpr, WIDTH: tl.constexpr, FP8: tl.constexpr):
+    """A tile `[rows, WIDTH]`, zero in the padding and where not `live`. None means that every row is.
+
+    Bytes of an `FP8` format become float16.
+    """
     columns = tl.arange(0, WIDTH)[None, :]
     if live is None:
         if DIM == WIDTH:
-            return tl.load(pointers[:, None] + columns)
+            tile = tl.load(pointers[:, None] + columns)
         else:
-            return tl.load(pointers[:, None] + columns, columns < DIM, 0.0)
+            tile = tl.load(pointers[:, None] + columns, columns < DIM, 0.0)
     else:
-        return tl.load(pointers[:, None] + columns, live[:, None] & (columns < DIM), 0.0)
+        tile = tl.load(pointers[:, None] + columns, live[:, None] & (columns < DIM), 0.0)
+    if FP8 == 0:
+        return tile
+    elif FP8 == E5M2:
+        return from_e5m2(tile)
+    else:
+        return from_e4m3(tile, FP8 == NATIVE_E4M3)
 
 
 @triton.jit
@@ -54,10 +68,10 @@ def store_rows(pointers, tile, live, DIM: tl.constexpr):
 
 
 @triton.jit
-def load_keys(K, V, work, kv_head, keys, live, W: tl.constexpr):
+def load_keys(K, V, work, kv_head, keys, live, W: tl.constexpr, F: tl.constexpr):
     rows = work.kv.start + keys
-    k = load_rows(row_pointers(K, work.entry, kv_head, rows), live, W.dim, W.width)
-    return k, load_rows(row_pointers(V, work.entry, kv_head, rows), live, W.v_dim, W.v_width)
+    k = load_rows(row_pointers(K, work.entry, kv_head, rows), live, W.dim, W.width, F.fp8)
+    return k, load_rows(row_pointers(V, work.entry, kv_head, rows), live, W.v_dim, W.v_width, F.fp8)
 
 
 @triton.jit

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headway.dense.options import check_flag
 from headway.dense.paged import ops
 from headway.dense.paged.problem import Inputs, check_options, check_types
-from headway.dense.problem import check_flag
 
 
 def paged_attention(

@@ -6,8 +6,8 @@ Keys are gathered in pieces, so memory does not grow with a sequence's length.
 import torch
 from torch import Tensor
 
+from headway.dense.options import FAR
 from headway.dense.paged.problem import FP8, Inputs, Problem
-from headway.dense.problem import FAR
 
 # Scores, or gathered values, in one piece.
 _PIECE = 2**24

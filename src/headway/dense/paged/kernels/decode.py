@@ -6,7 +6,7 @@ import triton.language as tl
 from headway.dense.paged.kernels.results import locate_note, store_part, store_result
 from headway.dense.paged.kernels.schedule import ceil_div, find_run, find_span, find_strip, keys_seen, look_up, read
 from headway.dense.paged.kernels.tiles import fit_queries, load_keys, load_rows, locate_rows, widen
-from headway.device.softmax import softmax_step, tanh
+from headway.device.softmax import soft_cap, softmax_step
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def _attend(Q, K, V, batch, scoring, strip, sequence, span, first, stop, FORM: t
         v = load_keys(V, pages, places, strip.kv_head, present, V_FORMAT)
         s = tl.dot(q, widen(k, K_FORMAT).to(q.dtype).T, input_precision="ieee") * scale[:, None]
         if FORM.softcap:
-            s = scoring.softcap * tanh(s * (1 / scoring.softcap))
+            s = soft_cap(s, scoring.softcap, 1 / scoring.softcap)
         if FORM.alibi:
             s -= slopes[:, None] * tl.abs((positions - base).to(tl.float32)[:, None] - columns.to(tl.float32)[None, :])
         s = tl.where((keys[None, :] >= low[:, None]) & (keys[None, :] < high[:, None]), s, float("-inf"))

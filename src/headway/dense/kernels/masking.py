@@ -1,0 +1,96 @@
+"""How a mask narrows the tiles that a program visits, and hides scores in them.
+
+`headway.dense.mask_tables` describes the tables. Every tile lies within one of their blocks.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from headway.dense.kernels.terms import entry_of
+from headway.dense.kernels.tiles import Span, clamp, needs_mask
+
+BLOCK = tl.constexpr(128)
+RANK, ORDER, SLOT, COLUMNS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+FULL, HIDDEN = tl.constexpr(-1), tl.constexpr(-2)
+
+
+class Walk(NamedTuple):
+    """`steps` are the tiles to visit, and `band` those that positions and lengths alone would leave.
+
+    Under a `listed` mask, `steps` count only the tiles that it does not hide, and all are taken as masked.
+    """
+
+    steps: Any
+    band: Any
+    line: Any
+
+
+@triton.jit
+def _rank(line, tile, live, PER_BLOCK: tl.constexpr):
+    """How many of the tiles before `tile` the mask does not hide."""
+    entry, part = line + tile // PER_BLOCK * COLUMNS + RANK, tile % PER_BLOCK
+    before = tl.load(entry, live, 0)
+    return before * PER_BLOCK + (tl.load(entry + COLUMNS, live & (part != 0), 0) - before) * part
+
+
+@triton.jit
+def plan_walk(band, work, head, first, terms, STEP: tl.constexpr, F: tl.constexpr):
+    """The tiles of `STEP` to visit for the rows or keys from `first`. With an empty `band` no table is read."""
+    if F.ranges or F.listed:
+        PER_BLOCK: tl.constexpr = BLOCK // STEP
+        line, live = entry_of(terms.blocks, work.sequence, head, first // BLOCK), band.start < band.end
+        if F.listed:
+            start = _rank(line, band.start, live, PER_BLOCK)
+            steps = Span(start, start, start, _rank(line, band.end, live, PER_BLOCK))
+        else:
+            start = clamp(tl.load(line, live, 0) * PER_BLOCK, band.start, band.end)
+            end = clamp(tl.load(line + 3, live, 0) * PER_BLOCK, start, band.end)
+            full_start = clamp(tl.maximum(tl.load(line + 1, live, 0) * PER_BLOCK, band.full_start), start, end)
+            full_end = clamp(tl.minimum(tl.load(line + 2, live, 0) * PER_BLOCK, band.full_end), full_start, end)
+            steps = Span(start, full_start, full_end, end)
+        return Walk(steps, band, line)
+    else:
+        return Walk(band, band, first)
+
+
+@triton.jit
+def tile_at(walk, step, STEP: tl.constexpr, F: tl.constexpr):
+    if F.listed:
+        PER_BLOCK: tl.constexpr = BLOCK // STEP
+        return tl.load(walk.line + step // PER_BLOCK * COLUMNS + ORDER) * PER_BLOCK + step % PER_BLOCK
+    else:
+        return step
+
+
+@triton.jit
+def crosses_band(walk, tile, F: tl.constexpr):
+    """Whether a tile needs the mask of positions and lengths. Under ranges, it may be they that need theirs."""
+    return needs_mask(walk.band if F.listed else walk.steps, tile)
+
+
+@triton.jit
+def slot_of(walk, tile, STEP: tl.constexpr, F: tl.constexpr):
+    if F.listed:
+        return tl.load(walk.line + tile // (BLOCK // STEP) * COLUMNS + SLOT)
+    else:
+        return tile * 0 + FULL
+
+
+@triton.jit
+def hide_pairs(s, at, terms, slot, KEYS: tl.constexpr, F: tl.constexpr):
+    """-inf for the scores that the mask hides."""
+    work, keys = at.work, at.first_key + at.steps
+    if F.ranges:
+        bounds, live = entry_of(terms.ranges, work.sequence, 0, at.rows), at.rows < work.q.length
+        label = tl.load(entry_of(terms.labels, work.sequence, 0, 0) + keys, keys < work.kv.length, 0)
+        s = tl.where((tl.load(bounds, live, 0) <= label) & (label < tl.load(bounds + 1, live, 0)), s, float("-inf"))
+    if F.listed:
+        if slot >= 0:
+            words = terms.bits + slot.to(tl.int64) * (BLOCK * 4) + at.rows % BLOCK * 4 + at.first_key % BLOCK // 32
+            word = tl.load(words)
+            for i in tl.static_range(1, KEYS // 32):
+                word = tl.where(at.steps >= 32 * i, tl.load(words + i), word)
+            s = tl.where(word >> ((keys if KEYS < 32 else at.steps) & 31) & 1 != 0, s, float("-inf"))
+    return s

@@ -1,0 +1,113 @@
+"""From a problem's options to what the kernels take for them: `Features` to compile for, and `Terms` to read."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from headway.dense import dropout
+from headway.dense.kernels.masking import COLUMNS
+from headway.dense.kernels.terms import Table, Terms
+from headway.dense.kernels.tiles import Features
+from headway.dense.kernels.views import E4M3, E5M2, NATIVE_E4M3
+from headway.dense.mask_tables import blocks
+from headway.dense.problem import DESCALES, Problem
+from headway.device.arguments import Long, Pointer
+
+
+class BiasLayout(NamedTuple):
+    """A bias is read in place, with any strides. Its address may be `aligned` to 16 bytes."""
+
+    strides: tuple[int, ...]
+    aligned: bool
+
+
+def features(problem: Problem, bias: BiasLayout | None, native_fp8: bool) -> Features:
+    options, ranges = problem.options, problem.has("mask_ranges")
+    formats = {torch.float8_e5m2: E5M2.value, torch.float8_e4m3fn: (NATIVE_E4M3 if native_fp8 else E4M3).value}
+    fp8, capped = formats.get(problem.dtype, 0), options.softcap is not None
+    modified = capped or bool(fp8) or problem.has("bias", "alibi_slopes")
+    return Features(
+        packed=problem.packed,
+        left=options.left is not None,
+        scaled=modified or problem.dtype == torch.float32 or problem.scale < 1e-30,
+        ranges=ranges,
+        listed=problem.masked and not ranges,
+        capped=capped,
+        bias=bias is not None,
+        bias_by_key=bias is not None and _bias_strides(problem, bias)[3] == 1,
+        alibi=problem.has("alibi_slopes"),
+        sinks=problem.has("sinks"),
+        dropout=options.dropout > 0,
+        fp8=fp8,
+    )
+
+
+def pointer(problem: Problem, name: str, like: str | None = None) -> Pointer:
+    """To the extra of that name, or to a buffer `like` one. It is null if the call has no such extra."""
+    x = problem.extra(like or name)
+    return Pointer(None, torch.float32, 4) if x is None else Pointer(name, x[1], x[1].itemsize)
+
+
+def _table(base: Pointer, sequences: int = 1, heads: int = 1, rows: int = 1, row: int = 1) -> Table:
+    """For a contiguous tensor, with `row` values in each row."""
+    return Table(base, Long(heads * rows * row * (sequences > 1)), Long(rows * row * (heads > 1)), Long(row))
+
+
+def _bias_strides(problem: Problem, bias: BiasLayout) -> list[int]:
+    strides = (0,) * (4 - len(bias.strides)) + bias.strides
+    return [stride * (size > 1) for size, stride in zip(problem.axes("bias"), strides, strict=True)]
+
+
+def _bias(problem: Problem, bias: BiasLayout | None) -> tuple[Table, Long, float]:
+    base = pointer(problem, "bias")
+    if bias is None:
+        return _table(base), Long(0), 0.0
+    *outer, key = _bias_strides(problem, bias)
+    unit = 16 // base.dtype.itemsize
+    if bias.aligned and key == 1 and not any(stride % unit for stride in outer):
+        base = Pointer("bias", base.dtype)
+    else:
+        unit = 1
+    return Table(base, *(Long(stride, unit) for stride in outer)), Long(key), float(torch.finfo(base.dtype).min)
+
+
+def _mask(problem: Problem, by_keys: bool) -> tuple[Table, Table, Table, Pointer]:
+    """A mask of plain bools has become tables of tiles, which cover the problem's `limits`."""
+    options, side = problem.options, "mask_by_keys" if by_keys else "mask_by_rows"
+    lanes, lengths = problem.axes("mask")[:2], problem.limits
+    if (tables := problem.extra(side)) is not None:
+        lanes, lengths = tables[0][:2], (options.mask_rows or 0, options.mask_keys or 0)
+    own, other = (blocks(n) for n in lengths[:: -1 if by_keys else 1])
+    ranges = problem.has("mask_ranges")
+    line = 4 if ranges else COLUMNS.value * (other + 1)
+    return (
+        _table(Pointer(side if problem.masked else None, torch.int32, 4), *lanes, own, line),
+        _table(pointer(problem, "mask_ranges"), problem.axes("mask_ranges", 3)[0], 1, lengths[0], 2),
+        _table(pointer(problem, "mask_labels"), problem.axes("mask_labels", 2)[0], 1, lengths[1]),
+        Pointer("mask_bits" if problem.masked and not ranges else None, torch.int32, 4),
+    )
+
+
+def terms(problem: Problem, given: Features, bias: BiasLayout | None, *, by_keys: bool) -> tuple[Any, ...]:
+    """For a kernel whose programs own rows, or keys."""
+    if given == Features(given.packed, given.left, given.scaled):
+        return ()
+    options = problem.options
+    cap = options.softcap or 1.0
+    descales = tuple(
+        (_table(pointer(problem, name), *problem.axes(name, 2)), int(problem.has(name))) for name in DESCALES
+    )
+    return Terms(
+        *problem.limits,
+        cap,
+        1 / cap,
+        *_bias(problem, bias),
+        _table(pointer(problem, "alibi_slopes"), *problem.axes("alibi_slopes", 2)),
+        Long(options.offset or 0),
+        pointer(problem, "sinks"),
+        pointer(problem, "dropout_seed" if given.dropout else ""),
+        dropout.threshold(options.dropout),
+        1 / (1 - options.dropout),
+        descales,
+        *_mask(problem, by_keys),
+    )
