@@ -1,0 +1,181 @@
+"""PyTorch's `scaled_dot_product_attention`, and a switch that routes PyTorch's own through it."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import headway
+
+__all__ = ["patch", "scaled_dot_product_attention"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As `torch.nn.functional.scaled_dot_product_attention`, over `[..., H, L, D]` with leading axes that broadcast.
+
+    `is_causal` aligns top-left. `attn_mask` is bool (True is seen), additive, or a `CausalBias`. A row that sees no
+    key gives 0, and an additive mask hides a key at `-inf` or at its dtype's minimum.
+    """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if x.is_nested:
+            raise NotImplementedError(f"{name} is a nested tensor: pass its values to headway.attention_varlen")
+    q, k, v, leading = query, key, value, None
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if not (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1] != 0
+        and (enable_gqa or q_shape[1] == k_shape[1])
+    ):
+        q, k, v, leading = _four_axes(q, k, v, enable_gqa)
+
+    options: dict[str, Any] = {"causal": is_causal, "q_offset": 0 if is_causal else None, "scale": scale}
+    if attn_mask is not None:
+        scores = (*(q_shape[:2] if leading is None else leading), q_shape[-2], k_shape[-2])
+        options |= _mask_options(attn_mask, scores, is_causal)
+    if dropout_p != 0:
+        if not 0 < dropout_p <= 1:
+            raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
+        options["dropout"] = dropout_p % 1
+
+    # The output is laid out as the query is, so that merging its heads is a view, as it is after PyTorch's kernels.
+    out: Tensor
+    strides = q.stride()
+    if q_shape[-2] > 1 and strides[1] < strides[2]:
+        out = headway.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
+    else:
+        out = headway.attention(q, k, v, layout="bhsd", **options)
+    if dropout_p == 1:
+        out = out * 0
+    if leading is not None:
+        out = out.reshape(*leading, *out.shape[2:])
+    return out
+
+
+def _fold(x: Tensor, batch: Sequence[int]) -> Tensor:
+    """`[..., H, L, D]` with the axes before its heads broadcast to `batch`, and joined."""
+    tail = (1, *x.shape)[-3:]
+    return x.expand(*batch, *tail).reshape(math.prod(batch), *tail)
+
+
+def _four_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
+    """Each as `[B, H, L, D]`, and the output's shape but for its last two axes."""
+
+    def refusal(need: str) -> ValueError:
+        return ValueError(f"query, key and value must {need}, got {tuple(q.shape)}, {tuple(k.shape)}, {tuple(v.shape)}")
+
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        raise refusal("have at least 2 axes")
+    q_heads, k_heads, v_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v))
+    grouped = enable_gqa and k_heads > 0 and v_heads > 0
+    if grouped and (q_heads % k_heads or q_heads % v_heads):
+        raise refusal("have a multiple of key's and of value's heads in query")
+    try:
+        batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+        (heads,) = (q_heads,) if grouped else torch.broadcast_shapes((q_heads,), (k_heads,), (v_heads,))
+    except RuntimeError:
+        raise refusal("have leading axes that broadcast (grouped heads need enable_gqa=True)") from None
+    leading = (*batch, heads) if max(q.ndim, k.ndim, v.ndim) > 2 else ()
+
+    def with_heads(x: Tensor, count: int) -> Tensor:
+        x = _fold(x, batch)
+        if heads == 0:  # headway wants a head, and serves an empty batch
+            return x.sum(1, keepdim=True)[:0]
+        return x.expand(-1, count, -1, -1) if x.shape[1] in (1, count) else x.repeat_interleave(count // x.shape[1], 1)
+
+    kv_heads = k_heads if k_heads == v_heads else heads
+    return with_heads(q, heads), with_heads(k, kv_heads), with_heads(v, kv_heads), leading
+
+
+def _mask_options(mask: Any, scores: tuple[int, ...], is_causal: bool) -> dict[str, Any]:
+    """The arguments of `headway.attention` that stand for `attn_mask`, over scores of that shape."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attn_mask must be a tensor or None, got {type(mask).__name__}")
+    # Known by name, since importing `torch.nn.attention.bias` takes a second.
+    if type(mask).__name__ == "CausalBias":
+        return _causal_bias_options(mask, scores, is_causal)
+    shape, dtype = mask.shape, mask.dtype
+    if dtype != torch.bool and not dtype.is_floating_point:
+        raise TypeError(f"attn_mask must be bool or floating point, got {dtype}")
+    fits = len(shape) <= len(scores)
+    for size, full in zip(reversed(shape), reversed(scores), strict=False):
+        fits = fits and (size == 1 or size == full)
+    if not fits:
+        raise ValueError(f"attn_mask must broadcast to {scores}, got {tuple(shape)}")
+    if len(shape) > 3 and len(scores) > 4:
+        mask = _fold(mask, shape[:-3] if math.prod(shape[:-3]) == 1 else scores[:-3])
+    if 0 in scores[:-2]:
+        return {}
+    if dtype == torch.bool:
+        return {"mask": mask}
+    if dtype.itemsize == 2 and not mask.is_meta and torch.is_autocast_enabled(mask.device.type):
+        mask = mask.to(torch.get_autocast_dtype(mask.device.type))
+    return {"bias": mask}
+
+
+def _causal_bias_options(bias: Any, scores: tuple[int, ...], is_causal: bool) -> dict[str, Any]:
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
+    if (bias.seq_len_q, bias.seq_len_kv) != scores[-2:]:
+        raise ValueError(f"attn_mask was made for lengths {bias.seq_len_q, bias.seq_len_kv}, not {scores[-2:]}")
+    return {"causal": True, "q_offset": 0 if bias.variant.name == "UPPER_LEFT" else None}
+
+
+_lock = threading.Lock()
+_open_patches = 0
+_undo = contextlib.ExitStack()
+
+
+def _install() -> None:
+    """Take the operator's place in the dispatcher, which every name for it reaches, and which costs other ops nothing.
+
+    Autograd's keys serve ordinary calls, and the devices' own serve inference mode.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    _undo.callback(library._destroy)
+    for dispatch_key in ("AutogradCUDA", "CUDA", "AutogradCPU", "CPU"):
+        library.impl("scaled_dot_product_attention", scaled_dot_product_attention, dispatch_key)
+
+    # The fused inference paths of MultiheadAttention and TransformerEncoderLayer never call the operator.
+    _undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
+
+    # Compiled graphs are cached on disk by their source, which reads the same with and without the patch.
+    _undo.callback(setattr, torch.compiler.config, "cache_key_tag", torch.compiler.config.cache_key_tag)
+    torch.compiler.config.cache_key_tag += "+headway"
+
+
+@contextlib.contextmanager
+def patch() -> Iterator[None]:
+    """Within the block, PyTorch's `scaled_dot_product_attention` is headway's, on every thread and under every name.
+
+    Blocks may nest. Under activation checkpointing the backward repeats the forward, so keep it in the block too.
+    """
+    global _open_patches
+    try:
+        with _lock:
+            _open_patches += 1
+            if _open_patches == 1:
+                _install()
+        yield
+    finally:
+        with _lock:
+            _open_patches -= 1
+            if _open_patches == 0:
+                _undo.close()
