@@ -1,5 +1,7 @@
 """`headway bench`."""
 
+import enum
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +13,14 @@ from headway.cli import outputs, shape
 
 if TYPE_CHECKING:
     from headway.bench.dense.workloads import Workload
+
+_DENSE, _JAX = "headway.bench.dense", "headway.bench.jax"
+_NOT_OF_THE_SHAPE = ("suites", "json", "show_all", "peers", "seed", "framework", "shapes")
+
+
+class Framework(enum.StrEnum):
+    torch = "torch"
+    jax = "jax"
 
 
 def _own_workloads(flags: dict[str, Any], file: Path | None) -> list["Workload"]:
@@ -36,6 +46,18 @@ def _own_workloads(flags: dict[str, Any], file: Path | None) -> list["Workload"]
     return workloads
 
 
+def _check_for_jax(modules: list[str], own: list["Workload"]) -> None:
+    if set(modules) - {_DENSE}:
+        suites = ", ".join(registry.BENCHMARKS[_DENSE])
+        raise typer.BadParameter(f"--framework jax has only the suites {suites}.", param_hint="SUITE")
+    if any(workload.layout != "bshd" or workload.v_transposed for workload in own):
+        raise typer.BadParameter("JAX has only the layout bshd, with v as it is.", param_hint="--framework")
+    try:
+        importlib.import_module(_JAX).check_devices()
+    except (ImportError, RuntimeError) as error:
+        raise typer.BadParameter(f"{error}.", param_hint="--framework") from None
+
+
 def bench(
     suites: Annotated[
         list[str] | None,
@@ -55,6 +77,10 @@ def bench(
         str | None, typer.Option(metavar="NAMES", help="Only these peers, as in cudnn,flash2.", show_default=False)
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of the inputs and the lengths.")] = 0,
+    framework: Annotated[
+        Framework,
+        typer.Option(case_sensitive=False, help="With jax: dense rows under jit, beside JAX's own attention."),
+    ] = Framework.torch,
     shapes: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Your own shapes, one to a row of a CSV file.", rich_help_panel="Shape"),
@@ -73,9 +99,7 @@ def bench(
     v_transposed: shape.VTransposed = None,
 ) -> None:
     """Check headway's kernels, and time them beside their peers."""
-    flags = {
-        name: x for name, x in locals().items() if name not in ("suites", "json", "show_all", "peers", "seed", "shapes")
-    }
+    flags = {name: x for name, x in locals().items() if name not in _NOT_OF_THE_SHAPE}
     import torch
 
     from headway.bench.records import RecordWriter
@@ -86,10 +110,12 @@ def bench(
         selection = registry.select(suites or []) if suites or not own else {}
     except registry.SelectionError as error:
         raise typer.BadParameter(str(error), param_hint="SUITE") from None
+    dense = _DENSE
+    if framework is Framework.jax:
+        _check_for_jax(list(selection) if suites else [], own)
+        dense, selection = _JAX, {_JAX: selection[_DENSE]} if selection else {}
     try:
-        chosen = (
-            None if peers is None else registry.select_peers(peers, [*selection, *["headway.bench.dense"] * bool(own)])
-        )
+        chosen = None if peers is None else registry.select_peers(peers, [*selection, *[dense] * bool(own)])
     except registry.SelectionError as error:
         raise typer.BadParameter(str(error), param_hint="--peers") from None
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
@@ -110,9 +136,7 @@ def bench(
     for module, names in selection.items():
         registry.load(module).run_rows(names, run)
     if own:
-        from headway.bench.dense.own import run_own
-
-        run_own(own, run)
+        importlib.import_module(_JAX if framework is Framework.jax else f"{_DENSE}.own").run_own(own, run)
     if run.failed:
         run.say(f"headway failed on: {', '.join(dict.fromkeys(run.failed))}")
         raise typer.Exit(1)

@@ -77,7 +77,7 @@ def workload_of(
     return Workload(suite, name, *sizes, dtype, mask, 0, scale, layout, v_transposed, kv_lengths)
 
 
-def _for_the_cpu(workload: Workload) -> Workload:
+def for_the_cpu(workload: Workload) -> Workload:
     fits = workload.flops(BOTH) <= _MOST_CPU_FLOPS and workload.bytes(BOTH) <= _MOST_CPU_BYTES
     return workload if fits else dataclasses.replace(workload.small(), head_dim=min(workload.head_dim, 1024))
 
@@ -89,4 +89,4 @@ def run_own(workloads: Sequence[Workload], run: Run) -> None:
     if run.device.type == "cuda":
         run_on_gpu(chosen, run)
     else:
-        run_workloads([_for_the_cpu(workload) for workload in chosen], run, None)
+        run_workloads([for_the_cpu(workload) for workload in chosen], run, None)
