@@ -73,7 +73,8 @@ class AttentionResiduals(nn.Module):
             raise ValueError(f"embedding is on device {embedding.device}, but the module is on {self.queries.device}")
         if torch.is_autocast_enabled(embedding.device.type) and embedding.dtype != torch.float64:
             embedding = embedding.to(torch.get_autocast_dtype(embedding.device.type))
-        weights = self.queries * self.gains
+        # Copies, since FSDP may have freed the parameters when the backward comes for the product's factors.
+        weights = self.queries.clone() * self.gains.clone()
         if weights.dtype != torch.float32:
             weights = weights.to(embedding.dtype)
         return Stream.begin(embedding, weights, self.block_size, self.eps, self.backend)
