@@ -87,7 +87,7 @@ def test_what_is_passed_over_is_reported(content, count, words):
         (CLEAN.replace("4096", "1.000"), "could be 1 or 1000"),
         (CLEAN.replace("4096", "4,096"), "line 2 has 8 cells"),
         (CLEAN.replace("true", "maybe"), "line 2, column causal"),
-        (CLEAN.replace("fp16", "e5m2"), "line 3, column dtype"),
+        (CLEAN.replace("fp16", "int8"), "line 3, column dtype"),
         ("length,mask,causal\n8,none,yes\n", "contradicts"),
     ],
 )
@@ -139,7 +139,7 @@ def test_on_a_gpu_the_reference_is_never_timed_as_headway():
     ("line", "words"),
     [
         ("--batch 2", "--length"),
-        ("--length 8 --dtype e5m2", "--dtype"),
+        ("--length 8 --dtype int8", "--dtype"),
         ("--length 8 --layout sbhd", "--layout"),
         ("--length 8 --heads 4 --kv-heads 3", "--kv-heads"),
         ("--length 8 --kv-length 9 --causal", "--kv-length"),

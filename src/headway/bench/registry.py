@@ -11,7 +11,19 @@ if TYPE_CHECKING:
 
 # Each benchmark's module, and its suites. A module is imported only when a command may select one of its rows.
 BENCHMARKS: dict[str, tuple[str, ...]] = {
-    "headway.bench.dense": ("self", "padded", "cross", "set", "long", "few-queries", "flux", "causal"),
+    "headway.bench.dense": (
+        "self",
+        "padded",
+        "cross",
+        "set",
+        "long",
+        "few-queries",
+        "flux",
+        "causal",
+        "wide",
+        "fp8",
+        "variants",
+    ),
     "headway.bench.dense.host": ("host",),
     "headway.bench.decode": ("decode",),
     "headway.bench.latent": ("mla",),

@@ -22,7 +22,9 @@ KvLengths = Annotated[str | None, _flag(metavar="N,N,...", help="The keys that e
 HeadDim = Annotated[int | None, count("The head size. The default is 64.")]
 Causal = Annotated[bool | None, _flag("--causal", help="A query sees only the keys up to its position.")]
 Scale = Annotated[float | None, _flag(help="Multiplies the scores. The default is 1 / sqrt(head size).")]
-Dtype = Annotated[str | None, _flag(metavar="NAME", help="bf16 (the default), fp16 or fp32. The trace has more.")]
+Dtype = Annotated[
+    str | None, _flag(metavar="NAME", help="bf16 (the default), fp16, fp32, e4m3 or e5m2. The trace has more.")
+]
 Layout = Annotated[str | None, _flag(metavar="NAME", help="bshd (the default) or bhsd.")]
 VTransposed = Annotated[bool | None, _flag("--v-transposed", help="Store v with its keys contiguous.")]
 

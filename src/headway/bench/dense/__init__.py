@@ -1,8 +1,12 @@
 """The benchmark of `headway.attention`."""
 
-from headway.bench.dense import contenders
-from headway.bench.dense.runner import run_rows
+from collections.abc import Sequence
+
+from headway.bench.dense import contenders, preparation
+from headway.bench.dense.runner import run_named
+from headway.bench.dense.variants import VARIANTS
 from headway.bench.dense.workloads import all_workloads
+from headway.bench.run import Run
 
 __all__ = ["DEFAULT_ROWS", "PEERS", "run_rows", "suites"]
 
@@ -20,6 +24,14 @@ DEFAULT_ROWS = (
 
 def suites() -> dict[str, list[str]]:
     rows: dict[str, list[str]] = {}
-    for workload in all_workloads().values():
+    for workload in (*all_workloads().values(), *VARIANTS.values(), preparation.WORKLOAD):
         rows.setdefault(workload.suite, []).append(workload.name)
     return rows
+
+
+def run_rows(names: Sequence[str], run: Run) -> None:
+    known = all_workloads() | VARIANTS
+    if attending := [known[name] for name in names if name != preparation.WORKLOAD.name]:
+        run_named(attending, run)
+    if preparation.WORKLOAD.name in names:
+        preparation.run_row(run)

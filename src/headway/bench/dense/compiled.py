@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 from headway.bench.dense.inputs import Inputs
+from headway.bench.dense.terms import Terms
 
 BLOCK = 128
 
@@ -30,6 +31,36 @@ def flex() -> Callable[..., Tensor]:
     return _compile(flex_attention, options={"autotune_local_cache": False})
 
 
+def attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, **options: Any) -> Tensor:
+    """FlexAttention has no sinks, but its LSE gives the share of each row's weight that the keys keep."""
+    results: Any = flex_attention(q, k, v, **options, return_aux=AuxRequest(lse=True))
+    out, lse = results[0], results[1].lse
+    return (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(q.dtype)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def flex_with_sinks() -> Callable[..., Tensor]:
+    return _compile(attend_with_sinks, options={"autotune_local_cache": False})
+
+
+@functools.cache
+def block_mask_maker() -> Callable[..., Any]:
+    return _compile(create_block_mask)
+
+
+def score_mod(terms: Terms, bias: Tensor | None) -> Callable[..., Tensor] | None:
+    """A row has at most one of these."""
+    softcap, slopes = terms.softcap, terms.alibi_slopes
+    if bias is not None:
+        by_head = bias.squeeze(0)
+        return lambda s, b, h, i, j: s + by_head[h, i, j]
+    if softcap is not None:
+        return lambda s, b, h, i, j: softcap * torch.tanh(s / softcap)
+    if slopes is not None:  # under the causal mask no distance is negative
+        return lambda s, b, h, i, j: s + slopes[h] * (j - i)
+    return None
+
+
 @functools.cache
 def autotuned_sdpa() -> Callable[..., Tensor]:
     def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, grouped: bool) -> Tensor:
@@ -42,6 +73,8 @@ def autotuned_sdpa() -> Callable[..., Tensor]:
 def block_mask(inputs: Inputs) -> BlockMask | None:
     """What `create_block_mask` would give, without its dense mask, which takes many gigabytes on long rows."""
     w, device = inputs.workload, inputs.device
+    if inputs.terms.seen is not None:  # these rows are short enough
+        return create_block_mask(inputs.seen, w.batch, None, w.q_len, w.kv_len, device=device, BLOCK_SIZE=BLOCK)
     if w.mask == "none":
         return None
     lengths = inputs.kv_lengths

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,33 +13,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import headway
 from headway.bench.dense import compiled
+from headway.bench.dense.calls import Setup
 from headway.bench.dense.inputs import Inputs, Operands
-from headway.bench.dense.workloads import FORWARD, Workload
+from headway.bench.dense.workloads import Workload
 from headway.bench.run import OURS
-
-
-class Setup(NamedTuple):
-    """`attend(q, k, v)` takes the operands, and gives an output laid out like q."""
-
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
-    operands: Operands
-    note: str | None = None
-
-    def run(self, pass_name: str) -> dict[str, Tensor]:
-        q, k, v, dout, _ = self.operands
-        if pass_name == FORWARD:
-            return {"out": self.attend(q, k, v)}
-        # New leaves each time: autograd ties a leaf to the stream of its first use, and a capture has another.
-        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-        out = self.attend(*leaves)
-        dq, dk, dv = torch.autograd.grad(out, leaves, dout)
-        return {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv}
 
 
 class Contender(NamedTuple):
     """It counts on `rows`: "all", "padded rows" (those with lengths), "unpadded rows", or the name of a suite.
 
     One that `compiles` is warmed in parallel. A stand-in counts only where the peer that it is for has no time.
+    Among the `variants` it counts on those that it has the `features` for.
     """
 
     name: str
@@ -48,14 +33,18 @@ class Contender(NamedTuple):
     module: str | None = None
     compiles: bool = False
     stands_in_for: str | None = None
+    features: tuple[str, ...] = ()
 
     def counts_on(self, workload: Workload) -> bool:
-        return self.rows in ("all", workload.suite, "padded rows" if workload.mask == "lengths" else "unpadded rows")
+        kind = "padded rows" if workload.mask == "lengths" else "unpadded rows"
+        return self.rows in ("all", workload.suite, kind) and workload.variant in ("", *self.features)
 
     def refusal(self, workload: Workload, device: torch.device) -> str | None:
         """Why it is not called at all, if so."""
         if device.type not in self.devices:
             return "needs a GPU" if "cuda" in self.devices else "a peer on the CPU only"
+        if workload.variant not in ("", *self.features):
+            return f"not a peer for {workload.variant}"
         if not self.counts_on(workload):
             return f"a peer on {self.rows} only"
         return _import_failure(self.module) if self.module else None
@@ -71,7 +60,7 @@ def _import_failure(module: str) -> str | None:
 
 
 def _ours(inputs: Inputs) -> Setup:
-    w = inputs.workload
+    w, terms = inputs.workload, inputs.terms
     lengths = inputs.kv_lengths if w.mask == "lengths" else None
     options: dict[str, Any] = {
         "causal": w.mask == "causal",
@@ -79,6 +68,12 @@ def _ours(inputs: Inputs) -> Setup:
         "scale": w.scale,
         "layout": w.layout,
     }
+    if w.variant:
+        options |= {name: getattr(terms, name) for name in ("softcap", "alibi_slopes", "dropout", "deterministic")}
+        options |= {
+            "mask": terms.prepare and terms.prepare(),
+            "window": None if terms.left is None else (terms.left, 0),
+        }
     operands = inputs.bhsd if w.layout == "bhsd" else inputs.bshd
     if w.v_transposed:
         operands = operands._replace(v=operands.v.mT.contiguous().mT)
@@ -86,60 +81,115 @@ def _ours(inputs: Inputs) -> Setup:
     def swapped(x: Tensor) -> Tensor:
         return x if w.layout == "bhsd" else x.transpose(1, 2)
 
-    plan = headway.explain(*map(swapped, operands[:3]), **options)
+    plan = headway.explain(*map(swapped, operands[:3]), **options, **terms.learned)
     if inputs.device.type == "cuda" and plan.backend == "reference":
         raise NotImplementedError(f"no kernel serves this shape: {dict(plan.passed_over)['triton']}")
-    return Setup(lambda *qkv: swapped(headway.attention(*map(swapped, qkv), **options)), operands)
+
+    def attend(*qkv: Tensor, **learned: Tensor) -> Tensor:
+        return swapped(headway.attention(*map(swapped, qkv), **options, **learned))
+
+    return Setup(attend, operands, learned=terms.learned)
 
 
-def _sdpa(backend: SDPBackend, w: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _our_baseline(inputs: Inputs) -> Setup:
+    return _ours(inputs.baseline)._replace(inputs=inputs.baseline)
+
+
+def _additive_mask(inputs: Inputs) -> Tensor | None:
+    """A further mask or ALiBi as SDPA takes them. Given bools, it would convert them on every call."""
+    w, terms, dtype = inputs.workload, inputs.terms, inputs.bhsd.q.dtype
+    if terms.seen is None and terms.alibi_slopes is None:
+        return None
+    b, i, j = (torch.arange(n, device=inputs.device) for n in (w.batch, w.q_len, w.kv_len))
+    if terms.alibi_slopes is not None:
+        return (-terms.alibi_slopes[None, :, None, None] * (i[:, None] - j).abs()).to(dtype)
+    b = b[:, None, None, None]
+    seen = inputs.seen(b, b * 0, i[:, None], j)
+    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)[(None,) * (4 - seen.ndim)]
+
+
+def _sdpa(backend: SDPBackend, inputs: Inputs, operands: Operands) -> Setup:
+    """Its fused back ends take a mask together with `is_causal`, and then skip what that hides."""
+    w, terms, mask = inputs.workload, inputs.terms, _additive_mask(inputs)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = mask) -> Tensor:
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(
-                q, k, v, is_causal=w.mask == "causal", scale=w.scale, enable_gqa=w.heads != w.kv_heads
+                q, k, v, bias, terms.dropout, w.mask == "causal", scale=w.scale, enable_gqa=w.heads != w.kv_heads
             )
 
-    return attend
+    return Setup(attend, operands, learned=terms.learned, deterministic=terms.deterministic)
+
+
+def _by_document(inputs: Inputs, attend: Callable[..., Tensor]) -> Setup:
+    """`attend(q, k, v, cu_seqlens, longest)` takes each document as a packed sequence. Nothing is copied."""
+    documents = inputs.terms.documents or []
+    starts = torch.tensor([0, *itertools.accumulate(documents)], dtype=torch.int32, device=inputs.device)
+
+    def padded(*qkv: Tensor) -> Tensor:
+        out = attend(*(x.transpose(1, 2).flatten(0, 1) for x in qkv), starts, max(documents))
+        return out.unflatten(0, (inputs.workload.batch, -1)).transpose(1, 2)  # type: ignore[no-any-return]
+
+    return Setup(padded, inputs.bshd)
 
 
 def _cudnn(inputs: Inputs) -> Setup:
-    w = inputs.workload
+    w, operator = inputs.workload, torch.ops.aten._cudnn_attention_forward
+    if inputs.terms.documents:
+        return _by_document(
+            inputs, lambda q, k, v, cu, n: operator(q, k, v, None, cu, cu, n, n, q.requires_grad, 0.0, True)[0]
+        )
     if w.mask != "lengths":
-        return Setup(_sdpa(SDPBackend.CUDNN_ATTENTION, w), inputs.bhsd)
+        return _sdpa(SDPBackend.CUDNN_ATTENTION, inputs, inputs.bhsd)
     sequences = (*inputs.cu_seqlens, w.q_len, max(w.lengths))
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
         # The operator behind `torch.nn.attention.varlen`, which has no switch for cuDNN. Only a backward needs the LSE.
-        return torch.ops.aten._cudnn_attention_forward(q, k, v, None, *sequences, q.requires_grad, scale=w.scale)[0]
+        return operator(q, k, v, None, *sequences, q.requires_grad, scale=w.scale)[0]
 
     return Setup(attend, inputs.packed)
 
 
 def _cudnn_at_mean_length(inputs: Inputs) -> Setup:
-    attend = _sdpa(SDPBackend.CUDNN_ATTENTION, inputs.workload)
-    return Setup(attend, inputs.at_mean_length, "unmasked, with every sequence at the mean length")
+    setup = _sdpa(SDPBackend.CUDNN_ATTENTION, inputs, inputs.at_mean_length)
+    return setup._replace(note="unmasked, with every sequence at the mean length")
 
 
 def _flash2(inputs: Inputs) -> Setup:
-    w = inputs.workload
+    w, left, operator = inputs.workload, inputs.terms.left, torch.ops.aten._flash_attention_forward
+
+    def windowed(*qkv: Tensor) -> Any:
+        sizes, window = (None, None, w.q_len, w.kv_len), {"window_size_left": left, "window_size_right": 0}
+        return operator(*(x.transpose(1, 2) for x in qkv), *sizes, 0.0, True, False, **window)[0].transpose(1, 2)
+
+    if left is not None:
+        return Setup(windowed, inputs.bshd)
+    if inputs.terms.documents:
+        return _by_document(inputs, lambda q, k, v, cu, n: operator(q, k, v, cu, cu, n, n, 0.0, True, False)[0])
     if w.mask != "lengths":  # in any other layout its backward copies the output and its gradient
-        return Setup(_sdpa(SDPBackend.FLASH_ATTENTION, w), inputs.bshd)
+        return _sdpa(SDPBackend.FLASH_ATTENTION, inputs, inputs.bshd)
     sequences = (*inputs.cu_seqlens, w.q_len, max(w.lengths))
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        return torch.ops.aten._flash_attention_forward(q, k, v, *sequences, 0.0, False, False, scale=w.scale)[0]
+        return operator(q, k, v, *sequences, 0.0, False, False, scale=w.scale)[0]
 
     return Setup(attend, inputs.packed)
 
 
 def _efficient(inputs: Inputs) -> Setup:
-    return Setup(_sdpa(SDPBackend.EFFICIENT_ATTENTION, inputs.workload), inputs.bshd)
+    return _sdpa(SDPBackend.EFFICIENT_ATTENTION, inputs, inputs.bshd)
 
 
 def _flex(inputs: Inputs) -> Setup:
-    grouped, scale = inputs.workload.heads != inputs.workload.kv_heads, inputs.workload.scale
-    attend = functools.partial(compiled.flex(), block_mask=compiled.block_mask(inputs), scale=scale, enable_gqa=grouped)
-    return Setup(attend, inputs.bhsd)
+    """Its backward has no atomic adds to dQ, so it is deterministic as it stands."""
+    w, terms = inputs.workload, inputs.terms
+    function = compiled.flex() if terms.sinks is None else compiled.flex_with_sinks()
+    options = {"block_mask": compiled.block_mask(inputs), "scale": w.scale, "enable_gqa": w.heads != w.kv_heads}
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, **sinks: Tensor) -> Tensor:
+        return function(q, k, v, **sinks, score_mod=compiled.score_mod(terms, bias), **options)
+
+    return Setup(attend, inputs.bhsd, learned=terms.learned)
 
 
 def _autotuned_sdpa(inputs: Inputs) -> Setup:
@@ -150,29 +200,36 @@ def _autotuned_sdpa(inputs: Inputs) -> Setup:
 
 def _flash_package(module: str, inputs: Inputs) -> Setup:
     """FlashAttention-3 and 4 take the same arguments. Some releases return the LSE too."""
-    package, w = importlib.import_module(module), inputs.workload
+    package, w, terms = importlib.import_module(module), inputs.workload, inputs.terms
+    features = {
+        "window_size": terms.left and (terms.left, 0),
+        "softcap": terms.softcap,
+        "deterministic": terms.deterministic,
+    }
+    options = {"causal": w.mask == "causal", "softmax_scale": w.scale} | {name: x for name, x in features.items() if x}
 
     def first(result: Any) -> Any:
         return result[0] if isinstance(result, tuple) else result
 
     def padded(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        out = package.flash_attn_func(
-            *(x.transpose(1, 2) for x in (q, k, v)), causal=w.mask == "causal", softmax_scale=w.scale
-        )
-        return first(out).transpose(1, 2)
+        return first(package.flash_attn_func(*(x.transpose(1, 2) for x in (q, k, v)), **options)).transpose(1, 2)
 
+    def packed(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, rows: int, keys: int) -> Any:
+        sequences = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "max_seqlen_q": rows, "max_seqlen_k": keys}
+        return first(package.flash_attn_varlen_func(q, k, v, **sequences, **options))
+
+    if terms.documents:
+        return _by_document(inputs, lambda q, k, v, cu, n: packed(q, k, v, cu, cu, n, n))
     if w.mask != "lengths":
         return Setup(padded, inputs.bshd)
-    cu_q, cu_k = inputs.cu_seqlens
-    sequences = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "max_seqlen_q": w.q_len, "max_seqlen_k": max(w.lengths)}
-    return Setup(
-        lambda q, k, v: first(package.flash_attn_varlen_func(q, k, v, **sequences, softmax_scale=w.scale)),
-        inputs.packed,
-    )
+    sequences = (*inputs.cu_seqlens, w.q_len, max(w.lengths))
+    return Setup(lambda q, k, v: packed(q, k, v, *sequences), inputs.packed)
 
 
 def _cpu_sdpa(inputs: Inputs) -> Setup:
     w = inputs.workload
+    if w.variant:  # its fused kernel has no dropout on the CPU
+        return _sdpa(SDPBackend.MATH if inputs.terms.dropout else SDPBackend.FLASH_ATTENTION, inputs, inputs.bhsd)
     attend = functools.partial(
         F.scaled_dot_product_attention, is_causal=w.mask == "causal", scale=w.scale, enable_gqa=w.heads != w.kv_heads
     )
@@ -188,15 +245,30 @@ def _cpu_sdpa(inputs: Inputs) -> Setup:
     return Setup(each_sequence, inputs.packed)
 
 
-HEADWAY = Contender(OURS, _ours, devices=("cuda", "cpu"), compiles=True)
+def baseline_of(workload: Workload) -> list[Contender]:
+    """headway on the row's simpler problem, if it has one. This is no peer."""
+    return [HEADWAY._replace(name=workload.baseline[0], set_up=_our_baseline)] if workload.baseline else []
+
+
+_MASKS = ("documents", "window", "prefix-lm", "block-sparse")
+_SDPA = (*_MASKS, "alibi", "dropout", "deterministic")
+_FLEX = (*_MASKS, "bias", "softcap", "alibi", "sinks", "deterministic")
+
+
+def _package(name: str, module: str) -> Contender:
+    features = ("documents", "window", "softcap", "deterministic")
+    return Contender(name, functools.partial(_flash_package, module), module=module, features=features)
+
+
+HEADWAY = Contender(OURS, _ours, devices=("cuda", "cpu"), compiles=True, features=(*_FLEX, "dropout"))
 PEERS = (
-    Contender("cudnn", _cudnn),
+    Contender("cudnn", _cudnn, features=(*_SDPA, "bias")),
     Contender("cudnn-mean", _cudnn_at_mean_length, "padded rows", stands_in_for="cudnn"),
-    Contender("flash2", _flash2),
-    Contender("efficient", _efficient, "unpadded rows"),
-    Contender("flex", _flex, compiles=True),
+    Contender("flash2", _flash2, features=("documents", "window", "dropout", "deterministic")),
+    Contender("efficient", _efficient, "unpadded rows", features=(*_SDPA, "bias")),
+    Contender("flex", _flex, compiles=True, features=_FLEX),
     Contender("sdpa-autotune", _autotuned_sdpa, "flux", compiles=True),
-    Contender("flash3", functools.partial(_flash_package, "flash_attn_interface"), module="flash_attn_interface"),
-    Contender("flash4", functools.partial(_flash_package, "flash_attn.cute"), module="flash_attn.cute"),
-    Contender("sdpa", _cpu_sdpa, devices=("cpu",)),
+    _package("flash3", "flash_attn_interface"),
+    _package("flash4", "flash_attn.cute"),
+    Contender("sdpa", _cpu_sdpa, devices=("cpu",), features=_SDPA),
 )

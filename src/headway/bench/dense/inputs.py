@@ -4,12 +4,13 @@ import itertools
 import random
 from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from headway.bench.accuracy import Standard, attention_standards
+from headway.bench.dense.terms import MaskFunction, Terms
 from headway.bench.dense.workloads import DTYPES, Workload
 
 
@@ -29,7 +30,10 @@ class Inputs:
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self.workload, self.device = workload, device
         draw = random.Random(f"{workload.seed} {workload.name} sample")
-        self._entry, self._kv_head = draw.randrange(workload.batch), draw.randrange(workload.kv_heads)
+        entry, kv_head = draw.randrange(workload.batch), draw.randrange(workload.kv_heads)
+        # A learned term's gradient is a sum over the batch. A sink's is one number, too few for the accuracy rule.
+        self._entries = range(workload.batch) if workload.variant in ("bias", "sinks") else range(entry, entry + 1)
+        self._kv_heads = range(workload.kv_heads) if workload.variant == "sinks" else range(kv_head, kv_head + 1)
         self._standards: dict[int, dict[str, Standard]] = {}
 
     @cached_property
@@ -37,8 +41,9 @@ class Inputs:
         w = self.workload
         generator = torch.Generator(self.device).manual_seed(w.seed)
         queries, keys = (w.batch, w.heads, w.q_len, w.head_dim), (w.batch, w.kv_heads, w.kv_len, w.head_dim)
+        drawn = torch.bfloat16 if w.fp8 else DTYPES[w.dtype]
         q, k, v, dout = (
-            torch.randn(shape, generator=generator, dtype=DTYPES[w.dtype], device=self.device)
+            torch.randn(shape, generator=generator, dtype=drawn, device=self.device).to(DTYPES[w.dtype])
             for shape in (queries, keys, keys, queries)
         )
         return Operands(q, k, v, dout, w.lengths)
@@ -65,6 +70,23 @@ class Inputs:
         return Operands(q, k[:, :, :mean].contiguous(), v[:, :, :mean].contiguous(), dout, [mean] * len(lengths))
 
     @cached_property
+    def terms(self) -> Terms:
+        return self.workload.terms(self.device)
+
+    @cached_property
+    def seen(self) -> MaskFunction:
+        """The row's whole mask but for its lengths."""
+        further, causal = self.terms.seen, self.workload.mask == "causal"
+        if further is None:
+            return (lambda b, h, i, j: j <= i) if causal else (lambda b, h, i, j: j >= 0)
+        return (lambda b, h, i, j: (j <= i) & further(b, h, i, j)) if causal else further
+
+    @cached_property
+    def baseline(self) -> "Inputs":
+        assert self.workload.baseline is not None
+        return Inputs(self.workload.baseline[1], self.device)
+
+    @cached_property
     def kv_lengths(self) -> Tensor:
         return torch.tensor(self.workload.lengths, dtype=torch.int32, device=self.device)
 
@@ -79,26 +101,42 @@ class Inputs:
         return cu_q, cu_k
 
     def sample(self, tensors: Mapping[str, Tensor], lengths: list[int]) -> dict[str, Tensor]:
-        """The sampled batch entry and KV head of each tensor, as `[1, heads, L, D]` with no padding."""
-        w, entry, samples = self.workload, self._entry, {}
+        """The sampled batch entries and KV heads of each tensor, as `[entries, heads, L, D]` with no padding."""
+        w, entry, samples = self.workload, self._entries[0], {}
         for name, x in tensors.items():
             of_keys = name in ("k", "v", "dk", "dv")
             group, counts = (1, lengths) if of_keys else (w.heads // w.kv_heads, [w.q_len] * w.batch)
             if x.ndim == 3:
-                x = x.narrow(0, sum(counts[:entry]), counts[entry]).transpose(0, 1)
-            else:
-                x = x[entry, :, : counts[entry]]
-            samples[name] = x.detach().narrow(0, self._kv_head * group, group)[None]
+                x = x.narrow(0, sum(counts[:entry]), counts[entry]).transpose(0, 1)[None]
+            elif x.ndim == 4:  # a bias has one entry, and its rows are sampled whole
+                x = x[entry : self._entries.stop, :, : counts[entry]]
+            samples[name] = x.detach().narrow(
+                min(1, x.ndim - 1), self._kv_heads[0] * group, len(self._kv_heads) * group
+            )
         return samples
 
-    def standards(self, lengths: list[int]) -> dict[str, Standard]:
-        """Of the sample. Float64 is slow, so all contenders and both passes share them."""
-        keys, causal = lengths[self._entry], self.workload.mask == "causal"
+    def standards(self, lengths: list[int], kept: Tensor | None = None) -> dict[str, Standard]:
+        """Of the sample. Float64 is slow, so all contenders and both passes share them.
+
+        Under dropout they cannot: `kept` is then one contender's mask over the sample.
+        """
+        if kept is not None:
+            return self._compute_standards(lengths, kept)
+        keys = lengths[self._entries[0]]
         if keys not in self._standards:
-            q, k, v, dout = self.sample(
-                dict(zip(("q", "k", "v", "dout"), self.bhsd[:4], strict=True)), lengths
-            ).values()
-            self._standards[keys] = attention_standards(
-                q, k, v, lambda i, j: j <= i if causal else j >= 0, scale=self.workload.scale, dout=dout
-            )
+            self._standards[keys] = self._compute_standards(lengths, None)
         return self._standards[keys]
+
+    def _compute_standards(self, lengths: list[int], kept: Tensor | None) -> dict[str, Standard]:
+        w, terms = self.workload, self.terms
+        entries = torch.tensor(self._entries, device=self.device)[:, None, None, None]
+        tensors = dict(zip(("q", "k", "v", "dout"), self.bhsd[: 3 if w.fp8 else 4], strict=False))
+        arguments: dict[str, Any] = self.sample(tensors | terms.learned, lengths)
+        if terms.alibi_slopes is not None:
+            slopes = self.sample({"slopes": terms.alibi_slopes}, lengths)["slopes"].double()
+            arguments["alibi"] = lambda i, j: slopes[:, None, None] * (i - j).abs()
+        if kept is not None:
+            arguments["keep"] = lambda i, j: kept[:, :, i, j] / (1 - terms.dropout)
+        return attention_standards(
+            **arguments, seen=lambda i, j: self.seen(entries, entries * 0, i, j), scale=w.scale, softcap=terms.softcap
+        )

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from headway.bench.dense import dropout
 from headway.bench.dense.contenders import Contender
 from headway.bench.dense.inputs import Inputs
-from headway.bench.dense.workloads import PASSES, Workload
+from headway.bench.dense.workloads import Workload
 from headway.bench.failure import Failure
 from headway.bench.memory import peak_bytes
 from headway.bench.records import Result
@@ -43,7 +44,7 @@ def measure_row(workload: Workload, entries: Sequence[Entry], device: torch.devi
     inputs.standards(workload.lengths)
     results = [Result(contender.name, pass_name) for contender, pass_name in entries]
     # A pass at a time, so that only its graphs hold memory.
-    for pass_name in PASSES:
+    for pass_name in workload.passes:
         calls = {}
         for i, entry in enumerate(entries):
             if entry.pass_name == pass_name:
@@ -64,10 +65,12 @@ def _check(entry: Entry, inputs: Inputs, result: Result) -> Callable[[], object]
         try:
             setup = entry.contender.set_up(inputs)
             call = functools.partial(setup.run, entry.pass_name)
-            standards = inputs.standards(setup.operands.lengths)
+            inputs = setup.inputs or inputs
+            kept = dropout.recover_mask(setup, entry.pass_name, inputs) if inputs.terms.dropout else None
+            standards = inputs.standards(setup.operands.lengths, kept)
             synchronize(inputs.device)
             start = time.perf_counter()
-            tensors = call()
+            tensors = call() if kept is None else dropout.seeded(call, inputs.device)
             synchronize(inputs.device)
             result.first_call_ms, result.note = (time.perf_counter() - start) * 1e3, setup.note
 
@@ -75,6 +78,8 @@ def _check(entry: Entry, inputs: Inputs, result: Result) -> Callable[[], object]
             result.judged({name: standards[name].judge(x) for name, x in samples.items()})
             error = samples["out"].double() - standards["out"].truth
             result.mean_errors = float(error.abs().mean()), float(error.square().mean())
+            if inputs.terms.deterministic and not result.failure:
+                result.failure = _unrepeatable(call, tensors)
             if result.failure:
                 return None
             del tensors, samples
@@ -87,6 +92,11 @@ def _check(entry: Entry, inputs: Inputs, result: Result) -> Callable[[], object]
     if entry.contender.name == OURS and caught:  # such as a fall to the reference back end
         result.note = " ".join(_reasons(caught)) or None
     return call
+
+
+def _unrepeatable(call: Callable[[], dict[str, torch.Tensor]], first: dict[str, torch.Tensor]) -> Failure | None:
+    changed = {name for _ in range(3) for name, x in call().items() if not torch.equal(x, first[name])}
+    return Failure("Inaccurate", f"{', '.join(sorted(changed))} changed between two calls") if changed else None
 
 
 def _reasons(caught: list[warnings.WarningMessage]) -> list[str]:

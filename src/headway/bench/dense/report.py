@@ -20,7 +20,8 @@ LEGEND = (
 
 def show_report(rows: Sequence[Row], rates: Rates, run: Run) -> None:
     for pass_name, title in TITLES.items():
-        run.show(_table(title, [row for row in rows if row.pass_name == pass_name], rates, run.show_all))
+        if chosen := [row for row in rows if row.pass_name == pass_name]:
+            run.show(_table(title, chosen, rates, run.show_all))
     run.say(LEGEND)
     for line in _remarks(rows):
         run.say(line)
@@ -30,8 +31,7 @@ def summary(row: Row) -> str:
     """For the progress line, so that a run that is killed has shown its figures."""
     if failure := row.results[OURS].failure:
         return f"{row.pass_name} FAILED ({failure})"
-    peer = row.fastest_peer
-    versus = f", {figure(row.ratio(peer), '.2f')}x {peer}" if peer else ""
+    versus = "".join(f", {figure(row.ratio(impl), '.2f')}x {impl}" for impl in (row.fastest_peer, row.baseline) if impl)
     return f"{row.pass_name} {figure(row.ms(OURS), '.4f')} ms{versus}"
 
 
@@ -44,7 +44,7 @@ def _table(title: str, rows: Sequence[Row], rates: Rates, show_all: bool) -> Tab
         for row in members:
             table.add_row(*_cells(row, OURS, rates), style="red" if row.results[OURS].failure else None)
             for impl in row.results:
-                if show_all and impl != OURS:
+                if impl == row.baseline or (show_all and impl != OURS):
                     table.add_row(*_cells(row, impl, rates), style="dim")
         if len(suites) > 1 and len(members) > 1:
             table.add_row(*_means(suite, members), style="bold", end_section=True)

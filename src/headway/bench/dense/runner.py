@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from headway.bench.dense.contenders import HEADWAY, PEERS, Contender
+from headway.bench.dense.contenders import HEADWAY, PEERS, Contender, baseline_of
 from headway.bench.dense.measure import Entry, compile_entry, measure_row
 from headway.bench.dense.report import show_report, summary
 from headway.bench.dense.row import Row
-from headway.bench.dense.workloads import BOTH, FORWARD, PASSES, Workload, all_workloads
+from headway.bench.dense.workloads import BOTH, FORWARD, Workload
 from headway.bench.failure import Failure
 from headway.bench.floors import Rates, measure_rates
 from headway.bench.records import Result
@@ -23,8 +23,9 @@ from headway.bench.run import OURS, Run
 from headway.bench.workers import Sandbox, warm_up, workers_for
 
 
-def run_rows(names: Sequence[str], run: Run) -> None:
-    chosen = [dataclasses.replace(all_workloads()[name], seed=run.seed) for name in names]
+def run_named(workloads: Sequence[Workload], run: Run) -> None:
+    """Rows of the suites, which always shrink on the CPU."""
+    chosen = [dataclasses.replace(workload, seed=run.seed) for workload in workloads]
     if run.device.type != "cuda":
         run_workloads([workload.small() for workload in chosen], run, None)
         return
@@ -64,7 +65,7 @@ def contenders_for(workload: Workload, run: Run) -> list[Contender]:
             return peer.counts_on(workload) and ("cuda" in peer.devices or run.device.type in peer.devices)
         return peer.name in run.peers or (peer.stands_in_for in run.peers and peer.counts_on(workload))
 
-    return [HEADWAY, *filter(listed, PEERS)]
+    return [HEADWAY, *baseline_of(workload), *filter(listed, PEERS)]
 
 
 def measure_entries(
@@ -96,11 +97,12 @@ def compile_tasks(chosen: Sequence[Workload], run: Run) -> list[tuple[Workload, 
     Our kernels depend on the kind of problem more than on its size. So one row of each kind leads, and the others come
     last, when they mostly find their kernels in the cache.
     """
-    leaders = {(w.head_dim, w.dtype, w.mask, w.heads == w.kv_heads): w for w in chosen}.values()
+    leaders = {(w.head_dim, w.dtype, w.mask, w.variant, w.heads == w.kv_heads): w for w in chosen}.values()
     tasks = [
         (workload, Entry(contender, pass_name))
         for pass_name in (BOTH, FORWARD)
         for workload in chosen
+        if pass_name in workload.passes
         for contender in contenders_for(workload, run)
         if contender.compiles and contender.refusal(workload, run.device) is None
     ]
@@ -128,14 +130,14 @@ def _compile_ahead(chosen: Sequence[Workload], run: Run) -> None:
 def _measure(workload: Workload, run: Run, sandbox: Sandbox | None) -> list[Row]:
     contenders = contenders_for(workload, run)
     entries, results = [], []
-    for entry in (Entry(contender, pass_name) for pass_name in PASSES for contender in contenders):
+    for entry in (Entry(contender, pass_name) for pass_name in workload.passes for contender in contenders):
         if reason := entry.contender.refusal(workload, run.device):
             results.append(entry.failed(Failure("Unavailable", reason)))
         else:
             entries.append(entry)
     results += measure_entries(workload, entries, run.device, sandbox)
     found = {(result.pass_name, result.impl): result for result in results}
-    return [Row(workload, name, {c.name: found[name, c.name] for c in contenders}) for name in PASSES]
+    return [Row(workload, name, {c.name: found[name, c.name] for c in contenders}) for name in workload.passes]
 
 
 def _record(row: Row, rates: Rates, run: Run) -> None:

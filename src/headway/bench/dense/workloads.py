@@ -6,12 +6,15 @@ import functools
 import random
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
+from headway.bench.dense.terms import Terms
+
 FORWARD, BOTH = PASSES = ("fwd", "fwd_bwd")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES |= {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 MASKS = ("none", "causal", "lengths")
 
 
@@ -20,7 +23,10 @@ class Workload:
     """With the mask "lengths", each batch entry's key count is uniform on `[kv_len / 2, kv_len]`.
 
     `kv_lengths` gives those counts instead. `layout` and `v_transposed` say how headway's tensors are stored.
+    Each subclass in `variants.py` adds one feature, which `variant` names.
     """
+
+    variant: ClassVar[str] = ""
 
     suite: str
     name: str
@@ -56,15 +62,37 @@ class Workload:
         draw = random.Random(f"{self.seed} {self.name}")
         return [draw.randint(max(1, self.kv_len // 2), self.kv_len) for _ in range(self.batch)]
 
+    @property
+    def fp8(self) -> bool:
+        return DTYPES[self.dtype].itemsize == 1
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return (FORWARD,) if self.fp8 else PASSES
+
+    @property
+    def baseline(self) -> "tuple[str, Workload] | None":
+        """A simpler problem on which headway is timed too, with a name for that call."""
+        return ("headway-bf16", dataclasses.replace(self, dtype="bf16")) if self.fp8 else None
+
+    def terms(self, device: torch.device) -> Terms:
+        return Terms()
+
+    @property
+    def pairs(self) -> float:
+        """Of a query and a key that it sees, for one head of the whole batch."""
+        return sum(self.lengths) * ((self.q_len + 1) / 2 if self.mask == "causal" else self.q_len)
+
     def flops(self, pass_name: str) -> float:
         """Useful ones: two products for each pair that is seen, and five more in the backward."""
-        pairs = sum(self.lengths) * ((self.q_len + 1) / 2 if self.mask == "causal" else self.q_len)
-        return 2 * (2 if pass_name == FORWARD else 7) * self.heads * self.head_dim * pairs
+        return 2 * (2 if pass_name == FORWARD else 7) * self.heads * self.head_dim * self.pairs
 
     def bytes(self, pass_name: str) -> int:
         """Necessary ones. The forward moves Q, K, V and O once; the backward reads them again and moves gradients."""
         rows = self.batch * self.q_len * self.heads + sum(self.lengths) * self.kv_heads
-        return (1 if pass_name == FORWARD else 3) * 2 * rows * self.head_dim * DTYPES[self.dtype].itemsize
+        wider_output = self.batch * self.q_len * self.heads * self.fp8
+        once = (2 * rows * DTYPES[self.dtype].itemsize + wider_output) * self.head_dim
+        return (1 if pass_name == FORWARD else 3) * once
 
     def small(self) -> "Workload":
         """A shape of the same kind for the CPU, under a name of its own so that no one takes it for the real one."""
@@ -77,7 +105,7 @@ class Workload:
             kv_heads=kv_heads,
             q_len=min(max(self.q_len // 32, 16), 512),
             kv_len=min(max(self.kv_len // 32, 16), 512),
-            dtype="fp32",
+            dtype=self.dtype if self.fp8 else "fp32",
             kv_lengths=None,
         )
 
@@ -97,6 +125,7 @@ class Workload:
             "device": device.type,
             "seed": self.seed,
             **{name: getattr(self, name) for name in extras if getattr(self, name) != getattr(Workload, name)},
+            **({"variant": self.variant} if self.variant else {}),
         }
 
 

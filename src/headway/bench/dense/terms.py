@@ -1,0 +1,35 @@
+"""What a row adds to plain attention, in a form that each contender can translate."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+import headway
+
+MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+class Terms(NamedTuple):
+    """All of them apply together with the row's causal mask, if it has one.
+
+    `seen(b, h, q, kv)` defines a further mask, for indices that broadcast. It does not depend on the head. Contenders
+    that can do better than to evaluate it take `prepare`, `left` (a window's keys before the query's own) or
+    `documents` (the lengths of all of them, entry after entry).
+    """
+
+    seen: MaskFunction | None = None
+    prepare: Callable[[], "headway.Mask"] | None = None
+    left: int | None = None
+    documents: list[int] | None = None
+    bias: Tensor | None = None
+    sinks: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+    deterministic: bool = False
+
+    @property
+    def learned(self) -> dict[str, Tensor]:
+        """The tensors that get a gradient, besides q, k and v."""
+        return {name: x for name, x in (("bias", self.bias), ("sinks", self.sinks)) if x is not None}
