@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.dense.options import check_flag
+from headway.dense.options import check_flag, settings
 from headway.dense.paged import ops
-from headway.dense.paged.problem import Inputs, check_options, check_types
+from headway.dense.paged.problem import Inputs, Options, check_types
 
 
 def paged_attention(
@@ -65,11 +65,12 @@ def paged_attention(
         and LSE -inf or its sink.
     """
     check_flag("return_lse", return_lse)
-    offsets, offset = (q_offset, None) if isinstance(q_offset, Tensor) else (None, q_offset)
-    options = check_options(layout, causal, window, offset, scale, softcap, out_dtype, backend)
-    if q_offset is not None and not causal and window is None and alibi_slopes is None:
-        raise ValueError("q_offset places the diagonal, so it needs causal=True, a window or alibi_slopes")
-    indices, descales = (kv_lengths, block_table, offsets, q_lengths), (q_descale, k_descale, v_descale)
+    terms: dict[str, Any] = {"scale": scale, "softcap": softcap, "alibi_slopes": alibi_slopes, "out_dtype": out_dtype}
+    extras, checked = settings(k_cache, layout, causal, window, q_offset, **terms, backend=backend)
+    options = Options(
+        layout, checked.left, checked.right, checked.offset, checked.scale, checked.softcap, out_dtype, backend
+    )
+    indices, descales = (kv_lengths, block_table, extras.q_offset, q_lengths), (q_descale, k_descale, v_descale)
     tensors = Inputs(q, k_cache, v_cache, *indices, alibi_slopes, sinks, *descales)
     check_types(tensors)
     results = ops.attend(tensors, options)

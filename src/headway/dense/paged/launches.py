@@ -79,7 +79,8 @@ def _values(name: str, x: Meta, layout: str) -> Values:
     *outer, column = as_bshd(x.steps, layout)
     alignment = 16 if x.rows_aligned else x.dtype.itemsize
     data = Pointer(name, torch.uint8 if x.dtype in FP8 else x.dtype, alignment)
-    return Values(data, *(Long(stride, alignment // x.dtype.itemsize) for stride in outer), Long(column))
+    entry, row, head = (Long(stride, alignment // x.dtype.itemsize) for stride in outer)
+    return Values(data, entry, row, head, Long(column))
 
 
 def _table(problem: Problem, name: str, *, by_sequence: bool = False) -> Table:
@@ -93,13 +94,13 @@ def _table(problem: Problem, name: str, *, by_sequence: bool = False) -> Table:
 
 def _batch(problem: Problem) -> Batch:
     options = problem.options
-    return Batch(
-        *(problem.batch, problem.queries, problem.kv_heads, problem.group, problem.pages, problem.capacity),
-        *(Long(2 * FAR if side is None else side) for side in (options.left, options.right)),
-        Long(options.offset or 0),
-        *(_table(problem, name, by_sequence=True) for name in ("q_offset", "kv_lengths", "q_lengths")),
-        _table(problem, "block_table"),
+    sizes = problem.batch, problem.queries, problem.kv_heads, problem.group, problem.pages, problem.capacity
+    left, right = (Long(2 * FAR if side is None else side) for side in (options.left, options.right))
+    offsets, kv_lengths, q_lengths = (
+        _table(problem, name, by_sequence=True) for name in ("q_offset", "kv_lengths", "q_lengths")
     )
+    table = _table(problem, "block_table")
+    return Batch(*sizes, left, right, Long(options.offset or 0), offsets, kv_lengths, q_lengths, table)
 
 
 def _form(problem: Problem, plan: Plan) -> Form:

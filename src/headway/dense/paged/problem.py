@@ -1,12 +1,9 @@
 """One form for a paged call, and the checks that it must pass first."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from headway.dense.options import BACKENDS, FAR, check_flag
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -116,47 +113,6 @@ def as_bshd(values: tuple[int, ...], layout: str) -> tuple[int, ...]:
     return tuple(values) if layout == "bshd" else (values[0], values[2], values[1], values[3])
 
 
-def _integer(name: str, value: Any, least: int | None = None) -> Any:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | numbers.Integral):
-        raise TypeError(f"{name} must be an int or None, got {type(value).__name__}")
-    if least is not None and value < least:
-        raise ValueError(f"{name} must be {least} or more, or None, got {value}")
-    return max(-FAR, min(value if isinstance(value, int | torch.SymInt) else int(value), FAR))
-
-
-def _real(name: str, value: Any, above: float) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, float | int | torch.SymFloat | numbers.Real):
-        raise TypeError(f"{name} must be a float or None, got {type(value).__name__}")
-    if not above < float(value) < 1e38:
-        raise ValueError(f"{name} must be {'positive and ' * (above > 0)}finite in float32, got {value}")
-    return float(value)
-
-
-def check_options(
-    layout: str, causal: bool, window: Any, offset: Any, scale: Any, softcap: Any, out_dtype: Any, backend: str | None
-) -> Options:
-    check_flag("causal", causal)
-    if layout not in ("bshd", "bhsd"):
-        raise ValueError(f"layout must be 'bshd' or 'bhsd', got {layout!r}")
-    left = right = None
-    if window is not None:
-        if not isinstance(window, tuple | list) or len(window) != 2:
-            raise TypeError(f"window must be a pair (left, right), each an int or None, got {window!r}")
-        left, right = _integer("window[0]", window[0], 0), _integer("window[1]", window[1], 0)
-    if out_dtype is not None and out_dtype not in FLOATS:
-        raise TypeError(f"out_dtype must be float16, bfloat16, float32, float64 or None, got {out_dtype!r}")
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {BACKENDS} or None, got {backend!r}")
-    scale, softcap = _real("scale", scale, -1e38), _real("softcap", softcap, 1e-37)
-    return Options(
-        layout, left, 0 if causal else right, _integer("q_offset", offset), scale, softcap, out_dtype, backend
-    )
-
-
 def check_types(tensors: Inputs) -> None:
     for i, x in enumerate(tensors):
         if not isinstance(x, Tensor) and (i < 4 or x is not None):
@@ -214,6 +170,8 @@ def describe(inputs: Inputs, options: Options) -> Problem:
             axes[1:3] = axes[1:3] if layout == "bshd" else axes[2:0:-1]
             raise ValueError(f"{name} must have 4 axes, [{', '.join(axes)}], got shape {tuple(x.shape)}")
     _check_dtypes(inputs)
+    if options.out_dtype not in (None, *FLOATS):
+        raise TypeError(f"out_dtype must be float16, bfloat16, float32, float64 or None, got {options.out_dtype}")
     batch, queries, heads, dim = as_bshd(inputs.q.shape, layout)
     pages, page_size, kv_heads, k_dim = as_bshd(inputs.k_cache.shape, layout)
     v_dim = inputs.v_cache.shape[3]
@@ -228,7 +186,7 @@ def describe(inputs: Inputs, options: Options) -> Problem:
     capacity = _capacity(inputs.block_table, batch, pages, page_size)
     for name in ("kv_lengths", "q_lengths", "q_offset"):
         _check(name, getattr(inputs, name), INTS, (batch,))
-    logits = (torch.float32,) if inputs.q.dtype in FP8 else (torch.float32, inputs.q.dtype)
+    logits = FLOATS[:3] if inputs.q.dtype in FP8 else (torch.float32, inputs.q.dtype)
     _check("alibi_slopes", inputs.alibi_slopes, logits, (heads,), (batch, heads))
     _check("sinks", inputs.sinks, logits, (heads,))
     for of, x, descale in zip(Inputs._fields, inputs[:3], inputs[-3:], strict=False):
