@@ -11,6 +11,7 @@ from headway.bench.run import Run
 from headway.report.formats import read_results
 
 CPU = torch.device("cpu")
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def bench(path, *names):

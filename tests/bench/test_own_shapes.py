@@ -12,6 +12,7 @@ from headway.bench.dense import contenders, runner
 from headway.bench.dense.inputs import Inputs
 from headway.bench.dense.own import workload_of
 from headway.bench.dense.shape_file import read_shapes
+from headway.bench.dense.terms import Terms
 from headway.bench.dense.workloads import Workload, all_workloads
 from headway.bench.saved import Unreadable
 from tests.commands import bench_on_the_cpu, headway, refusal
@@ -128,9 +129,10 @@ def test_an_interrupted_run_keeps_its_rows(monkeypatch):
 
 
 def test_on_a_gpu_the_reference_is_never_timed_as_headway():
-    workload = workload_of(length=8, head_dim=512, layout="bhsd")
+    workload = workload_of(length=8, layout="bhsd")
     operands = Inputs(workload, torch.device("cpu")).bhsd
-    inputs = SimpleNamespace(workload=workload, bhsd=operands, device=torch.device("cuda"))
+    operands = operands._replace(q=operands.q.double(), k=operands.k.double(), v=operands.v.double())
+    inputs = SimpleNamespace(workload=workload, bhsd=operands, terms=Terms(), device=torch.device("cuda"))
     with pytest.raises(NotImplementedError, match="no kernel serves this shape"):
         contenders.HEADWAY.set_up(inputs)
 

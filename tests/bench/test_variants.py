@@ -32,14 +32,10 @@ def tiny(variant, length=64, **changes):
 
 
 @pytest.fixture(autouse=True)
-def quickly(monkeypatch):
-    """Threads that wait for a busy core make small calls a hundred times slower, and the interpreter slower still."""
+def quickly(monkeypatch, one_thread):
+    """The interpreter would take minutes over all the repeats, and its kernels have tests of their own."""
     if not torch.cuda.is_available():
         monkeypatch.setattr(headway, "attention", functools.partial(headway.attention, backend="reference"))
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("variant", KINDS)

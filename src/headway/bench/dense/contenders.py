@@ -81,14 +81,15 @@ def _ours(inputs: Inputs) -> Setup:
     def swapped(x: Tensor) -> Tensor:
         return x if w.layout == "bhsd" else x.transpose(1, 2)
 
-    plan = headway.explain(*map(swapped, operands[:3]), **options, **terms.learned)
+    learned: dict[str, Any] = terms.learned
+    plan = headway.explain(swapped(operands.q), swapped(operands.k), swapped(operands.v), **options, **learned)
     if inputs.device.type == "cuda" and plan.backend == "reference":
         raise NotImplementedError(f"no kernel serves this shape: {dict(plan.passed_over)['triton']}")
 
-    def attend(*qkv: Tensor, **learned: Tensor) -> Tensor:
-        return swapped(headway.attention(*map(swapped, qkv), **options, **learned))
+    def attend(q: Tensor, k: Tensor, v: Tensor, **learned: Any) -> Tensor:
+        return swapped(headway.attention(swapped(q), swapped(k), swapped(v), **options, **learned))
 
-    return Setup(attend, operands, learned=terms.learned)
+    return Setup(attend, operands, learned=learned)
 
 
 def _our_baseline(inputs: Inputs) -> Setup:

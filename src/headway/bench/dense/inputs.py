@@ -130,7 +130,7 @@ class Inputs:
     def _compute_standards(self, lengths: list[int], kept: Tensor | None) -> dict[str, Standard]:
         w, terms = self.workload, self.terms
         entries = torch.tensor(self._entries, device=self.device)[:, None, None, None]
-        tensors = dict(zip(("q", "k", "v", "dout"), self.bhsd[: 3 if w.fp8 else 4], strict=False))
+        tensors = dict(zip(("q", "k", "v") if w.fp8 else ("q", "k", "v", "dout"), self.bhsd[:4], strict=False))
         arguments: dict[str, Any] = self.sample(tensors | terms.learned, lengths)
         if terms.alibi_slopes is not None:
             slopes = self.sample({"slopes": terms.alibi_slopes}, lengths)["slopes"].double()

@@ -38,7 +38,8 @@ def _ours(inputs: Inputs) -> Contender:
 def _flex(inputs: Inputs) -> Contender:
     """On the CPU nothing is compiled, which would take far longer than the rest of the suite."""
     w, on_gpu = inputs.workload, inputs.device.type == "cuda"
-    create, attend = (compiled.block_mask_maker(), compiled.flex()) if on_gpu else (create_block_mask, flex_attention)
+    create = compiled.block_mask_maker() if on_gpu else create_block_mask
+    attend: Any = compiled.flex() if on_gpu else flex_attention
     prepare = functools.partial(create, inputs.seen, w.batch, None, w.q_len, w.kv_len, device=inputs.device)
     return prepare, lambda mask: attend(*inputs.bhsd[:3], block_mask=mask)
 
