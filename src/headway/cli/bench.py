@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from headway.bench.dense.workloads import Workload
 
 _DENSE, _JAX = "headway.bench.dense", "headway.bench.jax"
+_TORCH_ONLY = ("fp8", "variants")
 _NOT_OF_THE_SHAPE = ("suites", "json", "show_all", "peers", "seed", "framework", "shapes")
 
 
@@ -46,10 +47,12 @@ def _own_workloads(flags: dict[str, Any], file: Path | None) -> list["Workload"]
     return workloads
 
 
-def _check_for_jax(modules: list[str], own: list["Workload"]) -> None:
-    if set(modules) - {_DENSE}:
-        suites = ", ".join(registry.BENCHMARKS[_DENSE])
-        raise typer.BadParameter(f"--framework jax has only the suites {suites}.", param_hint="SUITE")
+def _check_for_jax(rows: set[str], own: list["Workload"]) -> None:
+    suites = {name: members for name, members in registry.load(_DENSE).suites().items() if name not in _TORCH_ONLY}
+    if rows.difference(*suites.values()):
+        raise typer.BadParameter(f"--framework jax has only the suites {', '.join(suites)}.", param_hint="SUITE")
+    if any(workload.fp8 for workload in own):
+        raise typer.BadParameter("--framework jax has no fp8.", param_hint="--dtype")
     if any(workload.layout != "bshd" or workload.v_transposed for workload in own):
         raise typer.BadParameter("JAX has only the layout bshd, with v as it is.", param_hint="--framework")
     try:
@@ -112,7 +115,7 @@ def bench(
         raise typer.BadParameter(str(error), param_hint="SUITE") from None
     dense = _DENSE
     if framework is Framework.jax:
-        _check_for_jax(list(selection) if suites else [], own)
+        _check_for_jax(set().union(*selection.values()) if suites else set(), own)
         dense, selection = _JAX, {_JAX: selection[_DENSE]} if selection else {}
     try:
         chosen = None if peers is None else registry.select_peers(peers, [*selection, *[dense] * bool(own)])

@@ -38,6 +38,8 @@ def test_a_wrong_gradient_fails_the_command(monkeypatch):
     ("line", "words"),
     [
         ("mla", "has only the suites self"),
+        ("variants", "has only the suites self"),
+        ("--length 8 --dtype e4m3", "has no fp8"),
         ("--length 8 --layout bhsd", "only the layout bshd"),
         ("flux --peers flash2", "Theirs are: cudnn, xla"),
     ],
