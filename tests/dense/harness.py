@@ -11,7 +11,7 @@ from headway.bench.accuracy import attention_standards
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
-BACKENDS = ["hopper"] * HOPPER + ["triton", "reference"]
+BACKENDS = ["hopper"] * (HOPPER or not GPU) + ["triton", "reference"]
 KERNELS = BACKENDS[:-1]
 # Triton's interpreter cannot multiply bf16.
 HALF = torch.bfloat16 if GPU else torch.float16

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from headway import Mask
+from headway.dense.launch_terms import BiasLayout
 from headway.dense.launches import Launches
-from headway.dense.options import settings
+from headway.dense.options import named_settings
 from headway.dense.plan import plan
 from headway.dense.problem import describe
 from headway.device.card import A100, H100, RTX_3090
@@ -13,25 +15,32 @@ from tests.compiling import TRITONS, compile_all
 CARDS = {card.arch: card for card in (A100, RTX_3090, H100)}
 
 
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def problem_of(backend, dim, kind):
     """A "main" problem is plain bf16. "rare" has every option that changes code, and values of another size."""
     if kind == "rare":
-        q, v = (torch.empty(9000, 8, n, dtype=torch.float16, device="meta") for n in (dim, 72))
-        cu = torch.empty(4, dtype=torch.int64, device="meta")
-        return describe(
-            q, q, v, *settings(q, "thd", True, (9, None), scale=-1.0, backend=backend, packing=(cu, cu, None, None))
-        )
-    q = torch.empty(4, 8192, 8, dim, dtype=torch.bfloat16 if kind == "main" else torch.float32, device="meta")
-    return describe(q, q, q, *settings(q, backend=backend))
+        q, v, cu = *(meta(9000, 8, n, dtype=torch.float16) for n in (dim, 72)), meta(4, dtype=torch.int64)
+        options = {"layout": "thd", "window": (9, 0), "scale": -1.0, "softcap": 3.0, "dropout": 0.1}
+        options |= {"mask": meta(99, 99, dtype=torch.bool), "bias": meta(99, 99), "dropout_seed": cu[0]}
+        options |= {"sinks": meta(8), "alibi_slopes": meta(8), "backend": backend}
+        return describe(q, q, v, *named_settings(q, options, (cu, cu, None, None)))
+    dtypes = {"float32": torch.float32, "e4m3": torch.float8_e4m3fn}
+    q, ids = meta(4, 8192, 8, dim, dtype=dtypes.get(kind, torch.bfloat16)), meta(1, 8192, dtype=torch.int32)
+    mask = Mask.from_segments(ids, ids) if kind == "documents" else None
+    return describe(q, q, q, *named_settings(q, {"backend": backend, "mask": mask}))
 
 
 def launches(backend, arch, cases):
     for dim, kind in cases:
         problem = problem_of(backend, dim, kind)
         names = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
-        strides = {name: torch.empty(problem.shape_of(name), device="meta").stride() for name in names}
-        every = Launches(problem, plan(problem, CARDS[arch]), strides)
-        for launch in (every.forward(), *every.backward(["dlse"])):
+        strides = {name: meta(*problem.shape_of(name)).stride() for name in names}
+        bias, learned = (BiasLayout((99, 1), False), ["dbias", "dsinks"]) if kind == "rare" else (None, [])
+        every = Launches(problem, plan(problem, CARDS[arch]), strides, bias)
+        for launch in (every.forward(), *(() if kind == "e4m3" else every.backward(["dlse", *learned]))):
             yield f"{kind} {launch.kernel.__name__} {dim}", launch, arch
 
 
@@ -41,10 +50,10 @@ def launches(backend, arch, cases):
     [
         pytest.param("hopper", 90, [(32, "main"), (64, "main")], id="hopper narrow"),
         pytest.param("hopper", 90, [(128, "main"), (256, "main")], id="hopper wide"),
-        pytest.param("hopper", 90, [(192, "rare")], id="hopper rare"),
-        pytest.param("triton", 80, [(64, "main"), (128, "main"), (40, "rare")], id="sm_80"),
-        pytest.param("triton", 86, [(256, "main"), (256, "float32")], id="sm_86"),
-        pytest.param("triton", 90, [(128, "main")], id="sm_90"),
+        pytest.param("hopper", 90, [(192, "rare"), (64, "documents")], id="hopper rare"),
+        pytest.param("triton", 80, [(64, "main"), (128, "main"), (40, "rare"), (64, "e4m3")], id="sm_80"),
+        pytest.param("triton", 86, [(256, "main"), (256, "float32"), (512, "wide")], id="sm_86"),
+        pytest.param("triton", 90, [(128, "main"), (128, "e4m3")], id="sm_90"),
     ],
 )
 def test_kernels_fit(triton, backend, arch, cases):

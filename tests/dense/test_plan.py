@@ -6,7 +6,7 @@ from headway.dense.options import named_settings
 from headway.dense.plan import plan
 from headway.dense.problem import describe
 from headway.device.card import A100, H100, Card
-from tests.dense.harness import BACKENDS, draw
+from tests.dense.harness import HOPPER, draw
 
 
 def planned(card, batch=4, length=4096, heads=8, dim=128, dtype=torch.bfloat16, **options):
@@ -65,5 +65,5 @@ def test_shapes_share_a_few_kernels(dim):
 
 def test_explain_names_the_kernels_and_tiles():
     chosen = headway.explain(*draw()[:3], causal=True)
-    assert chosen.backend == BACKENDS[0]
+    assert chosen.backend == ("hopper" if HOPPER else "triton")
     assert f"{chosen.forward.kernel}: {chosen.forward.rows} rows x {chosen.forward.keys} keys" in str(chosen)

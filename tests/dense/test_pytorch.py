@@ -110,7 +110,7 @@ def test_opcheck(backend, packed):
     q, k, v, dout = (x[0] if packed else x for x in draw(1, 20, 30, heads=2, kv_heads=1))
     generator = torch.Generator(DEVICE).manual_seed(0)
     bias, sinks = (torch.randn(shape, device=DEVICE, generator=generator) for shape in ((20, 30), (2,)))
-    learned = {"bias": bias, "sinks": sinks, "mask": bias < 1} if packed and backend != "hopper" else {}
+    learned = {"bias": bias, "sinks": sinks, "mask": bias < 1} if packed else {}
     options = {"layout": "thd"} if packed else {"kv_lengths": ints(25), "q_offset": ints(3)}
     packing = (ints(0, 5, 20), ints(0, 9, 30), None, None) if packed else None
     settings = sum(named_settings(k, options | learned | {"causal": True, "backend": backend}, packing), ())

@@ -121,6 +121,19 @@ def test_wide_heads(backend, dim, v_dim):
     check(backend, *draw(1, 300 if GPU else 40, heads=1, dim=dim, v_dim=v_dim), causal=True)
 
 
+@every_backend
+@pytest.mark.parametrize("dim", [32, 128, 256])
+def test_every_option_in_each_shape_of_kernel(backend, dim):
+    dtype = HALF if backend == "triton" else torch.bfloat16
+    problem, ids = draw(1, 150, heads=2, kv_heads=1, dim=dim, dtype=dtype), (normal(1, 150) > 2.2).cumsum(1)
+    options = {"softcap": 9.0, "sinks": normal(2), "causal": True, "mask": ids[0, :, None] == ids[0]}
+    if dim == 128:  # these leave the softmax anchored
+        results = run(backend, *problem, **options | {"mask": headway.Mask.from_segments(ids, ids)})
+        assert_accurate(results, *problem, **options)
+    options |= {"bias": normal(150), "alibi_slopes": normal(2) / 99, "dropout_seed": ints(1, dtype=torch.int64)}
+    check(backend, *problem, normal(1, 2, 150), dropout=0.2, **options)
+
+
 @not_hopper
 def test_output_in_float32(backend):
     q, k, v, dout = draw(1, 30, dim=16)

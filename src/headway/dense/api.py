@@ -85,12 +85,10 @@ def attention(
         LSE -inf (or its sink) and no gradient.
     """
     check_flag("return_lse", return_lse)
-    seeing, scoring = (
-        (causal, window, q_offset, q_lengths, kv_lengths, mask),
-        (scale, bias, softcap, alibi_slopes, sinks),
-    )
-    rest = (dropout, dropout_seed, q_descale, k_descale, v_descale, out_dtype, deterministic, backend)
-    return ops.attend(*_autocast(q, k, v), *settings(k, layout, *seeing, *scoring, *rest), return_lse)
+    seeing = (causal, window, q_offset, q_lengths, kv_lengths, mask)
+    scoring: tuple[Any, ...] = (scale, bias, softcap, alibi_slopes, sinks, dropout, dropout_seed)
+    scoring += (q_descale, k_descale, v_descale, out_dtype, deterministic, backend)
+    return ops.attend(*_autocast(q, k, v), *settings(k, layout, *seeing, *scoring), return_lse)
 
 
 def attention_varlen(
@@ -132,13 +130,11 @@ def attention_varlen(
     `mask` and `bias` are indexed within each sequence too, and the rows and keys that they do not cover are hidden.
     """
     check_flag("return_lse", return_lse)
-    seeing, scoring = (
-        (causal, window, q_offset, q_lengths, kv_lengths, mask),
-        (scale, bias, softcap, alibi_slopes, sinks),
-    )
-    rest = (dropout, dropout_seed, q_descale, k_descale, v_descale, out_dtype, deterministic, backend)
+    seeing = (causal, window, q_offset, q_lengths, kv_lengths, mask)
+    scoring: tuple[Any, ...] = (scale, bias, softcap, alibi_slopes, sinks, dropout, dropout_seed)
+    scoring += (q_descale, k_descale, v_descale, out_dtype, deterministic, backend)
     packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return ops.attend(*_autocast(q, k, v), *settings(k, "thd", *seeing, *scoring, *rest, packing), return_lse)
+    return ops.attend(*_autocast(q, k, v), *settings(k, "thd", *seeing, *scoring, packing=packing), return_lse)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:

@@ -81,7 +81,7 @@ def _mask(problem: Problem, by_keys: bool) -> tuple[Table, Table, Table, Pointer
     ranges = problem.has("mask_ranges")
     line = 4 if ranges else COLUMNS.value * (other + 1)
     return (
-        _table(Pointer(side if problem.masked else None, torch.int32, 4), *lanes, own, line),
+        _table(Pointer(side if problem.masked else None, torch.int32, 4), lanes[0], lanes[1], own, line),
         _table(pointer(problem, "mask_ranges"), problem.axes("mask_ranges", 3)[0], 1, lengths[0], 2),
         _table(pointer(problem, "mask_labels"), problem.axes("mask_labels", 2)[0], 1, lengths[1]),
         Pointer("mask_bits" if problem.masked and not ranges else None, torch.int32, 4),

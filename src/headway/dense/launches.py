@@ -65,7 +65,8 @@ class Launches:
             ("out", 64, min(plan.v_width, 128)),
         )
         taken = Pointer("taken" if tiling.contested else None, torch.int32, 4)
-        pipeline = Pipeline(tiling.rows // 64, tiling.stages, tiling.anchored)
+        hold_q = plan.width <= (64 if self.features.ranges else 128)
+        pipeline = Pipeline(tiling.rows // 64, tiling.stages, tiling.anchored, hold_q)
         return self._hopper(hopper_forward, tiling, (*tensors, _LSE, taken, int(tiling.contested)), pipeline)
 
     def backward(self, given: Collection[str] = ()) -> tuple[Launch, ...]:
@@ -144,7 +145,7 @@ class Launches:
         high = 2 * FAR if options.right is None else offset + options.right
         align_ends = int(options.offset is None and not given[2])
         sizes = (problem.sequences, problem.heads, problem.heads // problem.kv_heads, problem.q_size, problem.kv_size)
-        batch = Batch(*sizes, Long(low), Long(high), align_ends, *pointers, *given, terms)
+        batch = Batch(*sizes, Long(low), Long(high), align_ends, *pointers, *[*given, terms])
         return batch, Order(tiling.lanes, tiling.tiles, tiling.tail), problem.scale
 
     def _views(self, *names: str) -> list[View]:

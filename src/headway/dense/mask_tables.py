@@ -103,7 +103,8 @@ def _(ranges: Tensor, labels: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
 def range_tables(ranges: Tensor, labels: Tensor, reach: Tensor) -> Tables:
     """A row's keys lie between two positions: the start of its range, and its `reach`, which is `[B, Lq]`."""
     ranges, labels = ranges.int().contiguous(), labels.int().contiguous()
-    return Tables(None, *_spans(ranges, labels, reach.int()), ranges, labels)
+    by_rows, by_keys = _spans(ranges, labels, reach.int())
+    return Tables(None, by_rows, by_keys, ranges, labels)
 
 
 def _pack(bools: Tensor) -> tuple[Tensor, Tensor]:

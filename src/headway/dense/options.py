@@ -130,7 +130,7 @@ def settings(
     packing: tuple[Any, Any, Any, Any] | None = None,
 ) -> tuple[Extras, Options]:
     """Check what needs no shape. A packed call's `packing` is its two `cu_seqlens` and its two hints."""
-    cu_seqlens: tuple[Any, ...] = (None, None)
+    cu_seqlens: tuple[Any, Any] = (None, None)
     hints: tuple[Any, ...] = (None, None)
     if packing is not None:
         cu_seqlens, hints = (
@@ -157,7 +157,9 @@ def settings(
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS} or None, got {backend!r}")
     rare: tuple[Any, ...] = ()
-    if not (softcap is out_dtype is deterministic is None and type(dropout) is float and dropout == 0):
+    if not (
+        softcap is None and out_dtype is None and deterministic is None and type(dropout) is float and dropout == 0
+    ):
         rare = _rare_options(softcap, dropout, out_dtype, deterministic)
     options = Options(layout, left, 0 if causal else right, offset, scale, backend, hints[0], hints[1], *rare)
 

@@ -66,12 +66,6 @@ class Plan(NamedTuple):
         return "\n".join(lines + [f"not {backend}: {reason}" for backend, reason in self.passed_over])
 
 
-def _options_in_kernels(problem: Problem) -> list[str]:
-    given = {"mask": problem.masked, "softcap": problem.options.softcap, "dropout": problem.options.dropout}
-    given |= {name: problem.has(name) for name in ("bias", "alibi_slopes", "sinks")}
-    return [name for name, value in given.items() if value]
-
-
 def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
     """Why `backend` cannot serve the problem, if it cannot."""
     if backend == "reference":
@@ -93,8 +87,6 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
         return f"it takes head sizes up to {_MAX_HOPPER_DIM}, not {dim}"
     if backend == "hopper" and problem.dtype_of("out") != problem.dtype:
         return "its output has q's dtype"
-    if backend == "hopper" and (options := _options_in_kernels(problem)):
-        return f"it has no kernel for {' or '.join(options)}"
     if problem.dtype == torch.float32 and dim > 256 and card.arch > 0 and card.shared_bytes < 160 << 10:
         return f"float32 heads of size {dim} do not fit this GPU's shared memory"
     spare = 128 * (problem.sequences + 2) * problem.packed  # each packed sequence may end in a partial tile
@@ -171,14 +163,18 @@ def _hopper_forward(problem: Problem, card: Card, width: int) -> Tiling:
         tiles = _cdiv(_typical(problem, problem.q_size, problem.options.max_seqlen_q), 64 * groups)
         return _cdiv(problem.sequences * problem.heads * tiles, card.sms) * groups / (1.2 if groups == 3 else 1)
 
-    groups = min((2, 3), key=time) if width == 32 else 2
+    groups = min((2, 3), key=time) if width == 32 and not problem.masked else 2  # a tile lies within a mask's block
     keys, stages = (128 if width <= 128 else 64), (3 if width <= 64 else 2)
+    if width == 128 and problem.has("bias"):  # a tile of the bias takes registers as well
+        keys, stages = 64, 4
     forward = tiling(problem, card, "hopper_forward", 64 * groups, keys, 4 * groups, stages)
     uneven = problem.ragged or problem.options.left is not None or problem.options.right is not None
+    # An anchor needs a first full tile whose scores are like the rest, and all of whose weights reach the output.
+    steady = not (problem.has("bias", "alibi_slopes", "mask", "mask_bits") or problem.options.dropout)
     return forward._replace(
         programs=min(forward.programs, card.sms),
         contested=uneven and forward.programs > card.sms,
-        anchored=problem.dtype == torch.bfloat16 and not problem.deterministic,
+        anchored=problem.dtype == torch.bfloat16 and steady and not problem.deterministic,
     )
 
 

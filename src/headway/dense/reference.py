@@ -23,7 +23,7 @@ class _Rows(NamedTuple):
     keys begin in the tensor. It sees the tensor's keys from `start` to `end`, where the mask and the bias allow."""
 
     sequence: Tensor
-    index: Tensor
+    row: Tensor
     position: Tensor
     first_key: Tensor
     start: Tensor
@@ -93,7 +93,7 @@ def _pieces(problem: Problem, buffers: Mapping[str, Tensor]) -> Iterator[_Piece]
         if problem.device.type == "cpu":  # elsewhere, reading these would wait for the device
             low, high = int(own.start.min()), int(own.end.max())
         keys = torch.arange(low, high, device=problem.device)[None, None, None]
-        seen, sequence, index = (own.start <= keys) & (keys < own.end), own.sequence[:, :, :1], own.index[:1]
+        seen, sequence, index = (own.start <= keys) & (keys < own.end), own.sequence[:, :, :1], own.row[:1]
         if problem.packed:
             sequence, index = own.sequence, index.clamp(0, problem.limits[0] - 1)
             keys = (keys - own.first_key).clamp(0, problem.limits[1] - 1)

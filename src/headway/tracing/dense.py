@@ -182,7 +182,7 @@ class DenseTrace(Trace):
         problem = self._call.problem
         if not problem.masked:
             work = self._locate(torch.arange(entries) * self._call.tiling.tiles, one_head=True)
-            return sum(_seen_pairs(work).tolist()) * (problem.entries * problem.heads // entries)  # type: ignore[no-any-return]
+            return sum(_seen_pairs(work).tolist()) * (problem.entries * problem.heads // entries)
         heads = problem.axes("mask")[1] if problem.has("mask") else problem.axes("mask_by_rows", 0)[1]
         if problem.entries * heads * problem.q_size * problem.kv_size > _MOST_MASKED_SCORES:
             raise ValueError(f"a trace counts a mask's scores one by one, and takes at most {_MOST_MASKED_SCORES:,}")

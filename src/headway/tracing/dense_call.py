@@ -94,8 +94,8 @@ def portable_plan(problem: Problem, card: Card, rows: int, keys: int) -> Plan:
         tiling(problem, card, f"portable_{name}", rows, keys, 4, 1, by_keys=name == "dkdv")
         for name in ("forward", "dkdv", "dq")
     )
-    widths = (max(16, next_power_of_2(dim)) for dim in (problem.dim, problem.v_dim))
-    return Plan("triton", (), forward, (dkdv, dq), *widths)
+    width, v_width = (max(16, next_power_of_2(dim)) for dim in (problem.dim, problem.v_dim))
+    return Plan("triton", (), forward, (dkdv, dq), width, v_width)
 
 
 def _with_values(problem: Problem, extras: Extras) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from headway.tracing.dense_call import DenseCall, portable_plan
 from headway.tracing.machine import Call, Machine, arguments
 from headway.tracing.model import Program, Tile
 
-_WATCHED = ("nth_tile", "hide_pairs", "softmax_step", "weights", "product")
+_WATCHED = ("nth_tile", "hide_by_bits", "softmax_step", "weights", "product")
 _RESULTS = {"forward": ("out", "lse"), "delta": ("delta",), "dkdv": ("dk", "dv"), "dq": ("dq",)}
 _MOST_SCORES, _MOST_INPUTS, _MOST_PRODUCTS, _MOST_STEPS, _MOST_KEPT = 2**23, 2**22, 2**30, 512, 2**19
 
@@ -109,7 +109,7 @@ def _step(call: DenseCall, tile: Tile, calls: list[Call]) -> Step:
     """The last product of a step takes its P or its dS, by when the kernel has found all else."""
     last = {each.name: each for each in calls}
     numbers, scope = {}, last["product"].scope
-    if masking := last.get("hide_pairs"):
+    if masking := last.get("hide_by_bits"):
         numbers["mask"] = masking.result.data != -math.inf
     if call.pass_name == "forward":
         _, top, shrink = last["softmax_step"].result

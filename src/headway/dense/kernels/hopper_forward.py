@@ -6,9 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.dense.kernels.bounded import Bounded, load_rows, send_rows
-from headway.dense.kernels.items import ITEM_WORDS, post_item, receive_item
+from headway.dense.kernels.items import allocate_items, post_item, receive_item
+from headway.dense.kernels.masking import crosses_band, hide_by_bits, hide_outside_ranges, plan_walk, slot_of, tile_at
 from headway.dense.kernels.rows import clear_rows, finish_rows, scores
-from headway.dense.kernels.tiles import flat_row, key_span, locate, mask_keys, needs_mask
+from headway.dense.kernels.terms import Place, drop, modify
+from headway.dense.kernels.tiles import flat_row, key_span, locate, mask_keys
 from headway.device.hopper import (
     barrier,
     fence_async_shared,
@@ -40,6 +42,7 @@ class Pipeline(NamedTuple):
     groups: int
     stages: int
     anchored: bool
+    hold_q: bool  # in registers, which spares shared memory's bandwidth
 
 
 class Shared(NamedTuple):
@@ -58,13 +61,22 @@ class Shared(NamedTuple):
 
 
 class Item(NamedTuple):
-    """The loader's message to the groups. `start` to `end` are the key tiles that it will send."""
+    """The loader's message to the groups. It will send a key tile for each step from `start` to `end`."""
 
     work: Any
     mode: Any
     start: Any
     end: Any
     flat_row: Any
+
+
+class Rows(NamedTuple):
+    """A group's 64 rows, from `first`."""
+
+    work: Any
+    first: Any
+    walk: Any
+    terms: Any
 
 
 class Sums(NamedTuple):
@@ -110,14 +122,16 @@ def _send_item(Q, K, V, shared, batch, work, mode, n, tiles, F: gl.constexpr):
     """Send `work` as item `n`, after so many key `tiles`. Returns their new count."""
     GROUPS: gl.constexpr = shared.q.shape[0]
     KEYS: gl.constexpr = shared.k.shape[1]
-    span, kv_head = key_span(work, work.first, 64 * GROUPS, KEYS), work.head // batch.group
+    walk = plan_walk(key_span(work, work.first, 64 * GROUPS, KEYS), work, work.head, work.first, batch.terms, KEYS, F)
+    span, kv_head = walk.steps, work.head // batch.group
     post_item(
         shared.item_ring, shared.items, n, work, (mode, span.start, span.end, flat_row(batch, work, work.head, 0))
     )
     arrived = claim(shared.q_ring, n, GROUPS * Q.descriptor.block_type.nbytes)
     for group in gl.static_range(GROUPS):
         load_rows(Q, work, work.q, work.head, work.first + 64 * group, 0, arrived, shared.q.index(group))
-    for key in range(span.start * KEYS, span.end * KEYS, KEYS):
+    for place in range(span.start * KEYS, span.end * KEYS, KEYS):
+        key = tile_at(walk, place // KEYS, KEYS, F) * KEYS if F.listed else place
         arrived = claim(shared.k_ring, tiles, K.descriptor.block_type.nbytes)
         load_rows(K, work, work.kv, kv_head, key, 0, arrived, slot(shared.k, tiles))
         arrived = claim(shared.v_ring, tiles, V.descriptor.block_type.nbytes)
@@ -174,9 +188,33 @@ def _start_scores(q, shared, n):
 
 
 @gluon.jit
-def _mask(s, work, first_row, tile, F: gl.constexpr):
-    rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, s.type.layout))
-    return mask_keys(s, rows, tile * s.shape[1], gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout)), work, F)
+def _indices(s, own):
+    rows = own.first + gl.arange(0, 64, gl.SliceLayout(1, s.type.layout))
+    return rows, gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))
+
+
+@gluon.jit
+def _mask(s, own, tile, at, F: gl.constexpr):
+    rows, columns = _indices(s, own)
+    return hide_outside_ranges(mask_keys(s, rows, tile * s.shape[1], columns, own.work, F), at, own.terms, F)
+
+
+@gluon.jit
+def _finish_scores(s, own, step, MASKED: gl.constexpr, MAYBE_FULL: gl.constexpr, F: gl.constexpr):
+    """Apply the options and any masks to a step's scores. Also gives their place."""
+    KEYS: gl.constexpr = s.shape[1]
+    tile = tile_at(own.walk, step, KEYS, F)
+    rows, columns = _indices(s, own)
+    at = Place(own.work, own.work.head, rows[:, None], tile * KEYS, columns[None, :])
+    s, _ = modify(s, at, own.terms, MASKED, F)
+    if MASKED:
+        if MAYBE_FULL or F.listed:
+            if crosses_band(own.walk, tile, F):
+                s = _mask(s, own, tile, at, F)
+        else:
+            s = _mask(s, own, tile, at, F)
+        s = hide_by_bits(s, at, own.terms, slot_of(own.walk, tile, KEYS, F), KEYS, F)
+    return s, at
 
 
 @gluon.jit
@@ -207,7 +245,7 @@ def _as_operand(pairs, shared):
 def _visit(state, fixed, start, end, MASKED: gl.constexpr, ANCHORED: gl.constexpr, F: gl.constexpr):
     """Each step finds the weights of one tile while the tensor cores multiply those of the one before by V."""
     acc, pairs, top, total, peak = state
-    q, shared, work, first_row, origin, scale = fixed
+    q, shared, rows, origin, scale = fixed
     for n in range(origin + start, origin + end):
         previous = _as_operand(pairs, shared)
         s_pending = _start_scores(q, shared, n)
@@ -215,12 +253,11 @@ def _visit(state, fixed, start, end, MASKED: gl.constexpr, ANCHORED: gl.constexp
         acc_pending = warpgroup_mma(previous, slot(shared.v, n - 1), acc, is_async=True)
         s = scores(warpgroup_mma_wait(1, deps=[s_pending]), scale, F)
         release(shared.k_ring, n)
-        if MASKED:
-            s = _mask(s, work, first_row, n - origin, F)
+        s, at = _finish_scores(s, rows, n - origin, MASKED, False, F)
         if ANCHORED:
             p = weights(s, level_of_top(top, scale, F.scaled)[:, None], scale, F.scaled)
         else:
-            p, top, shrink = softmax_step(s, top, scale, F.scaled, MASKED)
+            p, top, shrink = softmax_step(s, top, scale, F.scaled, MASKED or F.bias)
             total = _scale_rows(total, shrink)
         sums = _partial_sums(p)
         if ANCHORED:  # a weight that dominates its row is all of its partial sum, and far cheaper to find there
@@ -228,46 +265,48 @@ def _visit(state, fixed, start, end, MASKED: gl.constexpr, ANCHORED: gl.constexp
         total = finish_first(total + sums, shared.v_ring.full, n - 1)
         acc, previous = warpgroup_mma_wait(0, deps=[acc_pending, previous])
         release(shared.v_ring, n - 1)
-        pairs = _pack(p, shared)
+        pairs = _pack(drop(p, at, rows.terms, F), shared)
         if not ANCHORED:
             acc = _scale_rows(acc, shrink)
     return acc, pairs, top, total, peak
 
 
 @gluon.jit
-def _attend(shared, item, n, span, origin, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
-    """The sums of 64 rows, whose key tile `t` is number `origin + t` in the rings."""
+def _attend(shared, item, n, rows, origin, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
+    """The sums of 64 rows, whose step `t` is tile `origin + t` in the rings."""
     KEYS: gl.constexpr = shared.k.shape[1]
     V_WIDTH: gl.constexpr = shared.v.shape[2]
-    HOLD_Q: gl.constexpr = shared.q.shape[2] <= 128  # in registers, which spares shared memory's bandwidth
-    work, first_row = item.work, item.work.first + 64 * ME
+    span = rows.walk.steps
     acc = gl.zeros([64, V_WIDTH], gl.float32, accumulator_layout(V_WIDTH))
     top = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
     total = gl.zeros([64, 8], gl.float32, accumulator_layout(8))
     peak, anchor = gl.zeros([64, 8], gl.int32, accumulator_layout(8)), top
     wait_for(shared.q_ring.full, n)
     if span.start < span.end:
-        q = shared.q.index(ME).load(operand_layout(KEYS)) if HOLD_Q else gl.to_tensor(ME)
+        q = shared.q.index(ME).load(operand_layout(KEYS)) if P.hold_q else gl.to_tensor(ME)
         s = scores(warpgroup_mma_wait(0, deps=[_start_scores(q, shared, origin + span.start)]), scale, F)
         release(shared.k_ring, origin + span.start)
-        if HOLD_Q:
+        if P.hold_q:
             release(shared.q_ring, n)
-        if needs_mask(span, span.start):
-            s = _mask(s, work, first_row, span.start, F)
+        s, at = _finish_scores(s, rows, span.start, True, True, F)
         p, top, _ = softmax_step(s, top, scale, F.scaled, True)
-        state, fixed = (acc, _pack(p, shared), top, _partial_sums(p), peak), (q, shared, work, first_row, origin, scale)
+        state = (acc, _pack(drop(p, at, rows.terms, F), shared), top, _partial_sums(p), peak)
+        fixed = (q, shared, rows, origin, scale)
         tile = span.start + 1
-        if F.left:  # through the first full tile, so that every row has a top to anchor to
+        if F.ranges or (
+            F.left and not F.listed
+        ):  # through the first full tile, so that every row has a top to anchor to
             first_full = gl.minimum(span.full_start + 1, span.end)
             state = _visit(state, fixed, tile, first_full, True, False, F)
             tile = first_full
         full_end = gl.maximum(span.full_end, tile)
         if P.anchored:  # the loop for masked tiles has the running maximum, and serves full ones as well
             full_end = gl.where(item.mode == _EXACT, tile, full_end)
-        state = _visit(state, fixed, tile, full_end, False, P.anchored, F)
+        if not F.listed:
+            state = _visit(state, fixed, tile, full_end, False, P.anchored, F)
         anchor = state[2]
         acc, pairs, top, total, peak = _visit(state, fixed, full_end, span.end, True, False, F)
-        if not HOLD_Q:
+        if not P.hold_q:
             release(shared.q_ring, n)
         last = origin + span.end - 1
         wait_for(shared.v_ring.full, last)
@@ -301,17 +340,18 @@ def _store(OUT, staging, acc, factor, work, first_row):
 
 
 @gluon.jit
-def _group(OUT, LSE, shared, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
+def _group(OUT, LSE, shared, scale, terms, ME: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
     KEYS: gl.constexpr = shared.k.shape[1]
     BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS))
     n, tiles = 0, 0
     item = _receive_item(shared, n)
     while item.mode != _STOP:
         work, first_row = item.work, item.work.first + 64 * ME
-        span, origin = key_span(work, first_row, 64, KEYS), tiles - item.start
+        walk = plan_walk(key_span(work, first_row, 64, KEYS), work, work.head, first_row, terms, KEYS, F)
+        span, origin = walk.steps, tiles - item.start
         if F.left:
             _skip(shared, tiles, gl.where(span.start < span.end, origin + span.start, tiles))
-        sums = _attend(shared, item, n, span, origin, scale, ME, P, F)
+        sums = _attend(shared, item, n, Rows(work, first_row, walk, terms), origin, scale, ME, P, F)
         _skip(shared, gl.where(span.start < span.end, origin + span.end, tiles), origin + item.end)
         tiles = _wrap(shared, origin + item.end)
         if P.anchored:
@@ -322,7 +362,7 @@ def _group(OUT, LSE, shared, scale, ME: gl.constexpr, P: gl.constexpr, F: gl.con
         release(shared.item_ring, n)
 
         rows = first_row + gl.arange(0, 64, BY_ROW)
-        factor, lse = finish_rows(sums.top, sums.total, sums.divisor, rows < work.q.length, scale, work.head, (), F)
+        factor, lse = finish_rows(sums.top, sums.total, sums.divisor, rows < work.q.length, scale, work.head, terms, F)
         _store(OUT, shared.out.index(ME), sums.acc, factor, work, first_row)
         gl.store(LSE + item.flat_row + rows, lse, rows < work.q.size)
         n += 1
@@ -341,7 +381,7 @@ def hopper_forward(Q, K, V, OUT, steps, LSE, TAKEN, contested, batch, order, sca
     If a row leaves it, the loader goes back to that item, and from there on asks for the running maximum.
     """
     shared = Shared(
-        allocate_words(gl.int32, 2, ITEM_WORDS),
+        allocate_items(2, batch.terms),
         allocate_tiles(Q.dtype, P.groups, 64, Q.block_shape[3]),
         allocate_tiles(K.dtype, P.stages, K.block_shape[2], K.block_shape[3]),
         allocate_tiles(V.dtype, P.stages, V.block_shape[2], V.block_shape[3]),
@@ -359,8 +399,8 @@ def hopper_forward(Q, K, V, OUT, steps, LSE, TAKEN, contested, batch, order, sca
         gl.warp_specialize(
             [
                 (_load, (q, k, v, TAKEN, shared, batch, order, contested, P, F)),
-                (_group, (out, LSE, shared, scale, gl.constexpr(0), P, F)),
-                (_group, (out, LSE, shared, scale, gl.constexpr(1), P, F)),
+                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(0), P, F)),
+                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(1), P, F)),
             ],
             [4, 4],
             [232, 232],
@@ -369,9 +409,9 @@ def hopper_forward(Q, K, V, OUT, steps, LSE, TAKEN, contested, batch, order, sca
         gl.warp_specialize(
             [
                 (_load, (q, k, v, TAKEN, shared, batch, order, contested, P, F)),
-                (_group, (out, LSE, shared, scale, gl.constexpr(0), P, F)),
-                (_group, (out, LSE, shared, scale, gl.constexpr(1), P, F)),
-                (_group, (out, LSE, shared, scale, gl.constexpr(2), P, F)),
+                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(0), P, F)),
+                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(1), P, F)),
+                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(2), P, F)),
             ],
             [4, 4, 4],
             [160, 160, 160],

@@ -8,7 +8,9 @@ from triton.experimental.gluon import language as gl
 from headway.dense.kernels.bounded import send_rows
 from headway.dense.kernels.dq_sums import add_to_sums
 from headway.dense.kernels.items import receive_item
+from headway.dense.kernels.masking import hide_by_bits, hide_outside_ranges
 from headway.dense.kernels.rows import clear_rows, scores
+from headway.dense.kernels.terms import Place, drop, modify, score_gradient
 from headway.dense.kernels.tiles import mask_rows
 from headway.device.hopper import barrier, mbarrier, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 from headway.device.pipeline import (
@@ -26,19 +28,26 @@ from headway.device.softmax import weights
 
 
 class Step(NamedTuple):
-    """The loader's message on a tile of rows: its first row, in its sequence and in all, and the rows left."""
+    """The loader's message on a tile of rows: its first row, in its sequence and in all, and the rows left.
+
+    Only a call with options sends the query `head`, and the `slot` of the mask's bits.
+    """
 
     masked: Any
     row: Any
     flat_row: Any
     live: Any
+    head: Any
+    slot: Any
 
 
 @gluon.jit
 def _receive_step(shared, n):
     wait_for(shared.ring.full, n)
     words = read_words(slot(shared.step, n))
-    return Step(words[0], words[1], words[2], words[3])
+    return Step(
+        words[0], words[1], words[2], words[3], words[4 % shared.step.shape[1]], words[5 % shared.step.shape[1]]
+    )
 
 
 @gluon.jit
@@ -52,17 +61,23 @@ def _start_product(a, b):
 
 
 @gluon.jit
-def _p_and_ds(s_pending, dp_pending, shared, n, work, first_key, step, scale, PARTS: gl.constexpr, F: gl.constexpr):
+def _p_and_ds(s_pending, dp_pending, shared, n, work, first_key, step, scoring, PARTS: gl.constexpr, F: gl.constexpr):
     """P and dS, rounded. The exponentials run while the `PARTS` products that make dP are still in flight."""
     ROWS: gl.constexpr = shared.q.shape[1]
     BY_COLUMN: gl.constexpr = gl.SliceLayout(0, accumulator_layout(ROWS))
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(ROWS))
     EARLY: gl.constexpr = ROWS == 64  # there are registers to load the statistics ahead of each wait
+    scale, terms = scoring
     if EARLY:
         level = slot(shared.level, n).load(BY_COLUMN)
     s = scores(warpgroup_mma_wait(PARTS, deps=[s_pending]), scale, F)
+    rows = step.row + gl.arange(0, ROWS, BY_COLUMN)
+    at = Place(work, step.head, rows[None, :], first_key, gl.arange(0, 64, BY_ROW)[:, None])
+    s, gain = modify(s, at, terms, True, F)
     if step.masked != 0:
-        keys = first_key + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(ROWS)))
-        s = mask_rows(s, keys, step.row, gl.arange(0, ROWS, BY_COLUMN), work, F)
+        s = mask_rows(s, first_key + gl.arange(0, 64, BY_ROW), step.row, gl.arange(0, ROWS, BY_COLUMN), work, F)
+        s = hide_outside_ranges(s, at, terms, F)
+    s = hide_by_bits(s, at, terms, step.slot, 64, F)
     if not EARLY:
         level = slot(shared.level, n).load(BY_COLUMN)
     p = weights(s, level[None, :], scale, F.scaled)
@@ -72,8 +87,8 @@ def _p_and_ds(s_pending, dp_pending, shared, n, work, first_key, step, scale, PA
     dp = warpgroup_mma_wait(0, deps=[dp_pending])
     if not EARLY:
         delta = slot(shared.delta, n).load(BY_COLUMN)
-    ds = p * (dp - delta[None, :])
-    return p.to(shared.q.dtype), ds.to(shared.q.dtype)
+    ds = score_gradient(p * gain if F.capped else p, dp, delta[None, :], at, terms, F)
+    return drop(p, at, terms, F).to(shared.q.dtype), ds.to(shared.q.dtype)
 
 
 @gluon.jit
@@ -106,7 +121,7 @@ def _add_dq(SUMS, shared, dq, first_row, live_rows, ME: gl.constexpr):
 
 
 @gluon.jit
-def own_keys(DK, DV, SUMS, shared, scale, ME: gl.constexpr, F: gl.constexpr):
+def own_keys(DK, DV, SUMS, shared, scale, terms, ME: gl.constexpr, F: gl.constexpr):
     """Each group owns 64 of 128 keys, and half of each dQ tile.
 
     dQ needs both groups' dS. That would hold them in step, with the tensor cores idle while both find their weights,
@@ -122,7 +137,7 @@ def own_keys(DK, DV, SUMS, shared, scale, ME: gl.constexpr, F: gl.constexpr):
         q, dout, step = slot(shared.q, n), slot(shared.dout, n), _receive_step(shared, n)
         s_pending = _start_product(k, q.permute((1, 0)))
         dp_pending = _start_product(v, dout.permute((1, 0)))
-        p, ds = _p_and_ds(s_pending, dp_pending, shared, n, work, work.first + ME * 64, step, scale, 1, F)
+        p, ds = _p_and_ds(s_pending, dp_pending, shared, n, work, work.first + ME * 64, step, (scale, terms), 1, F)
         p, ds_operand = gl.convert_layout(p, operand_layout(WIDTH)), gl.convert_layout(ds, operand_layout(WIDTH))
         publish(slot(shared.ds, n).slice(ME * 64, 64), ds)
         mbarrier.arrive(slot(shared.ds_full, n))
@@ -136,7 +151,7 @@ def own_keys(DK, DV, SUMS, shared, scale, ME: gl.constexpr, F: gl.constexpr):
         release(shared.ring, n)
         trailing_row, trailing_live = step.flat_row, step.live
     staging = shared.v.index(ME)  # the other group may still be reading K
-    _send_gradient(DV, staging, dv, shared, ME * 64, 0)
+    _send_gradient(DV, staging, dv * terms.boost if F.dropout else dv, shared, ME * 64, 0)
     if steps > 0:
         dq = warpgroup_mma_wait(0, deps=[_start_dq(shared, steps - 1, ME)])
         _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME)
@@ -156,7 +171,7 @@ def _start_halves(halves, rows, n):
 
 
 @gluon.jit
-def own_columns(DK, DV, SUMS, shared, scale, ME: gl.constexpr, F: gl.constexpr):
+def own_columns(DK, DV, SUMS, shared, scale, terms, ME: gl.constexpr, F: gl.constexpr):
     """Each group owns half the columns of dQ, dK and dV, for 64 keys. Both find all of P and dS, and never meet."""
     HALF: gl.constexpr = shared.k.shape[2]
     V_HALF: gl.constexpr = shared.v.shape[2]
@@ -166,7 +181,7 @@ def own_columns(DK, DV, SUMS, shared, scale, ME: gl.constexpr, F: gl.constexpr):
     for n in range(steps):
         q, dout, step = slot(shared.q, n), slot(shared.dout, n), _receive_step(shared, n)
         s_pending, dp_pending = _start_halves(shared.k, q, n), _start_halves(shared.v, dout, n)
-        p, ds = _p_and_ds(s_pending, dp_pending, shared, n, work, work.first, step, scale, 2, F)
+        p, ds = _p_and_ds(s_pending, dp_pending, shared, n, work, work.first, step, (scale, terms), 2, F)
         mine = ME + opaque_zero(n)
         ds_tile, p = shared.ds.index(mine), gl.convert_layout(p, operand_layout(V_HALF))
         dv_pending = warpgroup_mma(p, dout.slice(ME * V_HALF, V_HALF, 1), dv, is_async=True)
@@ -179,6 +194,6 @@ def own_columns(DK, DV, SUMS, shared, scale, ME: gl.constexpr, F: gl.constexpr):
         release(shared.ring, n)
     if steps > 0:  # the other group reads these halves of K and V until it releases the last tile
         wait_for(shared.ring.empty, steps - 1)
-    _send_gradient(DV, shared.v.index(ME), dv, shared, 0, ME * V_HALF)
+    _send_gradient(DV, shared.v.index(ME), dv * terms.boost if F.dropout else dv, shared, 0, ME * V_HALF)
     _send_gradient(DK, shared.k.index(ME), dk * scale, shared, 0, ME * HALF)
     tma_store_wait(0)

@@ -7,9 +7,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.dense.kernels.tiles import Extent, Work
-from headway.device.pipeline import post, read_words, slot, wait_for
+from headway.device.pipeline import allocate_words, post, read_words, slot, wait_for
 
-ITEM_WORDS = gl.constexpr(16)
+
+@gluon.jit
+def allocate_items(COUNT: gl.constexpr, terms):
+    """A call with options needs more of each item."""
+    return allocate_words(gl.int32, COUNT, 32 if gl.constexpr(len(terms)) else 16)
 
 
 @gluon.jit
@@ -17,6 +21,8 @@ def post_item(ring, words, n, w, extras):
     """Send the work `w` and five more scalars at most, as item `n`."""
     q, kv = w.q, w.kv
     work = (w.entry, w.head, w.first, q.start, q.size, q.length, kv.start, kv.size, kv.length, w.low, w.high)
+    if words.shape[1] > 16:
+        work += (w.sequence, w.offset)
     post(ring, words, n, work + extras)
 
 
@@ -24,4 +30,8 @@ def post_item(ring, words, n, w, extras):
 def receive_item(ring, words, n):
     wait_for(ring.full, n)
     w = read_words(slot(words, n))
-    return Work(w[0], w[1], w[2], Extent(w[3], w[4], w[5]), Extent(w[6], w[7], w[8]), w[9], w[10], w[0], w[0]), w[11:]
+    q, kv = Extent(w[3], w[4], w[5]), Extent(w[6], w[7], w[8])
+    if words.shape[1] > 16:
+        return Work(w[0], w[1], w[2], q, kv, w[9], w[10], w[11], w[12]), w[13:]
+    else:
+        return Work(w[0], w[1], w[2], q, kv, w[9], w[10], w[0], w[0]), w[11:]

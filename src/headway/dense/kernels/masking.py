@@ -79,18 +79,24 @@ def slot_of(walk, tile, STEP: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
-def hide_pairs(s, at, terms, slot, KEYS: tl.constexpr, F: tl.constexpr):
-    """-inf for the scores that the mask hides."""
-    work, keys = at.work, at.first_key + at.steps
+def hide_outside_ranges(s, at, terms, F: tl.constexpr):
     if F.ranges:
+        work, keys = at.work, at.first_key + at.steps
         bounds, live = entry_of(terms.ranges, work.sequence, 0, at.rows), at.rows < work.q.length
         label = tl.load(entry_of(terms.labels, work.sequence, 0, 0) + keys, keys < work.kv.length, 0)
         s = tl.where((tl.load(bounds, live, 0) <= label) & (label < tl.load(bounds + 1, live, 0)), s, float("-inf"))
+    return s
+
+
+@triton.jit
+def hide_by_bits(s, at, terms, slot, KEYS: tl.constexpr, F: tl.constexpr):
+    """A row's words are loaded once each, and spread over their keys."""
     if F.listed:
         if slot >= 0:
             words = terms.bits + slot.to(tl.int64) * (BLOCK * 4) + at.rows % BLOCK * 4 + at.first_key % BLOCK // 32
             word = tl.load(words)
             for i in tl.static_range(1, KEYS // 32):
                 word = tl.where(at.steps >= 32 * i, tl.load(words + i), word)
-            s = tl.where(word >> ((keys if KEYS < 32 else at.steps) & 31) & 1 != 0, s, float("-inf"))
+            bit = (at.first_key + at.steps if KEYS < 32 else at.steps) & 31
+            s = tl.where(word >> bit & 1 != 0, s, float("-inf"))
     return s

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from headway.dense.kernels.masking import crosses_band, hide_pairs, slot_of
+from headway.dense.kernels.masking import crosses_band, hide_by_bits, hide_outside_ranges, slot_of
 from headway.dense.kernels.rows import scores
 from headway.dense.kernels.terms import Place, modify
 from headway.dense.kernels.tiles import mask_keys, mask_rows
@@ -22,8 +22,8 @@ def scores_by_row(q, k, work, rows, walk, tile, scale, terms, MASKED: tl.constex
             if crosses_band(walk, tile, F):
                 s = mask_keys(s, rows, first, columns, work, F)
         else:
-            s = mask_keys(s, rows, first, columns, work, F)
-        s = hide_pairs(s, at, terms, slot_of(walk, tile, KEYS, F), KEYS, F)
+            s = hide_outside_ranges(mask_keys(s, rows, first, columns, work, F), at, terms, F)
+        s = hide_by_bits(s, at, terms, slot_of(walk, tile, KEYS, F), KEYS, F)
     return s, gain, at
 
 
@@ -40,6 +40,6 @@ def scores_by_key(q, k, work, head, walk, tile, scale, terms, MASKED: tl.constex
             if crosses_band(walk, tile, F):
                 s = mask_rows(s, work.first + steps, first, columns, work, F)
         else:
-            s = mask_rows(s, work.first + steps, first, columns, work, F)
-        s = hide_pairs(s, at, terms, slot_of(walk, tile, ROWS, F), KEYS, F)
+            s = hide_outside_ranges(mask_rows(s, work.first + steps, first, columns, work, F), at, terms, F)
+        s = hide_by_bits(s, at, terms, slot_of(walk, tile, ROWS, F), KEYS, F)
     return s, gain, at

@@ -1,0 +1,206 @@
+"""Run the Hopper kernels' own source on the CPU, against a model of the instructions that they use.
+
+It checks their logic: which tiles and messages go where, the arithmetic, and that every wait ends. Each partition of a
+program is a coroutine that runs until it must wait. Copies and products finish at once and layouts mean nothing here,
+so only a GPU can show a missing fence, a wrong layout or a race.
+"""
+
+import math
+import types
+
+import torch
+import triton.language as tl
+from triton.experimental.gluon import language as gl
+
+from headway.dense import passes
+from headway.dense.kernels import dq_sums
+from headway.dense.plan import plan
+from headway.device import hopper
+from headway.device.arguments import Tiles
+from headway.device.card import H100
+from headway.device.launch import Launch
+from headway.tracing.blocks import FLOATS, Block, data_of
+from headway.tracing.machine import Machine
+
+CARD = H100._replace(sms=2)
+FROM_TRITON = {ours.name: theirs for theirs, ours in FLOATS.items()} | {"int32": torch.int32, "int64": torch.int64}
+
+
+class Memory:
+    """A view of shared memory. A barrier is three words: its phase, and the arrivals and bytes that it awaits."""
+
+    def __init__(self, data, dtype):
+        self.data, self.dtype, self.shape = data, dtype, tuple(data.shape)
+
+    def index(self, i):
+        assert int(i) >= 0
+        return Memory(self.data[int(i)], self.dtype)
+
+    def slice(self, start, length, dim=0):
+        return Memory(self.data.narrow(dim, start, length), self.dtype)
+
+    def permute(self, order):
+        return Memory(self.data.permute(order), self.dtype)
+
+    def load(self, layout):
+        return Block(self.data.clone(), self.dtype)
+
+    def store(self, value):
+        assert value.shape == self.shape
+        self.data.copy_(value.data)
+
+
+class Descriptor:
+    def __init__(self, tiles, buffer):
+        self.tiles, self.buffer, self.dtype, self.block_shape = tiles, buffer, FLOATS[tiles.dtype], tiles.block
+        self.block_type = types.SimpleNamespace(nbytes=math.prod(tiles.block) * tiles.dtype.itemsize)
+
+    def window(self, at):
+        """The part of the tile at these coordinates that is in bounds. Addresses wrap at 64 bits."""
+        at, tiles = [int(x) for x in at], self.tiles
+        assert all(0 <= x < 2**31 for x in at)
+        shape = [max(0, min(size, whole - x)) for size, whole, x in zip(tiles.block, tiles.shape, at, strict=True)]
+        if not all(shape):
+            return self.buffer.new_empty(0, 0)
+        offset = sum(x * stride for x, stride in zip(at, tiles.strides, strict=True)) % (2**64 // tiles.dtype.itemsize)
+        return self.buffer.as_strided(shape[2:], tiles.strides[2:], self.buffer.storage_offset() + offset)
+
+
+class Hopper(Machine):
+    def __init__(self, buffers):
+        def flat(x):
+            return x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize - x.storage_offset(),), (1,))
+
+        super().__init__({name: flat(x) for name, x in buffers.items()})
+        self.counts, self.changes = {}, 0
+
+    def __getattr__(self, name):
+        return (lambda *args, **kwargs: None) if name.endswith("Layout") else super().__getattr__(name)
+
+    def value(self, x):
+        return Descriptor(x, self.buffers[x.name]) if isinstance(x, Tiles) else super().value(x)
+
+    def _global(self, value):
+        if value is gl or value is hopper.mbarrier:
+            return self
+        for name in hopper.__all__:
+            if value is getattr(hopper, name):
+                return getattr(self, name)
+        return self.add_to_sums if value is dq_sums.add_to_sums else super()._global(value)
+
+    # Gluon's language, without layouts.
+    constexpr = convert_layout = staticmethod(lambda x, *args, **kwargs: x)
+    barrier = fence_async_shared = tma_store_wait = num_warps = staticmethod(lambda *args: None)
+    to_tensor = Block
+
+    def arange(self, start, end, layout=None):
+        return super().arange(start, end)
+
+    def full(self, shape, value, dtype, layout=None):
+        return super().full(shape, value, dtype)
+
+    def zeros(self, shape, dtype, layout=None):
+        return self.full(shape, 0, dtype)
+
+    def zeros_like(self, x):
+        return x * 0
+
+    def broadcast_to(self, x, *shape):
+        return Block(x.data.expand(shape), x.dtype)
+
+    def split(self, x):
+        return x[..., 0], x[..., 1]
+
+    def atomic_add(self, pointer, value, sem):
+        before = self.load(pointer)
+        self.store(pointer, before + value)
+        return before
+
+    def inline_asm_elementwise(self, text, constraints, args, dtype, is_pure, pack):
+        if text.startswith("cvt.rn."):
+            return args[0].to(tl.bfloat16 if "bf16" in text else tl.float16)
+        assert text.startswith(("mov.b32", "cp.async.bulk.wait_group")), text
+        return args[0] if args else None
+
+    def add_to_sums(self, sums, dq, first_row, live_rows, column, width):
+        rows, columns = Block(torch.arange(64)[:, None]), Block(column + torch.arange(dq.shape[1]))
+        at = first_row + rows
+        cells = sums + at // 8 * 8 * width + columns // 16 * 128 + at % 8 * 16
+        cells += columns % 8 // 2 * 4 + columns % 16 // 8 * 2 + columns % 2
+        self.store(cells, self.load(cells) + self.where(rows < live_rows, dq, 0.0))
+
+    # Shared memory, and what fills and reads it.
+    def allocate_shared_memory(self, dtype, shape, layout):
+        shape = [shape[0], 3] if dtype == tl.int64 else shape
+        return Memory(torch.full(shape, math.nan if dtype.is_floating() else -99, dtype=FROM_TRITON[dtype.name]), dtype)
+
+    def tma_load(self, descriptor, at, arrived, tile):
+        window = descriptor.window(at)
+        tile.data.zero_()[: window.shape[0], : window.shape[1]] = window
+        self._settle(arrived, 0, -descriptor.block_type.nbytes)
+
+    def tma_store(self, descriptor, at, tile):
+        window = descriptor.window(at)
+        window.copy_(tile.data[: window.shape[0], : window.shape[1]])
+
+    def warpgroup_mma(self, a, b, acc, use_acc=True, is_async=False):
+        return Block(data_of(a.data) @ data_of(b.data) + (acc.data if use_acc else 0))
+
+    def warpgroup_mma_wait(self, pending, deps):
+        return deps[0] if len(deps) == 1 else deps
+
+    # Barriers.
+    def init(self, barrier, count):
+        self.counts[barrier.data.data_ptr()] = count
+        barrier.data[:] = torch.tensor([0, count, 0])
+
+    def _settle(self, barrier, arrivals, more_bytes):
+        phase, pending, bytes = barrier.data.tolist()
+        pending, bytes, self.changes = pending - arrivals, bytes + more_bytes, self.changes + 1
+        assert pending >= 0, "more arrivals than a barrier was made for"
+        flipped = [phase + 1, self.counts[barrier.data.data_ptr()], 0]
+        barrier.data[:] = torch.tensor([phase, pending, bytes] if pending or bytes else flipped)
+
+    def arrive(self, barrier):
+        self._settle(barrier, 1, 0)
+
+    def expect(self, barrier, bytes):
+        self._settle(barrier, 1, bytes)
+
+    def wait(self, barrier, parity):
+        while int(barrier.data[0]) % 2 == int(parity):
+            self.scheduler.switch()
+
+    def warp_specialize(self, partitions, warps, registers):
+        import greenlet
+
+        self.scheduler = greenlet.getcurrent()
+        running = [greenlet.greenlet(lambda f=f, args=args: f(*args)) for f, args in partitions]
+        while running:
+            before = (self.changes, len(running))
+            for partition in running:
+                partition.switch()
+            running = [partition for partition in running if not partition.dead]
+            assert (self.changes, len(running)) != before, "every partition waits for another: a GPU would hang"
+
+
+def _run(launch, buffers):
+    machine = Hopper(buffers)
+    for program in range(launch.grid[0]):
+        machine.run(launch, program)
+
+
+def install(monkeypatch):
+    """Let `backend="hopper"` serve CPU tensors. Until `monkeypatch` is undone, the model runs every kernel."""
+    plan_for, to = passes.plan_for, Block.to
+
+    def convert(x, dtype, bitcast=False):
+        if bitcast and dtype.primitive_bitwidth == 32:
+            return Block(x.data.view(torch.int32) if dtype == tl.int32 else x.data.int().view(torch.float32))
+        return to(x, dtype, bitcast)
+
+    monkeypatch.setattr(Block, "to", convert)
+    monkeypatch.setattr(Block, "type", types.SimpleNamespace(layout=None), raising=False)
+    monkeypatch.setattr(Block, "permute", lambda x, *order: Block(x.data.permute(order), x.dtype), raising=False)
+    monkeypatch.setattr(Launch, "__call__", _run)
+    monkeypatch.setattr(passes, "plan_for", lambda p: plan(p, CARD) if p.options.backend == "hopper" else plan_for(p))
