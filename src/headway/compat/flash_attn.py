@@ -238,7 +238,6 @@ def flash_attn_varlen_kvpacked_func(
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *tail)
 
 
-@torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -280,17 +279,23 @@ def flash_attn_with_kvcache(
     q_step = int(options["causal"] or options["window"] is not None)
     if starts is None or (starts.is_cpu and not torch.compiler.is_compiling()):
         step = step._replace(cache_seqlens=_starts_on_the_host(step, cache_seqlens, q_step))
-
-    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
-    lengths = step.cache_seqlens
-    if k is not None:
-        q, lengths = _kvcache.append(step, table, bool(rotary_interleaved), q_step)
-    if cache_leftpad is None:
-        out, lse = headway.paged_attention(q, k_cache, v_cache, lengths, block_table=table, return_lse=True, **options)
-    else:
-        k, v = (x[: len(q)] if cache_batch_idx is None else x[cache_batch_idx] for x in (k_cache, v_cache))
-        out, lse = _attend_past_padding(q, k, v, cache_leftpad, lengths, options)
+    decode = _decode_without_grad if torch.is_grad_enabled() else _decode  # entering no_grad takes microseconds
+    out, lse = decode(step, bool(rotary_interleaved), q_step, options)
     return (out, _flash_lse(lse)) if return_softmax_lse else out
+
+
+def _decode(step: _kvcache.Step, interleaved: bool, q_step: int, options: dict[str, Any]) -> Any:
+    q, k_cache, v_cache, k, _, _, _, lengths, cache_batch_idx, cache_leftpad, block_table, _ = step
+    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
+    if k is not None:
+        q, lengths = _kvcache.append(step, table, interleaved, q_step)
+    if cache_leftpad is None:
+        return headway.paged_attention(q, k_cache, v_cache, lengths, block_table=table, return_lse=True, **options)
+    k, v = (x[: len(q)] if cache_batch_idx is None else x[cache_batch_idx] for x in (k_cache, v_cache))
+    return _attend_past_padding(q, k, v, cache_leftpad, lengths, options)
+
+
+_decode_without_grad = torch.no_grad()(_decode)
 
 
 def _starts_on_the_host(step: _kvcache.Step, given: int | Tensor | None, q_step: int) -> Tensor:

@@ -30,12 +30,9 @@ def scaled_dot_product_attention(
     `is_causal` aligns top-left. `attn_mask` is bool (True is seen), additive, or a `CausalBias`. A row that sees no
     key gives 0, and an additive mask hides a key at `-inf` or at its dtype's minimum.
     """
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-        if x.is_nested:
-            raise NotImplementedError(f"{name} is a nested tensor: pass its values to headway.attention_varlen")
     q, k, v, leading = query, key, value, None
+    if not (type(q) is type(k) is type(v) is Tensor) or q.is_nested or k.is_nested or v.is_nested:
+        _check_kinds(query=q, key=k, value=v)
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     if not (
         len(q_shape) == len(k_shape) == len(v_shape) == 4
@@ -47,8 +44,8 @@ def scaled_dot_product_attention(
 
     options: dict[str, Any] = {"causal": is_causal, "q_offset": 0 if is_causal else None, "scale": scale}
     if attn_mask is not None:
-        scores = (*(q_shape[:2] if leading is None else leading), q_shape[-2], k_shape[-2])
-        options |= _mask_options(attn_mask, scores, is_causal)
+        outer = (q_shape[0], q_shape[1]) if leading is None else leading
+        options |= _mask_options(attn_mask, (*outer, q_shape[-2], k_shape[-2]), is_causal)
     if dropout_p != 0:
         if not 0 < dropout_p <= 1:
             raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
@@ -66,6 +63,14 @@ def scaled_dot_product_attention(
     if leading is not None:
         out = out.reshape(*leading, *out.shape[2:])
     return out
+
+
+def _check_kinds(**tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if x.is_nested:
+            raise NotImplementedError(f"{name} is a nested tensor: pass its values to headway.attention_varlen")
 
 
 def _fold(x: Tensor, batch: Sequence[int]) -> Tensor:
@@ -113,11 +118,10 @@ def _mask_options(mask: Any, scores: tuple[int, ...], is_causal: bool) -> dict[s
     shape, dtype = mask.shape, mask.dtype
     if dtype != torch.bool and not dtype.is_floating_point:
         raise TypeError(f"attn_mask must be bool or floating point, got {dtype}")
-    fits = len(shape) <= len(scores)
-    for size, full in zip(reversed(shape), reversed(scores), strict=False):
-        fits = fits and (size == 1 or size == full)
-    if not fits:
-        raise ValueError(f"attn_mask must broadcast to {scores}, got {tuple(shape)}")
+    first = len(scores) - len(shape)
+    for axis, size in enumerate(shape, first):
+        if first < 0 or (size != 1 and size != scores[axis]):
+            raise ValueError(f"attn_mask must broadcast to {scores}, got {tuple(shape)}")
     if len(shape) > 3 and len(scores) > 4:
         mask = _fold(mask, shape[:-3] if math.prod(shape[:-3]) == 1 else scores[:-3])
     if 0 in scores[:-2]:

@@ -41,7 +41,7 @@ def _attend(
     if extras.get("output_attentions"):
         raise NotImplementedError("output_attentions needs attn_implementation='eager': headway stores no weights")
     for name in ("indices", "block_indices", "cache"):
-        if extras.get(name) is not None:
+        if name in extras and extras[name] is not None:
             raise NotImplementedError(f"headway cannot honour {name}, of sparse or paged attention: use 'sdpa'")
 
     batch, _, q_len, _ = query.shape
@@ -49,17 +49,23 @@ def _attend(
     options = {**options, "scale": scaling, "softcap": softcap or None, "dropout": dropout}
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
+    if "bias" in options:
+        options["bias"] = _as_logits(options["bias"], query)
     if s_aux is not None:
-        options["sinks"] = s_aux
-    for name in ("bias", "sinks"):
-        if name in options and (options[name].dtype != query.dtype or torch.is_autocast_enabled(query.device.type)):
-            options[name] = options[name].float()
+        options["sinks"] = _as_logits(s_aux, query)
     if extras.get("deterministic"):
         options["deterministic"] = True
 
     if q_len == 1:  # one row reads the same in both layouts, which saves two views
         return headway.attention(query, key, value, layout="bhsd", **options).transpose(1, 2), None
     return headway.attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **options), None
+
+
+def _as_logits(x: Tensor, query: Tensor) -> Tensor:
+    """In float32, or in the dtype that the query will have."""
+    if x.dtype is torch.float32 or (x.dtype is query.dtype and not torch.is_autocast_enabled(query.device.type)):
+        return x
+    return x.float()
 
 
 def _visibility(
