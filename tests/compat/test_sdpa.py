@@ -1,5 +1,6 @@
 """The drop-in and the patch, against PyTorch's own function in float64."""
 
+import contextlib
 import threading
 from functools import partial
 
@@ -198,23 +199,31 @@ def test_pytorchs_own_layers(training):
         assert calls.call_count == count
 
 
-@pytest.mark.parametrize("patched", [False, True])
-def test_compile(patched):
+def compiled(function):
+    """A fresh compilation, and the list that gets the code of its forward and backward graphs."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
-
-    graphs = []
 
     def keep(graph, _):
         graphs.append(graph.code)
         return make_boxed_func(graph.forward)
 
-    def run(q, k, v, bias):
-        return (pytorch_sdpa if patched else sdpa)(q, k, v, bias)
-
     torch.compiler.reset()
-    tensors = *inputs((1, 1, 2)), normal(5, 7)
-    with patch():
-        results = with_gradients(torch.compile(run, fullgraph=True, backend=aot_autograd(fw_compiler=keep)), *tensors)
-    assert_close(results, with_gradients(pytorch_sdpa, *tensors, dtype=torch.float64))
+    graphs = []
+    return torch.compile(lambda *x: function(*x), fullgraph=True, backend=aot_autograd(fw_compiler=keep)), graphs
+
+
+def test_compile():
+    tensors, (run, graphs) = (*inputs((1, 1, 2)), normal(5, 7)), compiled(sdpa)
+    assert_close(with_gradients(run, *tensors), with_gradients(pytorch_sdpa, *tensors, dtype=torch.float64))
     assert "headway.attention_forward" in graphs[0] and "headway.attention_backward" in graphs[1]
+
+
+def test_each_compilation_follows_the_patch():
+    tensors = inputs((1, 1))
+    truths = with_gradients(pytorch_sdpa, *tensors, dtype=torch.float64)
+    for patched in (False, True, False):
+        run, graphs = compiled(pytorch_sdpa)
+        with patch() if patched else contextlib.nullcontext():
+            assert_close(with_gradients(run, *tensors), truths)
+        assert ["headway.attention" in code for code in graphs] == [patched] * 2

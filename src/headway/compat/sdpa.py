@@ -151,6 +151,10 @@ def _install() -> None:
 
     Autograd's keys serve ordinary calls, and the devices' own serve inference mode.
     """
+    # Tracing resolves the operator in Python, and remembers what it found.
+    forget = torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear
+    forget()
+    _undo.callback(forget)
     library = torch.library.Library("aten", "IMPL")
     _undo.callback(library._destroy)
     for dispatch_key in ("AutogradCUDA", "CUDA", "AutogradCPU", "CPU"):
