@@ -304,6 +304,15 @@ def test_a_callers_own_mask(kind):
     assert_close([ours.logits], [load("llama", "eager")(tokens(2, 9), attention_mask=additive).logits], 1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_an_additive_mask_of_any_dtype_still_hides_beside_a_position_bias(dtype):
+    seen = torch.ones(2, 1, 9, 9, dtype=torch.bool, device=DEVICE).tril(-2)
+    mask = torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, torch.finfo(dtype).min)
+    for extras in ({}, {"position_bias": normal(1, 1, 9, 9) + 50}):
+        with watching():
+            assert torch.equal(weights(mask, **extras) > 0, seen)
+
+
 def test_with_no_mask_the_keywords_decide():
     module, ones = torch.nn.Module(), torch.ones(2, 1, 9, 9, dtype=torch.bool, device=DEVICE)
     module.is_causal, bounds = True, ints(0, 9, 12, 18)

@@ -47,10 +47,14 @@ def _attend(
     batch, _, q_len, _ = query.shape
     options = _visibility(module, attention_mask, (batch, 1, q_len, key.shape[2]), extras)
     options = {**options, "scale": scaling, "softcap": softcap or None, "dropout": dropout}
-    if position_bias is not None:
-        options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if "bias" in options:
         options["bias"] = _as_logits(options["bias"], query)
+    if position_bias is not None:
+        position_bias = _as_logits(position_bias, query)
+        if "bias" in options:  # a sum could lift a hidden key off the minimum that marks it
+            hidden = options["bias"] <= torch.finfo(options["bias"].dtype).min
+            position_bias = (position_bias + options["bias"]).masked_fill(hidden, -torch.inf)
+        options["bias"] = position_bias
     if s_aux is not None:
         options["sinks"] = _as_logits(s_aux, query)
     if extras.get("deterministic"):
@@ -62,10 +66,10 @@ def _attend(
 
 
 def _as_logits(x: Tensor, query: Tensor) -> Tensor:
-    """In float32, or in the dtype that the query will have."""
+    """In float32, or in the dtype that the query will have. A dtype's minimum hides a key, and must go on doing so."""
     if x.dtype is torch.float32 or (x.dtype is query.dtype and not torch.is_autocast_enabled(query.device.type)):
         return x
-    return x.float()
+    return x.float().masked_fill(x <= torch.finfo(x.dtype).min, -torch.inf)
 
 
 def _visibility(
