@@ -21,10 +21,10 @@ HOST_BYTES, CONTEXT_BYTES = 3 << 30, 1 << 30
 
 def _pool(workers: int) -> ProcessPoolExecutor:
     """Spawned, since CUDA does not survive a fork."""
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), follow_parent)
 
 
-def _follow_parent() -> None:
+def follow_parent() -> None:
     """Ctrl-C is the parent's to handle. If the parent is killed, its workers must not go on holding the GPU."""
 
     def exit_with_parent() -> None:

@@ -3,6 +3,7 @@
 import typer
 
 from headway.cli.bench import bench
+from headway.cli.check import check
 from headway.cli.report import report
 from headway.cli.trace import trace
 
@@ -14,7 +15,7 @@ def commands() -> None:
     """Attention kernels for NVIDIA GPUs, in Triton and Gluon."""
 
 
-for command in (bench, trace, report):
+for command in (check, bench, trace, report):
     app.command()(command)
 
 

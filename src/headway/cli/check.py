@@ -1,0 +1,119 @@
+"""`headway check`."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Annotated, Any
+
+import torch
+import typer
+
+if TYPE_CHECKING:
+    from headway.check.jobs import Job
+
+# What a worker may hold on the GPU at the default `--longest`. Most of it is the definition in float64.
+_GPU_LONGEST, _WORKER_BYTES = 2048, 3 << 30
+
+
+def _names(text: str, known: Collection[str], flag: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip() for name in text.split(",")))
+    for name in names:
+        if name not in known:
+            raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}.", param_hint=flag)
+    return names
+
+
+def _check_backends(operators: list[str], backends: list[str], device: torch.device, flag: str) -> None:
+    from headway.check import jobs
+
+    for backend in backends:
+        if reason := jobs.refusal(backend, device):
+            raise typer.BadParameter(f"{backend} cannot run here: {reason}.", param_hint=flag)
+        if not any(jobs.serves(operator, backend) for operator in operators):
+            raise typer.BadParameter(f"{backend} has no kernel for {' or '.join(operators)}.", param_hint=flag)
+
+
+def _job_named(name: str, device: torch.device) -> "Job":
+    from headway.check import jobs
+
+    found = re.fullmatch(rf"({'|'.join(jobs.OPERATORS)})\.({'|'.join(jobs.BACKENDS)})\.(\d{{1,9}})\.(\d{{1,9}})", name)
+    if not found:
+        raise typer.BadParameter(f"{name!r} is not a problem's name, such as dense.triton.3.12.", param_hint="--only")
+    _check_backends([found[1]], [found[2]], device, "--only")
+    return jobs.Job(found[1], found[2], int(found[3]), range(int(found[4]), int(found[4]) + 1))
+
+
+def _drawn_jobs(
+    device: torch.device, operator: str | None, backend: str | None, variants: int | None, problems: int | None
+) -> list["Job"]:
+    from headway.check import jobs
+
+    operators = list(jobs.OPERATORS) if operator is None else _names(operator, jobs.OPERATORS, "--operator")
+    backends = [name for name in jobs.BACKENDS if not jobs.refusal(name, device)]
+    on_gpu, kernels = device.type == "cuda", len(backends) > 1
+    if backend is not None:
+        backends = _names(backend, jobs.BACKENDS, "--backend")
+        _check_backends(operators, backends, device, "--backend")
+    elif on_gpu and kernels:
+        backends.remove("reference")
+    usual, each = (60, 20) if on_gpu else (10, 1) if "triton" in backends else (18, 3)
+    variants = variants or min(usual, problems or usual)
+    if problems is not None and problems < variants:
+        raise typer.BadParameter(f"{variants} variants need at least as many problems.", param_hint="--problems")
+    return jobs.jobs_for(operators, backends, variants, problems or variants * each)
+
+
+def _option(help: str, **more: Any) -> Any:
+    return typer.Option(help=help, show_default=False, **more)
+
+
+def check(
+    variants: Annotated[
+        int | None, _option("How many sets of kernels to compile. On a GPU, 60 by default.", min=1, max=10**6)
+    ] = None,
+    problems: Annotated[
+        int | None, _option("How many problems in all. On a GPU, 20 for each variant by default.", min=1, max=10**9)
+    ] = None,
+    operator: Annotated[
+        str | None, _option("Only these of dense, packed, paged, latent and depth, with commas.", metavar="NAMES")
+    ] = None,
+    backend: Annotated[
+        str | None, _option("Only these of hopper, triton and reference, with commas.", metavar="NAMES")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of all that is drawn.")] = 0,
+    longest: Annotated[
+        int | None, _option("The scale of the lengths: 2048 on a GPU by default, and else 150.", min=16, max=8192)
+    ] = None,
+    only: Annotated[
+        list[str] | None, _option("Just this problem, as a failure names it. It may be repeated.", metavar="NAME")
+    ] = None,
+    workers: Annotated[
+        int | None, _option("Processes: by default one for each core. 0 is this one, with no timeout.", min=0, max=1024)
+    ] = None,
+    timeout: Annotated[
+        int, typer.Option(min=1, max=86400, metavar="SECONDS", help="For one problem, compiling included.")
+    ] = 180,
+) -> None:
+    """Test every operator on this machine, on random problems against float64."""
+    from headway.bench.workers import workers_for
+    from headway.check import jobs, pool, report
+
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    drawing = {"--operator": operator, "--backend": backend, "--variants": variants, "--problems": problems}
+    if only and (flag := next((flag for flag, value in drawing.items() if value is not None), None)):
+        raise typer.BadParameter("--only names each problem whole.", param_hint=flag)
+    chosen = [_job_named(name, device) for name in only or ()]
+    chosen = chosen or _drawn_jobs(device, operator, backend, variants, problems)
+    setting = jobs.Setting(device, seed, longest or (_GPU_LONGEST if device.type == "cuda" else 150))
+    if workers is None:
+        workers = workers_for(device, int(_WORKER_BYTES * (setting.longest / _GPU_LONGEST) ** 2))
+    workers = min(workers, len(chosen))
+
+    report.show_versions(device)
+    total = sum(len(job.problems) for job in chosen)
+    print(f"Seed {seed}. Variants: {len(chosen)}. Problems: {total}. Workers: {workers}.", flush=True)
+    results = pool.run_jobs(functools.partial(jobs.check_job, setting=setting), chosen, workers, timeout)
+    with contextlib.closing(results):
+        if not report.show_run(results, len(chosen), setting):
+            raise typer.Exit(1)
