@@ -52,10 +52,10 @@ def scaled_dot_product_attention(
         options["dropout"] = dropout_p % 1
 
     # The output is laid out as the query is, so that merging its heads is a view, as it is after PyTorch's kernels.
-    out: Tensor
     strides = q.stride()
     if q_shape[-2] > 1 and strides[1] < strides[2]:
-        out = headway.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
+        out: Tensor = headway.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
+        out = out.transpose(1, 2)
     else:
         out = headway.attention(q, k, v, layout="bhsd", **options)
     if dropout_p == 1:

@@ -11,7 +11,9 @@ try:
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.masking_utils import find_packed_sequence_indices
 except ImportError as error:
-    raise ImportError("this integration needs transformers 5: pip install 'headway[transformers]'") from error
+    raise ImportError(
+        "this integration needs transformers 5.17 or later: pip install 'headway[transformers]'"
+    ) from error
 
 from headway.integrations._transformers_mask import LayerMask, make_mask
 
