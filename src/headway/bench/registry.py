@@ -23,6 +23,7 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
         "wide",
         "fp8",
         "variants",
+        "random",
     ),
     "headway.bench.dense.host": ("host",),
     "headway.bench.decode": ("decode",),

@@ -26,6 +26,7 @@ class Run:
     peers: Sequence[str] | None = None
     show_all: bool = False
     seed: int = 0
+    peaked: bool = False
     console: Console = field(default_factory=lambda: Console(markup=False, highlight=False, emoji=False))
     failed: list[str] = field(default_factory=list)
 

@@ -15,13 +15,18 @@ if TYPE_CHECKING:
     from headway.bench.dense.workloads import Workload
 
 _DENSE, _JAX = "headway.bench.dense", "headway.bench.jax"
-_TORCH_ONLY = ("fp8", "variants")
-_NOT_OF_THE_SHAPE = ("suites", "json", "show_all", "peers", "seed", "framework", "shapes")
+_TORCH_ONLY = ("fp8", "variants", "random")
+_NOT_OF_THE_SHAPE = ("suites", "json", "show_all", "peers", "seed", "inputs", "framework", "shapes")
 
 
 class Framework(enum.StrEnum):
     torch = "torch"
     jax = "jax"
+
+
+class InputKind(enum.StrEnum):
+    normal = "normal"
+    peaked = "peaked"
 
 
 def _own_workloads(flags: dict[str, Any], file: Path | None) -> list["Workload"]:
@@ -61,6 +66,20 @@ def _check_for_jax(rows: set[str], own: list["Workload"]) -> None:
         raise typer.BadParameter(f"{error}.", param_hint="--framework") from None
 
 
+def _attending(selection: dict[str, list[str]], suites: list[str], flag: str) -> dict[str, list[str]]:
+    """The rows that time `headway.attention`, for a flag that means nothing to others. Asking for those is an error."""
+    from headway.bench.dense.preparation import WORKLOAD
+
+    others = [row for module, rows in selection.items() if module != _DENSE for row in rows]
+    rows = [row for row in selection.get(_DENSE, ()) if row != WORKLOAD.name]
+    if suites and (others or not rows or WORKLOAD.name in suites):
+        row = others[0] if others else WORKLOAD.name
+        raise typer.BadParameter(f"it is for rows of dense attention, and {row} is not one.", param_hint=flag)
+    if len(rows) < len(selection.get(_DENSE, ())):
+        typer.echo(f"{WORKLOAD.name} is left out: {flag} does not apply to it.", err=True)
+    return {_DENSE: rows} if rows else {}
+
+
 def bench(
     suites: Annotated[
         list[str] | None,
@@ -79,7 +98,12 @@ def bench(
     peers: Annotated[
         str | None, typer.Option(metavar="NAMES", help="Only these peers, as in cudnn,flash2.", show_default=False)
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of the inputs and the lengths.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**63 - 1, help="Seed of the inputs, the lengths and the random suite.")
+    ] = 0,
+    inputs: Annotated[
+        InputKind, typer.Option(case_sensitive=False, help="With peaked: scores with a standard deviation of 8.")
+    ] = InputKind.normal,
     framework: Annotated[
         Framework,
         typer.Option(case_sensitive=False, help="With jax: dense rows under jit, beside JAX's own attention."),
@@ -113,7 +137,13 @@ def bench(
         selection = registry.select(suites or []) if suites or not own else {}
     except registry.SelectionError as error:
         raise typer.BadParameter(str(error), param_hint="SUITE") from None
-    dense = _DENSE
+    dense, peaked = _DENSE, inputs is InputKind.peaked
+    if peaked:
+        if framework is Framework.jax:
+            raise typer.BadParameter("it is for --framework torch.", param_hint="--inputs")
+        if any(workload.scale == 0 for workload in own):
+            raise typer.BadParameter("scores cannot be peaked with a scale of 0.", param_hint="--inputs")
+        selection = _attending(selection, suites or [], "--inputs")
     if framework is Framework.jax:
         _check_for_jax(set().union(*selection.values()) if suites else set(), own)
         dense, selection = _JAX, {_JAX: selection[_DENSE]} if selection else {}
@@ -128,7 +158,7 @@ def bench(
         assert json is not None
         raise outputs.refusal(json, "--json", error) from None
 
-    run = Run(device, records, chosen, show_all, seed)
+    run = Run(device, records, chosen, show_all, seed, peaked)
     env = records.env
     run.say(f"headway {env['headway']} on {env['gpu'] or 'the CPU'}, torch {env['torch']}, Triton {env['triton']}")
     if device.type != "cuda":

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from headway.bench.dense import contenders, preparation
+from headway.bench.dense import contenders, drawn, preparation
 from headway.bench.dense.runner import run_named
 from headway.bench.dense.variants import VARIANTS
 from headway.bench.dense.workloads import all_workloads
@@ -26,11 +26,11 @@ def suites() -> dict[str, list[str]]:
     rows: dict[str, list[str]] = {}
     for workload in (*all_workloads().values(), *VARIANTS.values(), preparation.WORKLOAD):
         rows.setdefault(workload.suite, []).append(workload.name)
-    return rows
+    return rows | {drawn.SUITE: list(drawn.ROWS)}
 
 
 def run_rows(names: Sequence[str], run: Run) -> None:
-    known = all_workloads() | VARIANTS
+    known = all_workloads() | VARIANTS | {row: drawn.drawn(row, run.seed) for row in drawn.ROWS if row in names}
     if attending := [known[name] for name in names if name != preparation.WORKLOAD.name]:
         run_named(attending, run)
     if preparation.WORKLOAD.name in names:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headway.bench.accuracy import Standard, attention_standards
 from headway.bench.dense.terms import MaskFunction, Terms
-from headway.bench.dense.workloads import DTYPES, Workload
+from headway.bench.dense.workloads import DTYPES, PEAKED_DEVIATION, Workload
 
 
 class Operands(NamedTuple):
@@ -43,9 +43,12 @@ class Inputs:
         queries, keys = (w.batch, w.heads, w.q_len, w.head_dim), (w.batch, w.kv_heads, w.kv_len, w.head_dim)
         drawn = torch.bfloat16 if w.fp8 else DTYPES[w.dtype]
         q, k, v, dout = (
-            torch.randn(shape, generator=generator, dtype=drawn, device=self.device).to(DTYPES[w.dtype])
+            torch.randn(shape, generator=generator, dtype=drawn, device=self.device)
             for shape in (queries, keys, keys, queries)
         )
+        if w.inputs == "peaked":
+            q *= PEAKED_DEVIATION / (1 if w.scale is None else abs(w.scale) * w.head_dim**0.5)
+        q, k, v, dout = (x.to(DTYPES[w.dtype]) for x in (q, k, v, dout))
         return Operands(q, k, v, dout, w.lengths)
 
     @cached_property

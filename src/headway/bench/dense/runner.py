@@ -40,6 +40,7 @@ def run_on_gpu(chosen: Sequence[Workload], run: Run) -> None:
 
 
 def run_workloads(chosen: Sequence[Workload], run: Run, sandbox: Sandbox | None) -> None:
+    chosen = [workload.peaked() if run.peaked else workload for workload in chosen]
     rates = measure_rates(run.device)
     run.say(f"Floors: {rates}")
     rows: list[Row] = []

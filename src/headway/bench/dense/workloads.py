@@ -16,6 +16,7 @@ FORWARD, BOTH = PASSES = ("fwd", "fwd_bwd")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPES |= {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 MASKS = ("none", "causal", "lengths")
+PEAKED_DEVIATION, _PEAKED = 8, "_peaked"
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Workload:
     """With the mask "lengths", each batch entry's key count is uniform on `[kv_len / 2, kv_len]`.
 
     `kv_lengths` gives those counts instead. `layout` and `v_transposed` say how headway's tensors are stored.
-    Each subclass in `variants.py` adds one feature, which `variant` names.
+    Each subclass in `variants.py` adds one feature, which `variant` names. `inputs` are "normal" or "peaked".
     """
 
     variant: ClassVar[str] = ""
@@ -43,6 +44,7 @@ class Workload:
     layout: str = "bhsd"
     v_transposed: bool = False
     kv_lengths: tuple[int, ...] | None = None
+    inputs: str = "normal"
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -59,7 +61,8 @@ class Workload:
             return [self.kv_len] * self.batch
         if self.kv_lengths is not None:
             return list(self.kv_lengths)
-        draw = random.Random(f"{self.seed} {self.name}")
+        name = self.name.removesuffix(_PEAKED) if self.inputs == "peaked" else self.name
+        draw = random.Random(f"{self.seed} {name}")
         return [draw.randint(max(1, self.kv_len // 2), self.kv_len) for _ in range(self.batch)]
 
     @property
@@ -109,8 +112,12 @@ class Workload:
             kv_lengths=None,
         )
 
+    def peaked(self) -> "Workload":
+        """The same row, lengths included, with a q so large that the scores' deviation is `PEAKED_DEVIATION`."""
+        return dataclasses.replace(self, name=self.name + _PEAKED, inputs="peaked")
+
     def record(self, device: torch.device) -> dict[str, Any]:
-        extras = ("scale", "layout", "v_transposed", "kv_lengths")
+        extras = ("scale", "layout", "v_transposed", "kv_lengths", "inputs")
         return {
             "name": self.name,
             "suite": self.suite,
