@@ -1,6 +1,5 @@
 """Without a GPU the portable kernels run in Triton's interpreter. With one, every back end runs on it."""
 
-import dataclasses
 import os
 
 import pytest
@@ -23,47 +22,18 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def quick_interpreter():
-    """Triton's interpreter patches all of `tl` again for each call of a helper, and computes overflow checks that it
-    then drops. Together those are most of its time."""
-    from triton.runtime import interpreter
+    from headway.check import patches  # only now, since Triton must be imported after the choice of interpreter
 
-    patch, run, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(fn):
-        if fn.__module__ not in patched:
-            patched.add(fn.__module__)
-            return patch(fn)
-        return None
-
-    def run_afresh(*args, **kwargs):
-        patched.clear()
-        return run(*args, **kwargs)
-
-    builder = interpreter.interpreter_builder
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-        monkeypatch.setattr(interpreter.GridExecutor, "__call__", run_afresh)
-        monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    with patches.quick_interpreter():
         yield
 
 
 @pytest.fixture(autouse=True)
-def poisoned_empty(monkeypatch):
-    """Outputs and scratch start as NaN, so that an element that nothing wrote cannot pass for a result."""
-    from headway.device import tensors  # only now, since Triton must be imported after the choice of interpreter
+def poisoned_empty():
+    from headway.check import patches
 
-    def poisoning(allocate):
-        def poisoned(*args, **kwargs):
-            x = allocate(*args, **kwargs)
-            if x.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64) and not x.requires_grad:
-                x.fill_(torch.nan)
-            return x
-
-        return poisoned
-
-    for name in ("empty", "empty_like"):
-        monkeypatch.setattr(torch, name, poisoning(getattr(torch, name)))
-    monkeypatch.setattr(tensors, "_empty_on_current_gpu", poisoning(tensors._empty_on_current_gpu))
+    with patches.poisoned_empty():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
-from headway.dense import passes
+from headway.dense import api, passes
 from headway.dense.kernels import dq_sums
 from headway.dense.plan import plan
 from headway.device import hopper
@@ -202,5 +202,6 @@ def install(monkeypatch):
     monkeypatch.setattr(Block, "to", convert)
     monkeypatch.setattr(Block, "type", types.SimpleNamespace(layout=None), raising=False)
     monkeypatch.setattr(Block, "permute", lambda x, *order: Block(x.data.permute(order), x.dtype), raising=False)
+    monkeypatch.setattr(api, "card_of", lambda device: CARD)
     monkeypatch.setattr(Launch, "__call__", _run)
     monkeypatch.setattr(passes, "plan_for", lambda p: plan(p, CARD) if p.options.backend == "hopper" else plan_for(p))

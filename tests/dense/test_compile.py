@@ -13,6 +13,10 @@ from headway.device.card import A100, H100, RTX_3090
 from tests.compiling import TRITONS, compile_all
 
 CARDS = {card.arch: card for card in (A100, RTX_3090, H100)}
+SPLIT = {
+    "hopper": "hopper_forward:128x64/2+hopper_backward:64x64/2",
+    "triton": "portable_forward:64x32/2+portable_dkdv:32x64/2+portable_dq:64x32/2",
+}
 
 
 def meta(*shape, dtype=torch.float32):
@@ -25,7 +29,7 @@ def problem_of(backend, dim, kind):
         q, v, cu = *(meta(9000, 8, n, dtype=torch.float16) for n in (dim, 72)), meta(4, dtype=torch.int64)
         options = {"layout": "thd", "window": (9, 0), "scale": -1.0, "softcap": 3.0, "dropout": 0.1}
         options |= {"mask": meta(99, 99, dtype=torch.bool), "bias": meta(99, 99), "dropout_seed": cu[0]}
-        options |= {"sinks": meta(8), "alibi_slopes": meta(8), "backend": backend}
+        options |= {"sinks": meta(8), "alibi_slopes": meta(8), "backend": backend, "plan": SPLIT[backend]}
         return describe(q, q, v, *named_settings(q, options, (cu, cu, None, None)))
     dtypes = {"float32": torch.float32, "e4m3": torch.float8_e4m3fn}
     q, ids = meta(4, 8192, 8, dim, dtype=dtypes.get(kind, torch.bfloat16)), meta(1, 8192, dtype=torch.int32)
@@ -40,7 +44,7 @@ def launches(backend, arch, cases):
         strides = {name: meta(*problem.shape_of(name)).stride() for name in names}
         bias, learned = (BiasLayout((99, 1), False), ["dbias", "dsinks"]) if kind == "rare" else (None, [])
         every = Launches(problem, plan(problem, CARDS[arch]), strides, bias)
-        for launch in (every.forward(), *(() if kind == "e4m3" else every.backward(["dlse", *learned]))):
+        for launch in (*every.forward(), *(() if kind == "e4m3" else every.backward(["dlse", *learned]))):
             yield f"{kind} {launch.kernel.__name__} {dim}", launch, arch
 
 

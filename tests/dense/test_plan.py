@@ -9,9 +9,10 @@ from headway.device.card import A100, H100, Card
 from tests.dense.harness import HOPPER, draw
 
 
-def planned(card, batch=4, length=4096, heads=8, dim=128, dtype=torch.bfloat16, **options):
+def planned(card, batch=4, length=4096, kv_len=None, heads=8, dim=128, dtype=torch.bfloat16, **options):
     q = torch.empty(batch, length, heads, dim, dtype=dtype, device="meta")
-    return plan(describe(q, q, q, *named_settings(q, options)), card)
+    k = q.new_empty(batch, kv_len or length, heads, dim)
+    return plan(describe(q, k, k, *named_settings(q, options)), card)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +52,24 @@ def test_only_uneven_items_that_outnumber_the_sms_are_contested():
     assert planned(H100, causal=True).forward.contested
     assert not planned(H100).forward.contested
     assert not planned(H100, batch=1, length=256, causal=True).forward.contested
+
+
+@pytest.mark.parametrize("card", [H100, A100])
+def test_the_long_axis_is_split_where_the_short_one_cannot_fill_the_card(card):
+    few_rows, few_keys = planned(card, 1, 16, 100_000), planned(card, 1, 100_000, 100)
+    assert few_rows.forward.items > card.sms * 0.7 and few_rows.backward[0].splits == 1
+    assert few_keys.backward[0].items > card.sms * 0.7 and few_keys.forward.splits == 1
+    for square in (planned(card), planned(card, causal=True), planned(card, 1, 200)):
+        assert {tiling.splits for tiling in (square.forward, *square.backward)} == {1}
+
+
+def test_a_pinned_kernel_leaves_the_others_to_the_planner():
+    free, pinned = planned(H100), planned(H100, plan="hopper_forward:128x128/5")
+    assert pinned.forward.splits == 5 and pinned.backward == free.backward
+    assert planned(H100, 1, 777, plan=pinned).name == pinned.name
+    assert [x.kernel for x in planned(H100, plan="portable_dq:64x32/1").backward] == ["portable_dkdv", "portable_dq"]
+    with pytest.raises(ValueError, match="plan names 'hopper_backward"):
+        planned(H100, plan=free, deterministic=True)
 
 
 def test_float16_is_never_anchored():

@@ -12,6 +12,7 @@ from tests.tracing.spy import Spy
 
 needs_interpreter = pytest.mark.skipif(not interpreting(), reason="loads can be watched only in Triton's interpreter")
 
+SPLIT = "portable_forward:64x64/2+portable_dkdv:32x32/2+portable_dq:64x64/3"
 DOCUMENTS = (torch.arange(300)[None] >= 128).int()
 BLOCKS = torch.tensor([[[1, 0, 1], [0, 1, 1]], [[0, 1, 0], [1, 1, 0]]]).bool()
 BLOCKS = BLOCKS.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :200, :260]
@@ -34,8 +35,9 @@ def moved(programs, but=()):
         ((1, 390, 1, 16), (1, 390, 1, 16), {"window": (140, 0), "q_lengths": torch.tensor([192])}),
         ((1, 300, 1, 16), (1, 300, 1, 16), {"mask": headway.Mask.from_segments(DOCUMENTS, DOCUMENTS)}),
         ((1, 200, 2, 16), (1, 260, 1, 16), {"mask": BLOCKS, "causal": True, "q_offset": 100}),
+        ((1, 200, 1, 16), (1, 200, 1, 16), {"causal": True, "plan": SPLIT}),
     ],
-    ids=["grouped", "window", "hidden rows", "documents", "blocks"],
+    ids=["grouped", "window", "hidden rows", "documents", "blocks", "split"],
 )
 def test_dense(shape, kv_shape, options, monkeypatch):
     q, k, v = (randn(*size).requires_grad_() for size in (shape, kv_shape, kv_shape))
@@ -55,7 +57,8 @@ def test_dense(shape, kv_shape, options, monkeypatch):
             masking = ("mask_keys", "mask_rows", "mask_bits")
             seen = ["mask" if e.name in masking else e.first for e in events if e.name in (streamed, *masking)]
             assert [x for x, before in zip(seen, [None, *seen], strict=False) if not x == before == "mask"] == expected
-            assert [event.first for event in events if event.name == written] == [program.offsets[written]]
+            stores = [event.first for event in events if event.name == written]
+            assert stores == ([] if "part" in program.details else [program.offsets[written]])
         assert trace.totals.bytes == moved(programs, but=Extras._fields)
 
     delta = headway.trace(q, k, v, pass_name="delta", card=INTERPRETER, **options)

@@ -1,6 +1,7 @@
 """What paged and latent problems share: where sequences lie in a cache, and which are judged together."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class Places:
     def __init__(self, dice: Dice, lengths: Sequence[int], addressing: int | str, dtype: torch.dtype) -> None:
         batch, keys = len(lengths), dice.arange(max(lengths))
         self.real = keys < dice.ints(lengths)[:, None]
-        self.options: dict[str, Tensor] = {}
+        self.options: dict[str, Any] = {}
         if isinstance(addressing, int):
             counts = [-(-n // addressing) for n in lengths]
             self.shape: tuple[int, ...] = (sum(counts) + 2, addressing)
@@ -43,7 +44,7 @@ class Places:
                 end = starts[b] + lengths[b]
             self.shape, self.options["kv_starts"] = (end,), dice.stored(dice.ints(starts, dtype))
             slots = dice.ints(starts)[:, None] + keys
-        self.slots = slots[self.real]
+        self.slots: Tensor = slots[self.real]
 
     def cache_of(self, x: Tensor) -> Tensor:
         """`x` is `[B, L, ...]`. All that no sequence owns is NaN."""

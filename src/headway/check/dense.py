@@ -23,9 +23,8 @@ from headway.check.dice import (
     untouched_around,
 )
 
-_FEATURES = ("window", "mask", "bias", "dropout", "softcap", "alibi", "sinks", "deterministic", "fp8", "fp32", "wide")
-_FEATURES += ("out_dtype",)
 _NOT_ON_HOPPER = ("fp8", "fp32", "wide", "out_dtype")
+_FEATURES = ("window", "mask", "bias", "dropout", "softcap", "alibi", "sinks", "deterministic", *_NOT_ON_HOPPER)
 _OF_KEYS = ("k", "v", "dk", "dv")
 Tensors = dict[str, Tensor]
 

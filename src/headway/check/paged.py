@@ -82,8 +82,10 @@ class Variant(NamedTuple):
         q_lengths = options.get("q_lengths", dice.ints([queries] * batch))
         inputs = poisoned(q, dice.arange(queries) < q_lengths[:, None]), places.cache_of(k), places.cache_of(v)
         swapped = options["layout"] == "bhsd"
-        stored = [dice.stored(x.transpose(1, 2) if swapped else x, self.storage) for x in inputs]
-        out, lse = headway.paged_attention(*stored, **options, **places.options, return_lse=True, backend=dice.backend)
+        given = options | places.options
+        for name, x in zip(("q", "k_cache", "v_cache"), inputs, strict=True):
+            given[name] = dice.stored(x.transpose(1, 2) if swapped else x, self.storage)
+        out, lse = headway.paged_attention(**given, return_lse=True, backend=dice.backend)
         results = {"out": out if swapped else out.transpose(1, 2), "lse": lse}
 
         offset = torch.as_tensor(options.get("q_offset", options["kv_lengths"] - queries), device=dice.device)

@@ -8,8 +8,9 @@ from torch import Tensor
 from headway.dense import ops, passes
 from headway.dense.masks import Mask
 from headway.dense.options import Window, check_flag, named_settings, settings
-from headway.dense.plan import Plan
+from headway.dense.plan import Plan, with_candidates
 from headway.dense.problem import describe
+from headway.device.card import card_of
 
 
 def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -50,6 +51,7 @@ def attention(
     return_lse: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
+    plan: Plan | str | None = None,
 ) -> Any:
     """softmax(scale * q k^T) v, with gradients for q, k, v, `bias` and `sinks`.
 
@@ -79,6 +81,8 @@ def attention(
         return_lse: also return each row's log-sum-exp, float32 `[B, H, Lq]` and differentiable.
         deterministic: make gradients bitwise repeatable. By default as `torch.use_deterministic_algorithms` says.
         backend: "hopper", "triton" or "reference". By default the fastest that can serve the call.
+        plan: kernels, tiles and splits to take in place of the planner's: a plan from `explain`, or one or more of
+            its `candidates` joined by "+".
 
     Returns:
         The output `[B, Lq, H, Dv]`, or with `return_lse` the pair `(out, lse)`. A row that sees no key has output 0,
@@ -86,9 +90,9 @@ def attention(
     """
     check_flag("return_lse", return_lse)
     seeing = (causal, window, q_offset, q_lengths, kv_lengths, mask)
-    scoring: tuple[Any, ...] = (scale, bias, softcap, alibi_slopes, sinks, dropout, dropout_seed)
-    scoring += (q_descale, k_descale, v_descale, out_dtype, deterministic, backend)
-    return ops.attend(*_autocast(q, k, v), *settings(k, layout, *seeing, *scoring), return_lse)
+    scoring = (scale, bias, softcap, alibi_slopes, sinks, dropout, dropout_seed)
+    running = (q_descale, k_descale, v_descale, out_dtype, deterministic, backend, plan)
+    return ops.attend(*_autocast(q, k, v), *settings(k, layout, *seeing, *scoring, *running), return_lse)
 
 
 def attention_varlen(
@@ -120,6 +124,7 @@ def attention_varlen(
     return_lse: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
+    plan: Plan | str | None = None,
 ) -> Any:
     """`attention` over sequences packed end to end.
 
@@ -131,13 +136,14 @@ def attention_varlen(
     """
     check_flag("return_lse", return_lse)
     seeing = (causal, window, q_offset, q_lengths, kv_lengths, mask)
-    scoring: tuple[Any, ...] = (scale, bias, softcap, alibi_slopes, sinks, dropout, dropout_seed)
-    scoring += (q_descale, k_descale, v_descale, out_dtype, deterministic, backend)
+    scoring = (scale, bias, softcap, alibi_slopes, sinks, dropout, dropout_seed)
+    running = (q_descale, k_descale, v_descale, out_dtype, deterministic, backend, plan)
     packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return ops.attend(*_autocast(q, k, v), *settings(k, "thd", *seeing, *scoring, packing=packing), return_lse)
+    return ops.attend(*_autocast(q, k, v), *settings(k, "thd", *seeing, *scoring, *running, packing), return_lse)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:
     """The plan that `attention` would follow for these arguments. It compiles and runs nothing. Print it to read it."""
     check_flag("return_lse", return_lse)
-    return passes.plan_for(describe(*_autocast(q, k, v), *named_settings(k, options)))
+    problem = describe(*_autocast(q, k, v), *named_settings(k, options))
+    return with_candidates(passes.plan_for(problem), problem, card_of(problem.device))

@@ -18,7 +18,7 @@ from headway.dense.problem import FP8, Problem, describe
 _SETTINGS = "".join(f"Tensor? {name}, " for name in Extras._fields) + (
     "str layout, SymInt? left, SymInt? right, SymInt? offset, float? scale, str? backend, "
     "SymInt? max_seqlen_q, SymInt? max_seqlen_k, float? softcap, float dropout, ScalarType? out_dtype, "
-    "bool? deterministic, SymInt? mask_rows, SymInt? mask_keys"
+    "bool? deterministic, str? plan, SymInt? mask_rows, SymInt? mask_keys"
 )
 _EXTRAS = len(Extras._fields)
 _BIAS, _SINKS = (Extras._fields.index(name) for name in ("bias", "sinks"))

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     dropout: float = 0.0
     out_dtype: torch.dtype | None = None
     deterministic: bool | None = None
+    plan: str | None = None
     mask_rows: int | None = None
     mask_keys: int | None = None
 
@@ -90,7 +91,7 @@ def _real(name: str, value: Any) -> float:
     return value  # type: ignore[no-any-return]
 
 
-def _rare_options(softcap: Any, dropout: Any, out_dtype: Any, deterministic: Any) -> tuple[Any, ...]:
+def _rare_options(softcap: Any, dropout: Any, out_dtype: Any, deterministic: Any, plan: Any) -> tuple[Any, ...]:
     if softcap is not None:
         softcap = _real("softcap", softcap)
         if softcap < 1e-30:
@@ -102,7 +103,11 @@ def _rare_options(softcap: Any, dropout: Any, out_dtype: Any, deterministic: Any
         raise TypeError(f"out_dtype must be a torch.dtype or None, got {type(out_dtype).__name__}")
     if deterministic is not None:
         check_flag("deterministic", deterministic)
-    return softcap, dropout, out_dtype, deterministic
+    if plan is not None and not isinstance(plan, str):
+        if not hasattr(plan, "candidates"):
+            raise TypeError(f"plan must be what explain returned, or a string, got {type(plan).__name__}")
+        plan = plan.name
+    return softcap, dropout, out_dtype, deterministic, plan
 
 
 def settings(
@@ -127,6 +132,7 @@ def settings(
     out_dtype: torch.dtype | None = None,
     deterministic: bool | None = None,
     backend: str | None = None,
+    plan: Any = None,
     packing: tuple[Any, Any, Any, Any] | None = None,
 ) -> tuple[Extras, Options]:
     """Check what needs no shape. A packed call's `packing` is its two `cu_seqlens` and its two hints."""
@@ -157,10 +163,9 @@ def settings(
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS} or None, got {backend!r}")
     rare: tuple[Any, ...] = ()
-    if not (
-        softcap is None and out_dtype is None and deterministic is None and type(dropout) is float and dropout == 0
-    ):
-        rare = _rare_options(softcap, dropout, out_dtype, deterministic)
+    usual = softcap is None and out_dtype is None and deterministic is None and plan is None
+    if not usual or type(dropout) is not float or dropout:
+        rare = _rare_options(softcap, dropout, out_dtype, deterministic, plan)
     options = Options(layout, left, 0 if causal else right, offset, scale, backend, hints[0], hints[1], *rare)
 
     tensors = (q_lengths, kv_lengths, offsets, bias, sinks, alibi_slopes, dropout_seed, q_descale, k_descale, v_descale)

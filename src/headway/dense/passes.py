@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headway.dense import reference
 from headway.dense.launch_terms import BiasLayout
-from headway.dense.launches import Launches, sums_size
+from headway.dense.launches import Launches
 from headway.dense.mask_tables import tile_tables
 from headway.dense.options import NO_EXTRAS, Extras
 from headway.dense.plan import Plan, plan
@@ -44,15 +44,13 @@ def _blanks(problem: Problem) -> dict[str, Blank]:
 
 def _kernels(launches: Launches, names: tuple[str, ...]) -> _Run:
     problem, chosen = launches.problem, launches.plan
-    scratch: dict[str, Callable[[], Tensor]] = {}
-    if "dout" in names:
-        steps, scratch["delta"] = launches.backward(names), _blanks(problem)["lse"].allocate
-        if sums := sums_size(problem, chosen):
-            scratch["sums"] = Blank.of([sums], torch.float32, problem.device).allocate
-    else:
-        steps = (launches.forward(),)
-        if chosen.forward is not None and chosen.forward.contested:
-            scratch["taken"] = functools.partial(torch.zeros, 1, dtype=torch.int32, device=problem.device)
+    backward = "dout" in names
+    steps = launches.backward(names) if backward else launches.forward()
+    sizes = launches.scratch(backward)
+    scratch: dict[str, Callable[[], Tensor]]
+    scratch = {name: Blank.of([size], torch.float32, problem.device).allocate for name, size in sizes.items()}
+    if not backward and chosen.forward is not None and chosen.forward.contested:
+        scratch["taken"] = functools.partial(torch.zeros, 1, dtype=torch.int32, device=problem.device)
     chain, allocators = Chain(steps, (*names, *scratch)), tuple(scratch.values())
     if not scratch:
         return chain

@@ -1,52 +1,29 @@
-"""From a problem and a card to kernels and tiles, by rule. Nothing here measures or compiles."""
+"""From a problem and a card to kernels and tiles, by a model of their time. Nothing here measures or compiles."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import torch
 
+from headway.dense import tilings
+from headway.dense.costs import duration
 from headway.dense.options import BACKENDS
 from headway.dense.problem import FP8, MAX_LENGTH, MAX_ROWS, Problem
+from headway.dense.tilings import Shape, Tiling
 from headway.device.card import Card
 
 _MAX_HOPPER_DIM = 256
-
-
-class Tiling(NamedTuple):
-    """How one kernel divides its work.
-
-    Each of `lanes` heads has `tiles` work items, which `programs` programs share. The last `tail` heads run together.
-    Items are `contested` if programs take them as they come free, and not in turn.
-    """
-
-    kernel: str
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    lanes: int
-    tiles: int
-    tail: int
-    programs: int
-    contested: bool = False
-    anchored: bool = False
-    by_keys: bool = False
-
-    @property
-    def on_hopper(self) -> bool:
-        return self.kernel.startswith("hopper")
-
-    def __str__(self) -> str:
-        return (
-            f"{self.kernel}: {self.rows} rows x {self.keys} keys, {self.warps} warps, {self.stages} stages, "
-            f"{self.lanes * self.tiles} tiles on {self.programs} programs{', anchored softmax' * self.anchored}"
-        )
+_MAX_SPLITS = 64
+# The model is rough, and a split costs memory and a second variant to compile. It must promise this share of the time.
+_WORTH_SPLITTING = 0.85
 
 
 class Plan(NamedTuple):
     """The back end that serves a call, its kernels, and why each other back end does not.
 
-    The kernels hold a head of q in `width` columns, and one of v in `v_width`.
+    The kernels hold a head of q in `width` columns, and one of v in `v_width`. In a plan from `explain`,
+    `candidates` name the tilings worth trying, each of which `plan=` takes.
     """
 
     backend: str
@@ -57,6 +34,12 @@ class Plan(NamedTuple):
     v_width: int = 0
     bias_backward: Tiling | None = None
     native_fp8: bool = False
+    candidates: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """What to pass as `plan=` for these kernels, tiles and splits, whatever the lengths."""
+        return "+".join(tiling.name for tiling in (self.forward, *self.backward) if tiling)
 
     def __str__(self) -> str:
         lines = [f"backend: {self.backend}"]
@@ -97,6 +80,69 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
     return None
 
 
+def _shapes(problem: Problem, card: Card, backend: str) -> list[Shape]:
+    """Every kernel that may serve. Hopper's backward sums dQ in no fixed order."""
+    if backend == "triton":
+        return list(tilings.portable(problem, card))
+    backward = [] if problem.deterministic else [tilings.hopper_backward(problem)]
+    return [*tilings.hopper_forwards(problem), *backward, *tilings.portable(problem, card)]
+
+
+def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
+    """The tiling whole, and split in ways that leave each part a step or more, and the card a few rounds."""
+    whole = tilings.tiling(problem, card, shape)
+    steps = problem.q_size // shape.rows if shape.by_keys else problem.kv_size // shape.keys
+    filling = card.sms // max(1, whole.items)
+    counts = sorted({2, 3, 4, 6, 8, 16, 32, min(filling, _MAX_SPLITS)})
+    return [whole] + [
+        tilings.tiling(problem, card, shape, n) for n in counts if 1 < n <= steps and n * whole.items <= 12 * card.sms
+    ]
+
+
+def _pinned(problem: Problem, card: Card, shapes: list[Shape]) -> list[Tiling]:
+    known, pinned = {f"{shape.kernel}:{shape.rows}x{shape.keys}": shape for shape in shapes}, []
+    for name in problem.options.plan.split("+") if problem.options.plan else ():
+        parts = re.fullmatch(r"(.*)/([0-9]{1,4})", name)
+        if parts is None or parts[1] not in known or not 1 <= int(parts[2]) <= _MAX_SPLITS:
+            choices = ", ".join(f"{each}/N" for each in known)
+            raise ValueError(f"plan names {name!r}. With N from 1 to {_MAX_SPLITS}, this call can take: {choices}")
+        pinned.append(tiling := tilings.tiling(problem, card, known[parts[1]], int(parts[2])))
+        if tiling.items * (tiling.keys if tiling.by_keys else tiling.rows) > MAX_ROWS:
+            raise ValueError(f"plan names {name!r}, whose parts would have more than {MAX_ROWS} rows")
+    kernels = [tiling.kernel for tiling in pinned]
+    roles = [role for kernel in kernels for role in ("forward", "dkdv", "dq") if _serves(kernel, role)]
+    if len(set(roles)) != len(roles):
+        raise ValueError(f"plan names two kernels for one job: {problem.options.plan!r}")
+    return pinned
+
+
+def _serves(kernel: str, role: str) -> bool:
+    return kernel.endswith(role) or (kernel == "hopper_backward" and role != "forward")
+
+
+def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tuple[str, str], ...]) -> Plan:
+    shapes, (width, v_width) = _shapes(problem, card, backend), tilings.widths(problem, backend)
+    pinned = _pinned(problem, card, shapes)
+
+    def cost(tiling: Tiling) -> float:
+        return duration(problem, card, tiling, width, v_width) / (_WORTH_SPLITTING if tiling.splits > 1 else 1)
+
+    def choose(role: str, kernel: str) -> Tiling:
+        every = [tiling for tiling in pinned if _serves(tiling.kernel, role)]
+        every = every or [x for shape in shapes if shape.kernel == kernel for x in _with_splits(problem, card, shape)]
+        return every[0] if len(every) == 1 else min(every, key=cost)
+
+    # Where there is a Hopper kernel, a portable one runs only if it is named.
+    forward = choose("forward", shapes[0].kernel)
+    separate = any(tiling.kernel in ("portable_dkdv", "portable_dq") for tiling in pinned)
+    if backend == "hopper" and not problem.deterministic and not separate:
+        backward: tuple[Tiling, ...] = (choose("dkdv", "hopper_backward"),)
+    else:
+        backward = (choose("dkdv", "portable_dkdv"), choose("dq", "portable_dq"))
+    of_bias = tilings.bias_backward(problem, max(width, v_width)) if problem.has("bias") else None
+    return Plan(backend, passed_over, forward, backward, width, v_width, of_bias, card.arch >= 89)
+
+
 @functools.lru_cache(1024)
 def plan(problem: Problem, card: Card | None) -> Plan:
     """The plan of the named back end, or else of the fastest that can serve. `card` is None where there is no GPU."""
@@ -106,109 +152,15 @@ def plan(problem: Problem, card: Card | None) -> Plan:
     chosen = named or next(backend for backend in BACKENDS if not refusals[backend])
     otherwise = f"backend={named!r} was named" if named else f"{chosen} is faster"
     passed_over = tuple((backend, refusals[backend] or otherwise) for backend in BACKENDS if backend != chosen)
-    if card is None or chosen == "reference":
-        return Plan(chosen, passed_over)
-    forward, backward, width, v_width = (_hopper if chosen == "hopper" else _portable)(problem, card)
-    bias_backward = _bias_backward(problem, max(width, v_width)) if problem.has("bias") else None
-    return Plan(chosen, passed_over, forward, backward, width, v_width, bias_backward, card.arch >= 89)
+    if card is not None and chosen != "reference":
+        return _kernels(problem, card, chosen, passed_over)
+    if problem.options.plan:
+        raise ValueError(f"plan names kernels, and this call runs the reference: {dict(passed_over)['triton']}")
+    return Plan(chosen, passed_over)
 
 
-def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _width(dim: int, least: int) -> int:
-    return max(least, 1 << (dim - 1).bit_length())
-
-
-def _typical(problem: Problem, size: int, hint: int | None) -> int:
-    """The length of a sequence that weighs in the total time."""
-    if not problem.packed:
-        return size
-    return min(size, hint) if hint else _cdiv(size, max(1, problem.sequences))
-
-
-def tiling(
-    problem: Problem, card: Card, kernel: str, rows: int, keys: int, warps: int, stages: int, *, by_keys: bool = False
-) -> Tiling:
-    """One program for each tile of rows, or of keys."""
-    size, block = (problem.kv_size, keys) if by_keys else (problem.q_size, rows)
-    # Packed tiles are numbered as `kernels.tiles` finds them: a spare for each sequence and for the rows around them.
-    tiles = size // block + problem.sequences + 2 if problem.packed else _cdiv(size, block)
-    lanes = problem.entries * (problem.kv_heads if by_keys else problem.heads)
-    # Under a causal mask tiles differ in length. The tail has enough of them to outlast the longest, but its lanes
-    # must share L2, of which the backward needs more.
-    tail = max(1, min(lanes, _cdiv((2 if by_keys else 3) * card.sms, max(1, tiles))))
-    if problem.options.right is None or problem.packed:
-        tail = 1
-    return Tiling(kernel, rows, keys, warps, stages, lanes, tiles, tail, lanes * tiles, by_keys=by_keys)
-
-
-_Kernels = tuple[Tiling, tuple[Tiling, ...], int, int]
-
-
-def _hopper(problem: Problem, card: Card) -> _Kernels:
-    widest = _width(max(problem.dim, problem.v_dim), 32)
-    width, v_width = (_width(dim, min(widest, 128)) for dim in (problem.dim, problem.v_dim))
-    rows, keys = (128 if widest <= 64 else 64), (128 if widest <= 128 else 64)
-    backward: tuple[Tiling, ...] = (tiling(problem, card, "hopper_backward", rows, keys, 8, 2, by_keys=True),)
-    if problem.deterministic:  # that kernel sums dQ in no fixed order
-        backward = _portable(problem, card)[1]
-    return _hopper_forward(problem, card, widest), backward, width, v_width
-
-
-def _hopper_forward(problem: Problem, card: Card, width: int) -> Tiling:
-    def time(groups: int) -> float:
-        """Three groups hide more of the exponentials, but may leave more of the last round idle."""
-        tiles = _cdiv(_typical(problem, problem.q_size, problem.options.max_seqlen_q), 64 * groups)
-        return _cdiv(problem.sequences * problem.heads * tiles, card.sms) * groups / (1.2 if groups == 3 else 1)
-
-    groups = min((2, 3), key=time) if width == 32 and not problem.masked else 2  # a tile lies within a mask's block
-    keys, stages = (128 if width <= 128 else 64), (3 if width <= 64 else 2)
-    if width == 128 and problem.has("bias"):  # a tile of the bias takes registers as well
-        keys, stages = 64, 4
-    forward = tiling(problem, card, "hopper_forward", 64 * groups, keys, 4 * groups, stages)
-    uneven = problem.ragged or problem.options.left is not None or problem.options.right is not None
-    # An anchor needs a first full tile whose scores are like the rest, and all of whose weights reach the output.
-    steady = not (problem.has("bias", "alibi_slopes", "mask", "mask_bits") or problem.options.dropout)
-    return forward._replace(
-        programs=min(forward.programs, card.sms),
-        contested=uneven and forward.programs > card.sms,
-        anchored=problem.dtype == torch.bfloat16 and steady and not problem.deterministic,
-    )
-
-
-def _portable(problem: Problem, card: Card) -> _Kernels:
-    width, v_width = _width(problem.dim, 16), _width(problem.v_dim, 16)
-    # Rows, keys, warps and stages: large tiles that do not spill. `wgmma` leaves more registers than `mma.sync` does.
-    widest, wgmma = max(width, v_width), card.arch == 90
-    if widest > 256:
-        forward, dq, dkdv = (32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)
-        if problem.dtype == torch.float32:
-            forward = dq
-        elif card.shared_bytes >= 160 << 10:
-            forward, dq, dkdv = (64, 32, 8, 2) if wgmma else (32, 32, 8, 2), (32, 32, 8, 1), (32, 16, 8, 2)
-    elif problem.dtype == torch.float32:  # products run on the FMA units, from registers
-        forward = dq = (32, 32, 4, 2) if widest <= 32 else (32, 32 if widest <= 128 else 16, 8, 2)
-        dkdv = (32, 32, 8, 2) if widest <= 64 else (16, 32, 8, 2 if widest <= 128 else 1)
-    elif widest <= 64:
-        forward, dq, dkdv = (64, 64, 4, 3), (64, 64, 4, 3), (32, 32, 4, 3)
-        if wgmma:
-            forward, dkdv = (64, 128, 4, 2), (32, 64, 4, 2)
-    elif widest <= 128:
-        forward, dq, dkdv = (64, 64 if wgmma else 32, 4, 3), (64, 32, 4, 3), (32, 128 if wgmma else 64, 8, 2)
-    else:
-        forward, dq, dkdv = (64, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2)
-    backward = (
-        tiling(problem, card, "portable_dkdv", *dkdv, by_keys=True),
-        tiling(problem, card, "portable_dq", *dq),
-    )
-    return tiling(problem, card, "portable_forward", *forward), backward, width, v_width
-
-
-def _bias_backward(problem: Problem, widest: int) -> Tiling:
-    """One program for each tile of the bias. A tile each of q, k, v and dout takes at most 64 KB, where that can be."""
-    side = max(16, min(32 if problem.dtype == torch.float32 else 64, 2**14 // (widest * problem.dtype.itemsize)))
-    sequences, heads, rows, keys = problem.axes("bias")
-    lanes, tiles = sequences * heads, _cdiv(rows, side) * _cdiv(keys, side)
-    return Tiling("bias_gradient", side, side, 4, 1, lanes, tiles, 1, lanes * tiles)
+def with_candidates(chosen: Plan, problem: Problem, card: Card | None) -> Plan:
+    if card is None or chosen.backend == "reference":
+        return chosen
+    every = (_with_splits(problem, card, shape) for shape in _shapes(problem, card, chosen.backend))
+    return chosen._replace(candidates=tuple(tiling.name for splits in every for tiling in splits))

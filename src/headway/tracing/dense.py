@@ -3,6 +3,7 @@
 `kernels/tiles.py` runs for many programs at once, with the arguments of the kernel's own launch.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from headway.dense import reference
-from headway.dense.kernels import masking, tiles, views
+from headway.dense.kernels import masking, parts, tiles, views
 from headway.dense.strides import outer_strides
 from headway.tracing.blocks import Block
 from headway.tracing.cards import balance, describe_card
@@ -93,19 +94,22 @@ class DenseTrace(Trace):
         self.problem, self.card, self.grid = str(call), describe_card(call.card), launch.grid[:1]
         self.kernel = f"{tiling.kernel}, tiles of {tiling.rows} rows x {tiling.keys} keys"
         self.notes = list(call.notes)
-        self._persistent = tiling.programs < tiling.lanes * tiling.tiles
+        self._persistent = tiling.programs < tiling.items
         if self._persistent:
             how = "as they come free" if tiling.contested else "in turn"
             self.notes.append(f"The grid is persistent: it takes the programs listed here as items, {how}.")
         if self._strip != self._own:
             self.notes.append(f"Each warpgroup visits its own tiles, of {self._strip} rows.")
+        if tiling.splits > 1:
+            self.notes.append(f"Each tile is split in {tiling.splits} parts, in float32, which another kernel joins.")
+        self._as_it_is = not self._hopper and tiling.splits == 1
         self.totals = self._totals()
 
     def runnable(self) -> Trace:
-        return DenseTrace(as_portable(self._call)) if self._hopper else self
+        return self if self._as_it_is else DenseTrace(as_portable(self._call))
 
     def values(self, id: int) -> Values:
-        return self.runnable().values(id) if self._hopper else run_program(self._call, self.program(id))
+        return run_program(self._call, self.program(id)) if self._as_it_is else self.runnable().values(id)
 
     def _locate(self, ids: Tensor, one_head: bool = False) -> tiles.Work:
         """With `one_head`, `ids` count in a grid that has only the first head of each batch entry."""
@@ -117,8 +121,11 @@ class DenseTrace(Trace):
         )
         return work
 
-    def _walks(self, work: tiles.Work, size: int) -> dict[tuple[int, int], masking.Walk]:
-        """For each strip of `size` of a program's own rows or keys, by its start and the head within a group."""
+    def _walks(self, work: tiles.Work, size: int, whole: bool = False) -> dict[tuple[int, int], masking.Walk]:
+        """For each strip of `size` of a program's own rows or keys, by its start and the head within a group.
+
+        A program of a split tile has only its share of the walk, unless the `whole` is asked for.
+        """
         find, shape = (tiles.row_span, (self._step, size)) if self._by_keys else (tiles.key_span, (size, self._step))
         call, first_head, walks = self._machine.call, work.head * self._heads, {}
         for start in range(0, self._own, size):
@@ -126,7 +133,12 @@ class DenseTrace(Trace):
             for member in range(0, self._heads, self._alike):
                 rest = (work.first + start, self._batch.terms, self._step, self._features)
                 walks[start, member] = call(masking.plan_walk, band, work, first_head + member, *rest)
-        return walks
+        if whole or not self._features.split:
+            return walks
+        if size == self._own:
+            return {at: call(parts.share, walk, work, self._order, self._features) for at, walk in walks.items()}
+        start, _, _, end = self._walks(work, self._own)[0, 0].steps
+        return {at: call(parts.between, walk, start, end) for at, walk in walks.items()}
 
     def _tiles_at(self, walk: masking.Walk, steps: Block) -> tuple[Tensor, Tensor]:
         """The tile of each step of a walk, and whether any mask is applied to it."""
@@ -165,7 +177,7 @@ class DenseTrace(Trace):
 
     def _bytes(self, work: tiles.Work) -> int:
         own, other = (work.kv, work.q) if self._by_keys else (work.q, work.kv)
-        traffic, count = self._traffic, 0
+        traffic, plan, count = self._traffic, self._call.plan, 0
         read, written = (int((end - work.first).data.clamp(0, self._own).sum()) for end in (own.length, own.size))
         for walk in self._walks(work, self._own).values():
             start, end, length = walk.steps.start.data, walk.steps.end.data, other.length.data
@@ -175,7 +187,10 @@ class DenseTrace(Trace):
             count += int(((end * self._step).minimum(length) - start * self._step).clamp(min=0).sum())
         sums = 4 * self._call.plan.width * (self._hopper and self._by_keys)
         streamed = count * self._alike * (self._row_bytes(traffic.streams) + sums)
-        return read * self._row_bytes(traffic.reads) + written * self._row_bytes(traffic.writes) + streamed
+        out = self._row_bytes(traffic.writes)
+        if self._features.split:
+            out = sum(4 * {"lse": 1, "dq": plan.width, "dk": plan.width}.get(x, plan.v_width) for x in traffic.writes)
+        return read * self._row_bytes(traffic.reads) + written * out + streamed
 
     def _seen(self, entries: int) -> int:
         """The pairs of a row and a key that are seen, in all heads. So many batch `entries` differ."""
@@ -200,8 +215,9 @@ class DenseTrace(Trace):
                 f"{distinct:,} programs all differ, and {_MOST_DISTINCT:,} can be added up: widen the tile"
             )
         full = masked = moved = longest = 0
-        for first in range(0, distinct, _CHUNK):
+        for part, first in itertools.product(range(tiling.splits), range(0, distinct, _CHUNK)):
             work = self._locate(torch.arange(first, min(first + _CHUNK, distinct)), one_head=not self._features.listed)
+            work = work._replace(part=work.part * 0 + part)
             counts = self._count(work)
             full, masked = full + alike * int(counts[0].sum()), masked + alike * int(counts[1].sum())
             moved, longest = moved + alike * self._bytes(work), max(longest, int(torch.add(*counts).max()))
@@ -217,7 +233,7 @@ class DenseTrace(Trace):
         rows, keys = self._cell
         skipped = heads * cdiv(problem.q_size, rows) * cdiv(problem.kv_size, keys) - full - masked
         count, sms, in_turn = (
-            tiling.lanes * tiling.tiles,
+            tiling.items,
             self._call.card.sms,
             self._persistent and not tiling.contested,
         )
@@ -270,6 +286,8 @@ class DenseTrace(Trace):
         programs, firsts = [], work.first.data.tolist()
         for i, (entry, head) in enumerate(zip(work.entry.data.tolist(), work.head.data.tolist(), strict=True)):
             details: dict[str, Any] = {self.axes[self._by_keys]: [firsts[i], min(firsts[i] + self._own, own_size)]}
+            if self._features.split:
+                details["part"] = int(work.part[i])
             if self._persistent and (ids[i] < self.grid[0] or not self._call.tiling.contested):
                 details["taken_by"] = ids[i] % self.grid[0]
             programs.append(Program(ids[i], entry, head, details, own[i] | streamed[i], []))
@@ -308,7 +326,7 @@ class DenseTrace(Trace):
         work = work._replace(head=work.head + head)
         sizes = (problem.kv_size, problem.q_size)[:: 1 if self._by_keys else -1]
         patches = []
-        for (start, member), walk in self._walks(work, self._strip).items():
+        for (start, member), walk in self._walks(work, self._strip, whole=True).items():
             firsts = (work.first.data + start * every).tolist()
             for program, low, high, masked in self._runs(walk) if member == 0 else ():
                 mine = (firsts[program], min(firsts[program] + self._strip * every, sizes[0]))

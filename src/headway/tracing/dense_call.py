@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from headway.dense.kernels.masking import BLOCK
 from headway.dense.launch_terms import BiasLayout
 from headway.dense.launches import Launches
 from headway.dense.mask_tables import tile_tables
 from headway.dense.options import INDICES, MASK_TABLES, Extras, Options
-from headway.dense.plan import Plan, Tiling, plan, tiling
+from headway.dense.plan import Plan, plan
 from headway.dense.problem import FP8, Problem, describe
 from headway.dense.strides import addressable
+from headway.dense.tilings import Shape, Tiling, tiling, widths
 from headway.device.card import Card
 from headway.device.launch import Launch
 from headway.tracing.blocks import FLOATS
@@ -57,7 +57,7 @@ class DenseCall:
         layout = None if bias is None else BiasLayout(torch.empty(bias[0], device="meta").stride(), aligned=True)
         launches = Launches(self.problem, self.plan, {name: self.strides(name) for name in names}, layout)
         if self.pass_name == "forward":
-            return launches.forward()
+            return launches.forward()[0]
         steps = {kernel_name(launch): launch for launch in launches.backward()}
         if self.pass_name != "delta":
             return steps[self.tiling.kernel]
@@ -90,11 +90,9 @@ class DenseCall:
 
 def portable_plan(problem: Problem, card: Card, rows: int, keys: int) -> Plan:
     """The portable kernels with any tile. They are never compiled, so warps and stages mean nothing."""
-    forward, dkdv, dq = (
-        tiling(problem, card, f"portable_{name}", rows, keys, 4, 1, by_keys=name == "dkdv")
-        for name in ("forward", "dkdv", "dq")
-    )
-    width, v_width = (max(16, next_power_of_2(dim)) for dim in (problem.dim, problem.v_dim))
+    shapes = (Shape(f"portable_{name}", rows, keys, 4, 1) for name in ("forward", "dkdv", "dq"))
+    forward, dkdv, dq = (tiling(problem, card, shape) for shape in shapes)
+    width, v_width = widths(problem, "triton")
     return Plan("triton", (), forward, (dkdv, dq), width, v_width)
 
 
@@ -124,7 +122,7 @@ def _checked_tile(tile: Any, pass_name: str) -> tuple[int, int]:
 
 
 def _with_backend(problem: Problem, backend: str) -> Problem:
-    return problem._replace(options=problem.options._replace(backend=backend))
+    return problem._replace(options=problem.options._replace(backend=backend, plan=None))
 
 
 def _own_plan(problem: Problem, card: Card, pass_name: str, notes: list[str]) -> Plan:
@@ -143,6 +141,8 @@ def _own_plan(problem: Problem, card: Card, pass_name: str, notes: list[str]) ->
 def _tiled_plan(problem: Problem, card: Card, tile: tuple[int, int]) -> Plan:
     if problem.options.backend == "hopper":
         raise ValueError("tile is for the portable kernels: the backend 'hopper' has only its own tiles")
+    if problem.options.plan:
+        raise ValueError("tile and plan each choose the tiles: give one of them")
     if problem.dtype not in FLOATS:
         raise ValueError("q must have a dtype of at most 32 bits")
     if problem.masked and any(BLOCK.value % side for side in tile):

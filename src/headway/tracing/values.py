@@ -62,7 +62,7 @@ def _finite(x: Any) -> Any:
 def as_portable(call: DenseCall) -> DenseCall:
     """Gluon does not run here. The portable kernel with the same tile gives each program the same rows or keys."""
     tile = (call.tiling.rows, call.tiling.keys)
-    note = "Values come from the portable kernel, with the tile that the Hopper kernel would have."
+    note = "Values come from the portable kernel, with the tile of the plan's own kernel, unsplit."
     plan = portable_plan(call.problem, call.card, *tile)
     return dataclasses.replace(call, plan=plan, tile=tile, notes=(*call.notes, note))
 

@@ -71,7 +71,7 @@ def bias_gradient(
         sequence = sequence_at(batch, i * 0 if F.packed else i, i, F)
         for head in range(heads[0], heads[1]):
             for row_tile in range(down[0], tl.minimum(down[1], tl.cdiv(sequence.q.length, ROWS))):
-                total = _add_rows(total, fixed, tile_of(sequence, head, row_tile * ROWS), across, W, F)
+                total = _add_rows(total, fixed, tile_of(sequence, head, row_tile * ROWS, 0), across, W, F)
     if shape[2] == 1:
         total = tl.broadcast_to(tl.sum(total, 0, keep_dims=True), ROWS, KEYS)
     if shape[3] == 1:

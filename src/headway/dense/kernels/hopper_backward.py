@@ -9,6 +9,7 @@ from headway.dense.kernels.bounded import Bounded, load_rows
 from headway.dense.kernels.hopper_gradients import Step, own_columns, own_keys
 from headway.dense.kernels.items import allocate_items, post_item
 from headway.dense.kernels.masking import crosses_band, plan_walk, slot_of, tile_at
+from headway.dense.kernels.parts import first_part_row, share
 from headway.dense.kernels.rows import backward_statistics, load_row_statistics
 from headway.dense.kernels.tiles import flat_row, locate, row_span
 from headway.device.hopper import barrier, fence_async_shared, mbarrier
@@ -99,18 +100,19 @@ def _load(Q, K, V, DOUT, LSE, DELTA, shared, batch, order, F: gl.constexpr):
     _load_keys(K, shared.k, arrived, work, KEYS == 64)
     _load_keys(V, shared.v, arrived, work, KEYS == 64)
     band, sources, n = row_span(work, work.first, ROWS, KEYS), (Q, DOUT, LSE, DELTA), 0
+    origin = (first_part_row(batch, work, order, True),) if F.split else ()
     if F.listed:  # each query head may have its own tiles
         count = 0
         for head in range(work.head * batch.group, (work.head + 1) * batch.group):
-            steps = plan_walk(band, work, head, work.first, batch.terms, ROWS, F).steps
+            steps = share(plan_walk(band, work, head, work.first, batch.terms, ROWS, F), work, order, F).steps
             count += steps.end - steps.start
-        post_item(shared.item_ring, shared.item, 0, work, (count,))
+        post_item(shared.item_ring, shared.item, 0, work, (count,) + origin)
         for head in range(work.head * batch.group, (work.head + 1) * batch.group):
-            walk = plan_walk(band, work, head, work.first, batch.terms, ROWS, F)
+            walk = share(plan_walk(band, work, head, work.first, batch.terms, ROWS, F), work, order, F)
             n = _send_rows(sources, shared, batch, work, walk, head, n, F)
     else:
-        walk = plan_walk(band, work, 0, work.first, batch.terms, ROWS, F)
-        post_item(shared.item_ring, shared.item, 0, work, (batch.group * (walk.steps.end - walk.steps.start),))
+        walk = share(plan_walk(band, work, 0, work.first, batch.terms, ROWS, F), work, order, F)
+        post_item(shared.item_ring, shared.item, 0, work, (batch.group * (walk.steps.end - walk.steps.start),) + origin)
         _send_rows(sources, shared, batch, work, walk, 0, n, F)
 
 
@@ -143,7 +145,10 @@ def hopper_backward(
     )
     fence_async_shared()
     q, k, v, dout = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2]), Bounded(DOUT, steps[3])
-    dk, dv = Bounded(DK, steps[4]), Bounded(DV, steps[5])
+    if F.split:
+        dk, dv = order.split.first, order.split.second
+    else:
+        dk, dv = Bounded(DK, steps[4]), Bounded(DV, steps[5])
     gl.warp_specialize(
         [
             (_load, (q, k, v, dout, LSE, DELTA, shared, batch, order, F)),

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from headway.dense.kernels.bounded import Bounded, load_rows, send_rows
 from headway.dense.kernels.items import allocate_items, post_item, receive_item
 from headway.dense.kernels.masking import crosses_band, hide_by_bits, hide_outside_ranges, plan_walk, slot_of, tile_at
+from headway.dense.kernels.parts import between, first_part_row, share, store_part
 from headway.dense.kernels.rows import clear_rows, finish_rows, scores
 from headway.dense.kernels.terms import Place, drop, modify
 from headway.dense.kernels.tiles import flat_row, key_span, locate, mask_keys
@@ -118,15 +119,14 @@ def _wrap(shared, tiles):
 
 
 @gluon.jit
-def _send_item(Q, K, V, shared, batch, work, mode, n, tiles, F: gl.constexpr):
+def _send_item(Q, K, V, shared, batch, order, work, mode, n, tiles, F: gl.constexpr):
     """Send `work` as item `n`, after so many key `tiles`. Returns their new count."""
     GROUPS: gl.constexpr = shared.q.shape[0]
     KEYS: gl.constexpr = shared.k.shape[1]
     walk = plan_walk(key_span(work, work.first, 64 * GROUPS, KEYS), work, work.head, work.first, batch.terms, KEYS, F)
-    span, kv_head = walk.steps, work.head // batch.group
-    post_item(
-        shared.item_ring, shared.items, n, work, (mode, span.start, span.end, flat_row(batch, work, work.head, 0))
-    )
+    span, kv_head = share(walk, work, order, F).steps, work.head // batch.group
+    origin = first_part_row(batch, work, order, False) if F.split else flat_row(batch, work, work.head, 0)
+    post_item(shared.item_ring, shared.items, n, work, (mode, span.start, span.end, origin))
     arrived = claim(shared.q_ring, n, GROUPS * Q.descriptor.block_type.nbytes)
     for group in gl.static_range(GROUPS):
         load_rows(Q, work, work.q, work.head, work.first + 64 * group, 0, arrived, shared.q.index(group))
@@ -144,10 +144,12 @@ def _send_item(Q, K, V, shared, batch, work, mode, n, tiles, F: gl.constexpr):
 def _load(Q, K, V, TAKEN, shared, batch, order, contested, P: gl.constexpr, F: gl.constexpr):
     """Programs take items in turn, or if they are `contested`, as each comes free: `TAKEN` counts those."""
     count, mode = order.lanes * order.tiles, gl.to_tensor(_ANCHORED if P.anchored else _EXACT)
+    if F.split:
+        count *= order.split.count
     item, before, queued, n, tiles = gl.program_id(0), -1, -1, 0, 0
     while item < count:
         work = locate(item, order, batch, 64 * P.groups, False, F)
-        tiles = _send_item(Q, K, V, shared, batch, work, mode, n, tiles, F)
+        tiles = _send_item(Q, K, V, shared, batch, order, work, mode, n, tiles, F)
         # Each item is checked while the next one runs, so a repeat takes in both.
         if _must_repeat(shared, n - 1, mode):
             mode, item, queued = gl.to_tensor(_EXACT), before, item
@@ -340,6 +342,15 @@ def _store(OUT, staging, acc, factor, work, first_row):
 
 
 @gluon.jit
+def _store_part(PARTS, acc, factor, item, first_row):
+    factor = gl.convert_layout(factor, gl.SliceLayout(1, acc.type.layout))
+    rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, acc.type.layout))
+    columns = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
+    out = clear_rows(acc * factor[:, None], rows < item.work.q.length)
+    store_part(PARTS, item.flat_row + rows, columns, out, rows < item.work.q.size, acc.shape[1])
+
+
+@gluon.jit
 def _group(OUT, LSE, shared, scale, terms, ME: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
     KEYS: gl.constexpr = shared.k.shape[1]
     BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS))
@@ -348,6 +359,8 @@ def _group(OUT, LSE, shared, scale, terms, ME: gl.constexpr, P: gl.constexpr, F:
     while item.mode != _STOP:
         work, first_row = item.work, item.work.first + 64 * ME
         walk = plan_walk(key_span(work, first_row, 64, KEYS), work, work.head, first_row, terms, KEYS, F)
+        if F.split:
+            walk = between(walk, item.start, item.end)
         span, origin = walk.steps, tiles - item.start
         if F.left:
             _skip(shared, tiles, gl.where(span.start < span.end, origin + span.start, tiles))
@@ -363,7 +376,10 @@ def _group(OUT, LSE, shared, scale, terms, ME: gl.constexpr, P: gl.constexpr, F:
 
         rows = first_row + gl.arange(0, 64, BY_ROW)
         factor, lse = finish_rows(sums.top, sums.total, sums.divisor, rows < work.q.length, scale, work.head, terms, F)
-        _store(OUT, shared.out.index(ME), sums.acc, factor, work, first_row)
+        if F.split:
+            _store_part(OUT, sums.acc, factor, item, first_row)
+        else:
+            _store(OUT, shared.out.index(ME), sums.acc, factor, work, first_row)
         gl.store(LSE + item.flat_row + rows, lse, rows < work.q.size)
         n += 1
         item = _receive_item(shared, n)
@@ -393,7 +409,8 @@ def hopper_forward(Q, K, V, OUT, steps, LSE, TAKEN, contested, batch, order, sca
         allocate_ring(P.stages, 1, P.groups),
     )
     fence_async_shared()
-    q, k, v, out = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2]), Bounded(OUT, steps[3])
+    q, k, v = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2])
+    out = order.split.first if F.split else Bounded(OUT, steps[3])
     # The loader comes first, since only that partition reads the kernel's many arguments without holding them.
     if P.groups == 2:
         gl.warp_specialize(

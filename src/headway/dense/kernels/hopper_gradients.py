@@ -9,6 +9,7 @@ from headway.dense.kernels.bounded import send_rows
 from headway.dense.kernels.dq_sums import add_to_sums
 from headway.dense.kernels.items import receive_item
 from headway.dense.kernels.masking import hide_by_bits, hide_outside_ranges
+from headway.dense.kernels.parts import store_part
 from headway.dense.kernels.rows import clear_rows, scores
 from headway.dense.kernels.terms import Place, drop, modify, score_gradient
 from headway.dense.kernels.tiles import mask_rows
@@ -92,13 +93,18 @@ def _p_and_ds(s_pending, dp_pending, shared, n, work, first_key, step, scoring, 
 
 
 @gluon.jit
-def _send_gradient(tensor, staging, gradient, shared, key, column):
-    work, _ = receive_item(shared.item_ring, shared.item, 0)  # again, so that it held no registers meanwhile
+def _send_gradient(tensor, staging, gradient, shared, key, column, WIDTH: gl.constexpr, F: gl.constexpr):
+    work, extras = receive_item(shared.item_ring, shared.item, 0)  # again, so that it held no registers meanwhile
     first_key = work.first + key
     if first_key + 64 > work.kv.length:
         keys = first_key + gl.arange(0, 64, gl.SliceLayout(1, gradient.type.layout))
         gradient = clear_rows(gradient, keys < work.kv.length)
-    send_rows(tensor, work, work.kv, first_key, column, staging, gradient)
+    if F.split:
+        rows = first_key + gl.arange(0, 64, gl.SliceLayout(1, gradient.type.layout))
+        columns = column + gl.arange(0, gradient.shape[1], gl.SliceLayout(0, gradient.type.layout))
+        store_part(tensor, extras[1] + rows, columns, gradient, rows < work.kv.size, WIDTH)
+    else:
+        send_rows(tensor, work, work.kv, first_key, column, staging, gradient)
 
 
 @gluon.jit
@@ -151,13 +157,13 @@ def own_keys(DK, DV, SUMS, shared, scale, terms, ME: gl.constexpr, F: gl.constex
         release(shared.ring, n)
         trailing_row, trailing_live = step.flat_row, step.live
     staging = shared.v.index(ME)  # the other group may still be reading K
-    _send_gradient(DV, staging, dv * terms.boost if F.dropout else dv, shared, ME * 64, 0)
+    _send_gradient(DV, staging, dv * terms.boost if F.dropout else dv, shared, ME * 64, 0, WIDTH, F)
     if steps > 0:
         dq = warpgroup_mma_wait(0, deps=[_start_dq(shared, steps - 1, ME)])
         _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME)
     tma_store_wait(0)
     barrier()
-    _send_gradient(DK, staging, dk * scale, shared, ME * 64, 0)
+    _send_gradient(DK, staging, dk * scale, shared, ME * 64, 0, WIDTH, F)
     tma_store_wait(0)
 
 
@@ -194,6 +200,6 @@ def own_columns(DK, DV, SUMS, shared, scale, terms, ME: gl.constexpr, F: gl.cons
         release(shared.ring, n)
     if steps > 0:  # the other group reads these halves of K and V until it releases the last tile
         wait_for(shared.ring.empty, steps - 1)
-    _send_gradient(DV, shared.v.index(ME), dv * terms.boost if F.dropout else dv, shared, 0, ME * V_HALF)
-    _send_gradient(DK, shared.k.index(ME), dk * scale, shared, 0, ME * HALF)
+    _send_gradient(DV, shared.v.index(ME), dv * terms.boost if F.dropout else dv, shared, 0, ME * V_HALF, 2 * V_HALF, F)
+    _send_gradient(DK, shared.k.index(ME), dk * scale, shared, 0, ME * HALF, 2 * HALF, F)
     tma_store_wait(0)

@@ -22,8 +22,9 @@ def post_item(ring, words, n, w, extras):
     q, kv = w.q, w.kv
     work = (w.entry, w.head, w.first, q.start, q.size, q.length, kv.start, kv.size, kv.length, w.low, w.high)
     if words.shape[1] > 16:
-        work += (w.sequence, w.offset)
-    post(ring, words, n, work + extras)
+        post(ring, words, n, work + (w.sequence, w.offset) + extras)
+    else:
+        post(ring, words, n, work + extras)
 
 
 @gluon.jit
@@ -32,6 +33,6 @@ def receive_item(ring, words, n):
     w = read_words(slot(words, n))
     q, kv = Extent(w[3], w[4], w[5]), Extent(w[6], w[7], w[8])
     if words.shape[1] > 16:
-        return Work(w[0], w[1], w[2], q, kv, w[9], w[10], w[11], w[12]), w[13:]
+        return Work(w[0], w[1], w[2], q, kv, w[9], w[10], w[11], w[12], w[0]), w[13:]
     else:
-        return Work(w[0], w[1], w[2], q, kv, w[9], w[10], w[0], w[0]), w[11:]
+        return Work(w[0], w[1], w[2], q, kv, w[9], w[10], w[0], w[0], w[0]), w[11:]

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.masking import plan_walk, tile_at
+from headway.dense.kernels.parts import first_part_row, share, store_part
 from headway.dense.kernels.portable_scores import scores_by_key
 from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics
 from headway.dense.kernels.terms import drop, score_gradient
@@ -14,9 +15,9 @@ from headway.device.softmax import weights
 
 @triton.jit
 def _visit(dk, dv, fixed, band, ROWS: tl.constexpr, MASKED: tl.constexpr, W: tl.constexpr, F: tl.constexpr):
-    k, v, Q, DOUT, LSE, DELTA, batch, work, scale = fixed
+    k, v, Q, DOUT, LSE, DELTA, batch, order, work, scale = fixed
     for head in range(work.head * batch.group, (work.head + 1) * batch.group):
-        walk = plan_walk(band, work, head, work.first, batch.terms, ROWS, F)
+        walk = share(plan_walk(band, work, head, work.first, batch.terms, ROWS, F), work, order, F)
         for i in range(tile_count(walk.steps, MASKED)):
             tile = tile_at(walk, nth_tile(walk.steps, i, MASKED), ROWS, F)
             rows = tile * ROWS + tl.arange(0, ROWS)
@@ -61,12 +62,17 @@ def portable_dkdv(
     seen, stored = keys < work.kv.length, keys < work.kv.size
     k, v = load_keys(K, V, work, work.head, keys, seen, W, F)
     dk, dv = zero_rows(KEYS, W.width), zero_rows(KEYS, W.v_width)
-    band, fixed = row_span(work, work.first, ROWS, KEYS), (k, v, Q, DOUT, LSE, DELTA, batch, work, scale)
+    band, fixed = row_span(work, work.first, ROWS, KEYS), (k, v, Q, DOUT, LSE, DELTA, batch, order, work, scale)
     dk, dv = _visit(dk, dv, fixed, band, ROWS, True, W, F)
     if not F.listed:
         dk, dv = _visit(dk, dv, fixed, band, ROWS, False, W, F)
     if F.dropout:
         dv *= batch.terms.boost
-    at = work.kv.start + keys
-    store_rows(row_pointers(DK, work.entry, work.head, at), clear_rows(dk * scale, seen), stored, W.dim)
-    store_rows(row_pointers(DV, work.entry, work.head, at), clear_rows(dv, seen), stored, W.v_dim)
+    if F.split:
+        at = first_part_row(batch, work, order, True) + keys
+        store_part(order.split.first, at, tl.arange(0, W.width), clear_rows(dk * scale, seen), stored, W.width)
+        store_part(order.split.second, at, tl.arange(0, W.v_width), clear_rows(dv, seen), stored, W.v_width)
+    else:
+        at = work.kv.start + keys
+        store_rows(row_pointers(DK, work.entry, work.head, at), clear_rows(dk * scale, seen), stored, W.dim)
+        store_rows(row_pointers(DV, work.entry, work.head, at), clear_rows(dv, seen), stored, W.v_dim)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.masking import plan_walk, tile_at
+from headway.dense.kernels.parts import first_part_row, share, store_part
 from headway.dense.kernels.portable_scores import scores_by_row
 from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics
 from headway.dense.kernels.terms import score_gradient
@@ -52,10 +53,15 @@ def portable_dq(
     lse, delta = load_row_statistics(LSE, DELTA, flat_row(batch, work, work.head, rows), live)
     level, delta = backward_statistics(lse, delta, F)
     walk = plan_walk(key_span(work, work.first, ROWS, KEYS), work, work.head, work.first, batch.terms, KEYS, F)
+    walk = share(walk, work, order, F)
     fixed = (q, dout, level, delta, K, V, work, work.head // batch.group, rows, scale, batch.terms)
     dq = zero_rows(ROWS, W.width)
     if not F.listed:
         dq = _visit(dq, fixed, walk, KEYS, False, W, F)
     dq = _visit(dq, fixed, walk, KEYS, True, W, F)
     dq = clear_rows(dq * scale, live)
-    store_rows(row_pointers(DQ, work.entry, work.head, at), dq, rows < work.q.size, W.dim)
+    if F.split:
+        at = first_part_row(batch, work, order, False) + rows
+        store_part(order.split.first, at, tl.arange(0, W.width), dq, rows < work.q.size, W.width)
+    else:
+        store_rows(row_pointers(DQ, work.entry, work.head, at), dq, rows < work.q.size, W.dim)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.masking import plan_walk, tile_at
+from headway.dense.kernels.parts import first_part_row, share, store_part
 from headway.dense.kernels.portable_scores import scores_by_row
 from headway.dense.kernels.rows import clear_rows, finish_rows
 from headway.dense.kernels.terms import descale, drop
@@ -45,7 +46,7 @@ def portable_forward(
     if F.fp8 != 0:
         scale *= descale(terms, work, kv_head, 0) * descale(terms, work, kv_head, 1)
     walk = plan_walk(key_span(work, work.first, ROWS, KEYS), work, work.head, work.first, terms, KEYS, F)
-    fixed = (q, K, V, work, kv_head, rows, scale, terms)
+    walk, fixed = share(walk, work, order, F), (q, K, V, work, kv_head, rows, scale, terms)
     if not F.listed:
         state = _visit(state, fixed, walk, KEYS, False, W, F)
     acc, top, total = _visit(state, fixed, walk, KEYS, True, W, F)
@@ -53,5 +54,10 @@ def portable_forward(
     if F.fp8 != 0:
         factor *= descale(terms, work, kv_head, 2)
     out = clear_rows(acc * factor[:, None], live)
-    store_rows(row_pointers(OUT, work.entry, work.head, work.q.start + rows), out, stored, W.v_dim)
-    tl.store(LSE + flat_row(batch, work, work.head, rows), lse, stored)
+    if F.split:
+        at = first_part_row(batch, work, order, False) + rows
+        store_part(order.split.first, at, tl.arange(0, W.v_width), out, stored, W.v_width)
+        tl.store(LSE + at, lse, stored)
+    else:
+        store_rows(row_pointers(OUT, work.entry, work.head, work.q.start + rows), out, stored, W.v_dim)
+        tl.store(LSE + flat_row(batch, work, work.head, rows), lse, stored)

@@ -24,6 +24,7 @@ class Features(NamedTuple):
     sinks: bool = False
     dropout: bool = False
     fp8: int = 0  # the format of q, k and v, as `views` numbers them
+    split: bool = False  # see `parts`
 
 
 class Batch(NamedTuple):
@@ -55,12 +56,14 @@ class Order(NamedTuple):
     """A grid of work items: `tiles` for each of `lanes`, a lane being one head of one batch entry.
 
     Lanes go one by one, so that what they read stays in L2, and each begins with its longest tile. The last `tail`
-    lanes go together instead, so that the grid ends on the shortest tiles of them all.
+    lanes go together instead, so that the grid ends on the shortest tiles of them all. If tiles are `split`, the
+    grid is repeated for each part. Otherwise that is `()`.
     """
 
     lanes: Any
     tiles: Any
     tail: Any
+    split: Any
 
 
 class Extent(NamedTuple):
@@ -86,6 +89,7 @@ class Work(NamedTuple):
     high: Any
     sequence: Any
     offset: Any
+    part: Any
 
 
 class Span(NamedTuple):
@@ -148,17 +152,20 @@ def sequence_at(batch, entry, i, F: tl.constexpr):
     offset = tl.minimum(tl.maximum(offset, -(2**60)), 2**60) + batch.align_ends * (kv.size - q.size)
     low, high = clamp(offset + batch.low, -q.size, kv.size), clamp(offset + batch.high, -q.size, kv.size)
     shift = clamp(offset + batch.terms.offset, -(2**30), 2**30) if F.alibi else i
-    return Work(entry, 0, 0, q, kv, low, high, i, shift)
+    return Work(entry, 0, 0, q, kv, low, high, i, shift, 0)
 
 
 @triton.jit
-def tile_of(w, head, first):
-    return Work(w.entry, head, first, w.q, w.kv, w.low, w.high, w.sequence, w.offset)
+def tile_of(w, head, first, part):
+    return Work(w.entry, head, first, w.q, w.kv, w.low, w.high, w.sequence, w.offset, part)
 
 
 @triton.jit
 def locate(item, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, F: tl.constexpr):
     """The tile of `BLOCK` rows of a query head, or keys of a KV head, that work item `item` stands for."""
+    part = item
+    if F.split:
+        part, item = item // (order.lanes * order.tiles), item % (order.lanes * order.tiles)
     first_lane = tl.minimum(item // order.tiles, order.lanes - order.tail)
     within, width = item - first_lane * order.tiles, tl.where(first_lane < order.lanes - order.tail, 1, order.tail)
     lane, tile = first_lane + within % width, within // width
@@ -171,7 +178,7 @@ def locate(item, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, F: tl
     i = entry
     if F.packed:
         i, tile = _find_packed(cu_seqlens, batch.count, size, tile, BLOCK)
-    return tile_of(sequence_at(batch, entry, i, F), lane - entry * heads, tile * BLOCK)
+    return tile_of(sequence_at(batch, entry, i, F), lane - entry * heads, tile * BLOCK, part)
 
 
 @triton.jit

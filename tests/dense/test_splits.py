@@ -1,0 +1,91 @@
+"""Split tiles give the results of whole ones, and any candidate may be pinned."""
+
+import pytest
+import torch
+
+import headway
+from tests.dense.harness import assert_accurate, check_packed, draw, every_kernel, ints, run
+from tests.dense.test_masks import prepared
+from tests.dense.test_scores import normal
+
+
+def split(count, backend, q, k, v, **options):
+    """The call's own plan, with every kernel's tiles in `count` parts."""
+    chosen = headway.explain(q, k, v, backend=backend, **options)
+    return "+".join(tiling._replace(splits=count).name for tiling in (chosen.forward, *chosen.backward))
+
+
+def check_split(count, backend, problem, truth=None, **options):
+    results = run(backend, *problem, plan=split(count, backend, *problem[:3], **options), **options)
+    assert_accurate(results, *problem, **options | (truth or {}))
+
+
+@every_kernel
+@pytest.mark.parametrize(("q_len", "dim", "v_dim"), [(200, 20, 20), (70, 192, 72)])
+def test_lengths_and_a_window(backend, q_len, dim, v_dim):
+    """The second sequence has fewer tiles than parts, and NaN past its lengths."""
+    problem = draw(2, q_len, 330, heads=1, dim=dim, v_dim=v_dim)
+    options = {"q_lengths": ints(200, 9), "kv_lengths": ints(330, 20), "window": (150, 40), "q_offset": ints(140, 0)}
+    hidden = [x.clone() for x in problem]
+    for x, length in zip(hidden, (9, 20, 20, 9), strict=True):
+        x[1, length:] = torch.nan
+    results = run(backend, *hidden, plan=split(2, backend, *problem[:3], **options), **options)
+    assert_accurate(results, *problem, **options)
+
+
+@every_kernel
+def test_more_parts_than_are_joined_at_once(backend):
+    problem = draw(1, 3, 1100, heads=1, dim=16)
+    plan = "+".join(name for name in split(9, backend, *problem[:3]).split("+") if "forward" in name or "dq" in name)
+    assert_accurate(run(backend, *problem, plan=plan, scale=1.0), *problem, scale=1.0)
+
+
+@every_kernel
+@pytest.mark.parametrize("kind", ["dense", "segments"])
+def test_every_option(backend, kind):
+    (mask, bools), problem = prepared(kind), draw(1, 260, 400, heads=2 if kind == "dense" else 1, kv_heads=1, dim=16)
+    options = {"sinks": normal(problem[0].shape[2]) + 4, "dropout": 0.2, "dropout_seed": ints(1, dtype=torch.int64)}
+    check_split(2, backend, (*problem, normal(1, problem[0].shape[2], 260)), {"mask": bools}, mask=mask, **options)
+
+
+@every_kernel
+def test_packed(backend):
+    problem = draw(1, 150, 300, heads=1, dim=16)
+    hints = {"plan": split(2, backend, *problem[:3])}
+    check_packed(backend, *problem, [2, 2, 140], [0, 30, 290], hints, causal=True)
+
+
+@every_kernel
+def test_one_part_far_above_the_rest(backend):
+    """On Hopper, that part's anchor overflows, and it is repeated."""
+    q, k, v, dout = draw(1, 5, 512, heads=1, **{"dtype": torch.bfloat16} if backend == "hopper" else {})
+    k[:, 500] = q[:, 0] * 20
+    check_split(2, backend, (q, k, v, dout))
+
+
+@every_kernel
+def test_each_kernel_among_the_candidates(backend):
+    problem = draw(1, 20, 130, heads=1, dim=32)
+    chosen = headway.explain(*problem[:3], backend=backend)
+    assert set(chosen.name.split("+")) <= set(chosen.candidates)
+    for name in [chosen, *(name for name in chosen.candidates if name.endswith("/1") and name not in chosen.name)]:
+        assert_accurate(run(backend, *problem, plan=name), *problem)
+
+
+@pytest.mark.parametrize(
+    ("plan", "error", "message"),
+    [
+        (3, TypeError, "plan must be what explain returned"),
+        ("fast", ValueError, r"plan names 'fast'.* can take: portable_forward:64x\d+/N"),
+        ("portable_dq:64x64/0", ValueError, "With N from 1 to 64"),
+        ("portable_dq:64x64/1+portable_dq:64x64/2", ValueError, "two kernels for one job"),
+    ],
+)
+def test_bad_plans(plan, error, message):
+    with pytest.raises(error, match=message):
+        headway.attention(*draw(1, 5)[:3], backend="triton", plan=plan)
+
+
+def test_the_reference_takes_no_plan():
+    with pytest.raises(ValueError, match="plan names kernels, and this call runs the reference"):
+        headway.attention(*draw(1, 5)[:3], backend="reference", plan="portable_dq:64x64/1")
