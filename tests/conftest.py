@@ -1,5 +1,6 @@
 """Without a GPU the portable kernels run in Triton's interpreter. With one, every back end runs on it."""
 
+import contextlib
 import os
 
 import pytest
@@ -30,10 +31,15 @@ def quick_interpreter():
 
 @pytest.fixture(autouse=True)
 def poisoned_empty():
+    """Outputs and scratch start as NaN, so that what nothing wrote cannot pass for a result. Closing this ends it."""
     from headway.check import patches
 
-    with patches.poisoned_empty():
-        yield
+    def poison(x):
+        return x.fill_(torch.nan) if x.is_floating_point() and x.itemsize > 1 else x
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patches.allocating(poison))
+        yield stack
 
 
 @pytest.fixture(autouse=True)

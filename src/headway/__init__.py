@@ -5,12 +5,14 @@ from headway.dense.api import attention, attention_varlen, explain
 from headway.dense.masks import Mask
 from headway.dense.merge import merge_attention
 from headway.dense.paged.api import paged_attention
+from headway.dense.plan import Plan
 from headway.depth import depth_attention
 from headway.latent.api import append_latents, dequantize_latents, mla_decode, quantize_latents
 from headway.tracing import trace
 
 __all__ = [
     "Mask",
+    "Plan",
     "append_latents",
     "attention",
     "attention_varlen",

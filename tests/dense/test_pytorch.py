@@ -247,8 +247,8 @@ def test_the_current_stream(backend):
 
 @pytest.mark.gpu
 @every_kernel
-def test_a_thread_that_has_not_used_the_gpu(backend, monkeypatch):
-    monkeypatch.undo()  # poisoning the outputs would give the thread a context
+def test_a_thread_that_has_not_used_the_gpu(backend, poisoned_empty):
+    poisoned_empty.close()  # poisoning the outputs would give the thread a context
     problem, other, results = draw(), draw(seed=1), []
     run(backend, *other)
     thread = threading.Thread(target=lambda: results.append(headway.attention(*problem[:3], backend=backend)))
@@ -283,8 +283,8 @@ def test_the_public_launcher_serves_an_unknown_triton(backend, monkeypatch):
 
 @pytest.mark.gpu
 def test_falling_to_the_reference_warns_once():
-    with pytest.warns(UserWarning, match="head sizes up to 256, not 264"):
-        check(None, *draw(1, 20, dim=264))
+    with pytest.warns(UserWarning, match="no kernel for torch.float64"):
+        check(None, *draw(1, 20, dtype=torch.float64))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        run(None, *draw(2, 30, dim=264))
+        run(None, *draw(2, 30, dtype=torch.float64))

@@ -27,6 +27,8 @@ class Run:
     show_all: bool = False
     seed: int = 0
     peaked: bool = False
+    backend: str | None = None
+    plans: bool = False
     console: Console = field(default_factory=lambda: Console(markup=False, highlight=False, emoji=False))
     failed: list[str] = field(default_factory=list)
 

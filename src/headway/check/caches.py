@@ -48,9 +48,9 @@ class Places:
 
     def cache_of(self, x: Tensor) -> Tensor:
         """`x` is `[B, L, ...]`. All that no sequence owns is NaN."""
-        cache = bits(x).new_full((torch.Size(self.shape).numel(), *x.shape[2:]), -1)
-        cache[self.slots] = bits(x)[self.real]
-        return cache.view(x.dtype).unflatten(0, self.shape)
+        cache = bits(x).new_full((*self.shape, *x.shape[2:]), -1)
+        cache.view(-1, *x.shape[2:])[self.slots] = bits(x)[self.real]
+        return cache.view(x.dtype)
 
 
 def by_length(lengths: Sequence[int]) -> dict[str, list[int]]:

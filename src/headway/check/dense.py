@@ -24,7 +24,7 @@ from headway.check.dice import (
 )
 
 _NOT_ON_HOPPER = ("fp8", "fp32", "wide", "out_dtype")
-_FEATURES = ("window", "mask", "bias", "dropout", "softcap", "alibi", "sinks", "deterministic", *_NOT_ON_HOPPER)
+_FEATURES = ("window", "mask", "bias", "dropout", "softcap", "alibi", "sinks", "deterministic", "split")
 _OF_KEYS = ("k", "v", "dk", "dv")
 Tensors = dict[str, Tensor]
 
@@ -46,7 +46,7 @@ class Variant(NamedTuple):
 
     @classmethod
     def draw(cls, dice: Dice, index: int, packed: bool = False) -> "Variant":
-        features = dice.features([x for x in _FEATURES if dice.backend != "hopper" or x not in _NOT_ON_HOPPER], index)
+        features = dice.features(_FEATURES + _NOT_ON_HOPPER * (dice.backend != "hopper"), index)
         half = dice.choice(dice.halves)
         dtype = dice.choice(FP8) if "fp8" in features else torch.float32 if "fp32" in features else half
         wide = "wide" in features and dtype != torch.float32  # which not every card's shared memory holds
@@ -175,6 +175,8 @@ class _Problem:
                 clean["dlse"] = dice.normal(*by_rows) * rows[..., None]
         defined, given = self._terms(clean["q"], clean["k"], rows, keys)
 
+        if "split" in variant.features and dice.backend != "reference":
+            given["plan"] = self._split_plan(clean, given)
         packing = _Packing(self) if variant.packed else None
         hidden = {name: poisoned(x, keys if name in _OF_KEYS else rows) for name, x in clean.items()}
         if "sinks" in given and "dlse" in clean:  # a hidden row's LSE is its sink, which its gradient does reach
@@ -221,6 +223,15 @@ class _Problem:
             bias = poisoned(bias, pairs.sum_to_size(bias.shape) > 0)
             given["bias"] = dice.stored(bias, "contiguous" if variant.bias == "by_row" else variant.bias)
         return defined, given | {"backend": dice.backend} | ({} if variant.packed else {"layout": self.layout})
+
+    def _split_plan(self, tensors: Tensors, options: Options) -> str:
+        """The planner's kernels, each in a number of parts that it would not choose."""
+        shaping = {name: options.get(name) for name in ("backend", "mask", "bias", "deterministic", "out_dtype")}
+        chosen = headway.explain(*(tensors[name] for name in "qkv"), **shaping)
+        tilings = filter(None, (chosen.forward, *chosen.backward))
+        plan = "+".join(tiling._replace(splits=1 + self.dice.count(9)).name for tiling in tilings)
+        self.dice.tell(plan=plan)
+        return plan
 
     def _laid_out(self, name: str, x: Tensor, back: bool = False) -> Tensor:
         """From rows before heads to the call's layout, in memory of its own. Or `back`, as a view."""

@@ -13,7 +13,7 @@ from headway.bench.accuracy import Verdict
 from headway.bench.failure import Failure
 from headway.check import dense, depth, latent, paged, patches
 from headway.check.dice import Dice, Verdicts, words
-from headway.device.card import card_of, interpreting
+from headway.device.card import interpreting
 
 
 class Operator(NamedTuple):
@@ -72,16 +72,6 @@ class Outcome(NamedTuple):
     share: float = 0.0
 
 
-def refusal(backend: str, device: torch.device) -> str | None:
-    """Why a back end cannot run here, if it cannot."""
-    card = card_of(device)
-    if backend == "hopper" and (card is None or card.arch != 90):
-        return "it needs a Hopper GPU (sm_90)" + " and no TRITON_INTERPRET" * interpreting()
-    if backend == "triton" and (card is None or 0 < card.arch < 80):
-        return "it needs an NVIDIA GPU from sm_80 on, or TRITON_INTERPRET=1"
-    return None
-
-
 def serves(operator: str, backend: str) -> bool:
     return backend != "hopper" or OPERATORS[operator].on_hopper
 
@@ -126,8 +116,12 @@ def _check_problem(job: Job, setting: Setting, problem: int, send: Callable[[Out
         send(Outcome(problem, words(facts)))
 
     tell()
+    guards = patches.Guards()
     try:
-        failure, share = _judged(together(job.draw(setting).run(job.dice(setting, problem, tell=tell))))
+        with patches.allocating(guards.surround):
+            calls = job.draw(setting).run(job.dice(setting, problem, tell=tell))
+            verdicts = together(x | {"bytes around new buffers": Verdict(guards.overwritten(), 0)} for x in calls)
+        failure, share = _judged(verdicts)
     except Exception as error:
         failure, share = Failure.of(error), 0.0
     return Outcome(problem, words(facts), True, failure, share)
@@ -137,7 +131,6 @@ def check_job(job: Job, setting: Setting, send: Callable[[Outcome], None]) -> No
     """An exception ends the job: it may have spoilt the GPU's context, or be a slow compiler's, and come again."""
     failures = 0
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patches.poisoned_empty())
         if interpreting():
             stack.enter_context(patches.quick_interpreter())
             stack.enter_context(warnings.catch_warnings(action="ignore"))  # NumPy's, about each NaN and infinity

@@ -9,8 +9,8 @@ from rich.console import Console
 from headway.bench.records import environment
 from headway.bench.tables import new_table, show_whole
 from headway.check.dice import words
-from headway.check.jobs import BACKENDS, Job, Outcome, Setting, refusal
-from headway.device.card import interpreting
+from headway.check.jobs import BACKENDS, Job, Outcome, Setting
+from headway.device.card import interpreting, refusal
 
 Ended = tuple[Job, list[Outcome]]
 

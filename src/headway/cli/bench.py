@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _DENSE, _JAX = "headway.bench.dense", "headway.bench.jax"
 _TORCH_ONLY = ("fp8", "variants", "random")
-_NOT_OF_THE_SHAPE = ("suites", "json", "show_all", "peers", "seed", "inputs", "framework", "shapes")
+_NOT_OF_THE_SHAPE = ("suites", "json", "show_all", "peers", "seed", "inputs", "backend", "plans", "framework", "shapes")
 
 
 class Framework(enum.StrEnum):
@@ -27,6 +27,11 @@ class Framework(enum.StrEnum):
 class InputKind(enum.StrEnum):
     normal = "normal"
     peaked = "peaked"
+
+
+class Backend(enum.StrEnum):
+    hopper = "hopper"
+    triton = "triton"
 
 
 def _own_workloads(flags: dict[str, Any], file: Path | None) -> list["Workload"]:
@@ -104,6 +109,10 @@ def bench(
     inputs: Annotated[
         InputKind, typer.Option(case_sensitive=False, help="With peaked: scores with a standard deviation of 8.")
     ] = InputKind.normal,
+    backend: Annotated[
+        Backend | None, typer.Option(case_sensitive=False, help="Hold headway to this back end.", show_default=False)
+    ] = None,
+    plans: Annotated[bool, typer.Option("--plans", help="Also time each tiling that the planner passed over.")] = False,
     framework: Annotated[
         Framework,
         typer.Option(case_sensitive=False, help="With jax: dense rows under jit, beside JAX's own attention."),
@@ -131,19 +140,23 @@ def bench(
 
     from headway.bench.records import RecordWriter
     from headway.bench.run import Run
+    from headway.device.card import refusal
 
     own = _own_workloads(flags, shapes)
     try:
         selection = registry.select(suites or []) if suites or not own else {}
     except registry.SelectionError as error:
         raise typer.BadParameter(str(error), param_hint="SUITE") from None
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     dense, peaked = _DENSE, inputs is InputKind.peaked
-    if peaked:
+    for flag in (flag for flag, x in (("--inputs", peaked), ("--backend", backend), ("--plans", plans)) if x):
         if framework is Framework.jax:
-            raise typer.BadParameter("it is for --framework torch.", param_hint="--inputs")
-        if any(workload.scale == 0 for workload in own):
-            raise typer.BadParameter("scores cannot be peaked with a scale of 0.", param_hint="--inputs")
-        selection = _attending(selection, suites or [], "--inputs")
+            raise typer.BadParameter("it is for --framework torch.", param_hint=flag)
+        selection = _attending(selection, suites or [], flag)
+        if flag != "--inputs" and (reason := refusal(backend or "triton", device)):
+            raise typer.BadParameter(f"the {backend or 'triton'} back end cannot run: {reason}.", param_hint=flag)
+    if peaked and any(workload.scale == 0 for workload in own):
+        raise typer.BadParameter("scores cannot be peaked with a scale of 0.", param_hint="--inputs")
     if framework is Framework.jax:
         _check_for_jax(set().union(*selection.values()) if suites else set(), own)
         dense, selection = _JAX, {_JAX: selection[_DENSE]} if selection else {}
@@ -151,19 +164,20 @@ def bench(
         chosen = None if peers is None else registry.select_peers(peers, [*selection, *[dense] * bool(own)])
     except registry.SelectionError as error:
         raise typer.BadParameter(str(error), param_hint="--peers") from None
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     try:
         records = RecordWriter(json, device, {} if chosen is None else {"peers": ",".join(chosen)})
     except OSError as error:
         assert json is not None
         raise outputs.refusal(json, "--json", error) from None
 
-    run = Run(device, records, chosen, show_all, seed, peaked)
+    run = Run(device, records, chosen, show_all, seed, peaked, backend and backend.value, plans)
     env = records.env
     run.say(f"headway {env['headway']} on {env['gpu'] or 'the CPU'}, torch {env['torch']}, Triton {env['triton']}")
     if device.type != "cuda":
         torch.set_num_threads(1)  # threads that wait for a busy core make small calls a hundred times slower
         run.say("No GPU: running small shapes on one CPU core. These times say nothing about the GPU kernels.")
+    if backend:
+        run.say(f"headway is held to its {backend} back end.")
     if chosen is not None:
         run.say(f"Peers restricted to {', '.join(chosen)}: one that is left out may be faster.")
     for module, names in selection.items():

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 import typer
 
+from headway.device.card import refusal
+
 if TYPE_CHECKING:
     from headway.check.jobs import Job
 
@@ -28,7 +30,7 @@ def _check_backends(operators: list[str], backends: list[str], device: torch.dev
     from headway.check import jobs
 
     for backend in backends:
-        if reason := jobs.refusal(backend, device):
+        if reason := refusal(backend, device):
             raise typer.BadParameter(f"{backend} cannot run here: {reason}.", param_hint=flag)
         if not any(jobs.serves(operator, backend) for operator in operators):
             raise typer.BadParameter(f"{backend} has no kernel for {' or '.join(operators)}.", param_hint=flag)
@@ -50,7 +52,7 @@ def _drawn_jobs(
     from headway.check import jobs
 
     operators = list(jobs.OPERATORS) if operator is None else _names(operator, jobs.OPERATORS, "--operator")
-    backends = [name for name in jobs.BACKENDS if not jobs.refusal(name, device)]
+    backends = [name for name in jobs.BACKENDS if not refusal(name, device)]
     on_gpu, kernels = device.type == "cuda", len(backends) > 1
     if backend is not None:
         backends = _names(backend, jobs.BACKENDS, "--backend")

@@ -89,10 +89,9 @@ def attention(
         LSE -inf (or its sink) and no gradient.
     """
     check_flag("return_lse", return_lse)
-    seeing = (causal, window, q_offset, q_lengths, kv_lengths, mask)
-    scoring = (scale, bias, softcap, alibi_slopes, sinks, dropout, dropout_seed)
-    running = (q_descale, k_descale, v_descale, out_dtype, deterministic, backend, plan)
-    return ops.attend(*_autocast(q, k, v), *settings(k, layout, *seeing, *scoring, *running), return_lse)
+    given: tuple[Any, ...] = (causal, window, q_offset, q_lengths, kv_lengths, mask, scale, bias, softcap, alibi_slopes)
+    given += (sinks, dropout, dropout_seed, q_descale, k_descale, v_descale, out_dtype, deterministic, backend, plan)
+    return ops.attend(*_autocast(q, k, v), *settings(k, layout, *given), return_lse)
 
 
 def attention_varlen(
@@ -135,11 +134,10 @@ def attention_varlen(
     `mask` and `bias` are indexed within each sequence too, and the rows and keys that they do not cover are hidden.
     """
     check_flag("return_lse", return_lse)
-    seeing = (causal, window, q_offset, q_lengths, kv_lengths, mask)
-    scoring = (scale, bias, softcap, alibi_slopes, sinks, dropout, dropout_seed)
-    running = (q_descale, k_descale, v_descale, out_dtype, deterministic, backend, plan)
-    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return ops.attend(*_autocast(q, k, v), *settings(k, "thd", *seeing, *scoring, *running, packing), return_lse)
+    given: tuple[Any, ...] = (causal, window, q_offset, q_lengths, kv_lengths, mask, scale, bias, softcap, alibi_slopes)
+    given += (sinks, dropout, dropout_seed, q_descale, k_descale, v_descale, out_dtype, deterministic, backend, plan)
+    given += ((cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),)
+    return ops.attend(*_autocast(q, k, v), *settings(k, "thd", *given), return_lse)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:

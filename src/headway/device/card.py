@@ -38,3 +38,13 @@ def card_of(device: torch.device) -> Card | None:
     gpu: Any = torch.cuda.get_device_properties(device)
     arch = gpu.major * 10 + gpu.minor
     return Card(arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.L2_cache_size)
+
+
+def refusal(backend: str, device: torch.device) -> str | None:
+    """Why a back end cannot run here, if it cannot."""
+    card = card_of(device)
+    if backend == "hopper" and (card is None or card.arch != 90):
+        return "it needs a Hopper GPU (sm_90)" + " and no TRITON_INTERPRET" * interpreting()
+    if backend == "triton" and (card is None or 0 < card.arch < 80):
+        return "it needs an NVIDIA GPU from sm_80 on, or TRITON_INTERPRET=1"
+    return None

@@ -15,7 +15,7 @@ import headway
 from headway.bench.dense import compiled
 from headway.bench.dense.calls import Setup
 from headway.bench.dense.inputs import Inputs, Operands
-from headway.bench.dense.workloads import Workload
+from headway.bench.dense.workloads import DTYPES, Workload
 from headway.bench.run import OURS
 
 
@@ -23,17 +23,21 @@ class Contender(NamedTuple):
     """It counts on `rows`: "all", "padded rows" (those with lengths), "unpadded rows", or the name of a suite.
 
     One that `compiles` is warmed in parallel. A stand-in counts only where the peer that it is for has no time.
-    Among the `variants` it counts on those that it has the `features` for.
+    Among the `variants` it counts on those that it has the `features` for. It may run in an `only_pass`.
     """
 
     name: str
-    set_up: Callable[[Inputs], Setup]
+    set_up: Callable[..., Setup]
     rows: str = "all"
     devices: tuple[str, ...] = ("cuda",)
     module: str | None = None
     compiles: bool = False
     stands_in_for: str | None = None
     features: tuple[str, ...] = ()
+    only_pass: str | None = None
+
+    def runs_in(self, pass_name: str) -> bool:
+        return self.only_pass in (None, pass_name)
 
     def counts_on(self, workload: Workload) -> bool:
         kind = "padded rows" if workload.mask == "lengths" else "unpadded rows"
@@ -59,21 +63,36 @@ def _import_failure(module: str) -> str | None:
     return None
 
 
-def _ours(inputs: Inputs) -> Setup:
+def _our_options(inputs: Inputs) -> dict[str, Any]:
     w, terms = inputs.workload, inputs.terms
     lengths = inputs.kv_lengths if w.mask == "lengths" else None
-    options: dict[str, Any] = {
-        "causal": w.mask == "causal",
-        "kv_lengths": lengths,
-        "scale": w.scale,
-        "layout": w.layout,
-    }
+    options: dict[str, Any] = {"causal": w.mask == "causal", "kv_lengths": lengths, "scale": w.scale}
+    if w.backend:
+        options["backend"] = w.backend
     if w.variant:
         options |= {name: getattr(terms, name) for name in ("softcap", "alibi_slopes", "dropout", "deterministic")}
         options |= {
             "mask": terms.prepare and terms.prepare(),
             "window": None if terms.left is None else (terms.left, 0),
         }
+    return options
+
+
+def plan_of(inputs: Inputs) -> headway.Plan:
+    """A plan depends on no value or stride, so this allocates no q, k or v."""
+    w = inputs.workload
+    q, k = (
+        torch.empty((), dtype=DTYPES[w.dtype], device=inputs.device).expand(w.batch, length, heads, w.head_dim)
+        for length, heads in ((w.q_len, w.heads), (w.kv_len, w.kv_heads))
+    )
+    return headway.explain(q, k, k, **_our_options(inputs) | inputs.terms.learned)
+
+
+def _ours(inputs: Inputs, **more: Any) -> Setup:
+    w, plan = inputs.workload, plan_of(inputs)
+    if inputs.device.type == "cuda" and plan.backend == "reference":
+        raise NotImplementedError(f"no kernel serves this shape: {dict(plan.passed_over)['triton']}")
+    options = _our_options(inputs) | {"layout": w.layout} | more
     operands = inputs.bhsd if w.layout == "bhsd" else inputs.bshd
     if w.v_transposed:
         operands = operands._replace(v=operands.v.mT.contiguous().mT)
@@ -81,15 +100,10 @@ def _ours(inputs: Inputs) -> Setup:
     def swapped(x: Tensor) -> Tensor:
         return x if w.layout == "bhsd" else x.transpose(1, 2)
 
-    learned: dict[str, Any] = terms.learned
-    plan = headway.explain(swapped(operands.q), swapped(operands.k), swapped(operands.v), **options, **learned)
-    if inputs.device.type == "cuda" and plan.backend == "reference":
-        raise NotImplementedError(f"no kernel serves this shape: {dict(plan.passed_over)['triton']}")
-
     def attend(q: Tensor, k: Tensor, v: Tensor, **learned: Any) -> Tensor:
         return swapped(headway.attention(swapped(q), swapped(k), swapped(v), **options, **learned))
 
-    return Setup(attend, operands, learned=learned)
+    return Setup(attend, operands, learned=inputs.terms.learned)
 
 
 def _our_baseline(inputs: Inputs) -> Setup:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from headway.bench.dense.runner import run_on_gpu, run_workloads
+from headway.bench.dense.runner import as_asked, run_on_gpu, run_workloads
 from headway.bench.dense.workloads import BOTH, DTYPES, MASKS, Workload
 from headway.bench.run import Run
 from headway.bench.spelling import dtype_name, keyword
@@ -83,7 +83,7 @@ def for_the_cpu(workload: Workload) -> Workload:
 
 
 def run_own(workloads: Sequence[Workload], run: Run) -> None:
-    chosen = [dataclasses.replace(workload, seed=run.seed) for workload in workloads]
+    chosen = as_asked(workloads, run)
     if any(workload.v_transposed for workload in chosen):
         run.say("Only headway is given v transposed, and its time includes the copy that this takes.")
     if run.device.type == "cuda":

@@ -28,7 +28,7 @@ class Row(NamedTuple):
     @property
     def fastest_peer(self) -> str | None:
         """Only right answers have a time, so only they compete."""
-        timed = {impl: ms for impl in self.results if impl not in (OURS, self.baseline) and (ms := self.ms(impl))}
+        timed = {impl: ms for impl in self.results if not impl.startswith(OURS) and (ms := self.ms(impl))}
         fair = [impl for impl in timed if STANDS_IN_FOR.get(impl) not in timed]
         return min(fair, key=timed.__getitem__, default=None)
 

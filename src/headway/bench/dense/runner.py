@@ -13,6 +13,7 @@ import torch
 
 from headway.bench.dense.contenders import HEADWAY, PEERS, Contender, baseline_of
 from headway.bench.dense.measure import Entry, compile_entry, measure_row
+from headway.bench.dense.plans import candidates, show_plans
 from headway.bench.dense.report import show_report, summary
 from headway.bench.dense.row import Row
 from headway.bench.dense.workloads import BOTH, FORWARD, Workload
@@ -23,9 +24,14 @@ from headway.bench.run import OURS, Run
 from headway.bench.workers import Sandbox, warm_up, workers_for
 
 
+def as_asked(workloads: Sequence[Workload], run: Run) -> list[Workload]:
+    chosen = [dataclasses.replace(workload, seed=run.seed, backend=run.backend) for workload in workloads]
+    return [workload.peaked() if run.peaked else workload for workload in chosen]
+
+
 def run_named(workloads: Sequence[Workload], run: Run) -> None:
     """Rows of the suites, which always shrink on the CPU."""
-    chosen = [dataclasses.replace(workload, seed=run.seed) for workload in workloads]
+    chosen = as_asked(workloads, run)
     if run.device.type != "cuda":
         run_workloads([workload.small() for workload in chosen], run, None)
         return
@@ -40,7 +46,6 @@ def run_on_gpu(chosen: Sequence[Workload], run: Run) -> None:
 
 
 def run_workloads(chosen: Sequence[Workload], run: Run, sandbox: Sandbox | None) -> None:
-    chosen = [workload.peaked() if run.peaked else workload for workload in chosen]
     rates = measure_rates(run.device)
     run.say(f"Floors: {rates}")
     rows: list[Row] = []
@@ -56,6 +61,8 @@ def run_workloads(chosen: Sequence[Workload], run: Run, sandbox: Sandbox | None)
     finally:  # an interrupted run still shows what it finished
         if rows:
             show_report(rows, rates, run)
+            if run.plans:
+                show_plans(rows, run)
 
 
 def contenders_for(workload: Workload, run: Run) -> list[Contender]:
@@ -66,7 +73,8 @@ def contenders_for(workload: Workload, run: Run) -> list[Contender]:
             return peer.counts_on(workload) and ("cuda" in peer.devices or run.device.type in peer.devices)
         return peer.name in run.peers or (peer.stands_in_for in run.peers and peer.counts_on(workload))
 
-    return [HEADWAY, *baseline_of(workload), *filter(listed, PEERS)]
+    others = candidates(workload, run.device) if run.plans else []
+    return [HEADWAY, *baseline_of(workload), *others, *filter(listed, PEERS)]
 
 
 def measure_entries(
@@ -105,9 +113,9 @@ def compile_tasks(chosen: Sequence[Workload], run: Run) -> list[tuple[Workload, 
         for workload in chosen
         if pass_name in workload.passes
         for contender in contenders_for(workload, run)
-        if contender.compiles and contender.refusal(workload, run.device) is None
+        if contender.compiles and contender.runs_in(pass_name) and contender.refusal(workload, run.device) is None
     ]
-    return sorted(tasks, key=lambda task: 1 if task[1].contender != HEADWAY else 0 if task[0] in leaders else 2)
+    return sorted(tasks, key=lambda task: 1 if task[1].contender in PEERS else 0 if task[0] in leaders else 2)
 
 
 def _start_up(device: torch.device) -> None:
@@ -129,16 +137,16 @@ def _compile_ahead(chosen: Sequence[Workload], run: Run) -> None:
 
 
 def _measure(workload: Workload, run: Run, sandbox: Sandbox | None) -> list[Row]:
-    contenders = contenders_for(workload, run)
+    contenders = {name: [c for c in contenders_for(workload, run) if c.runs_in(name)] for name in workload.passes}
     entries, results = [], []
-    for entry in (Entry(contender, pass_name) for pass_name in workload.passes for contender in contenders):
+    for entry in (Entry(contender, pass_name) for pass_name, each in contenders.items() for contender in each):
         if reason := entry.contender.refusal(workload, run.device):
             results.append(entry.failed(Failure("Unavailable", reason)))
         else:
             entries.append(entry)
     results += measure_entries(workload, entries, run.device, sandbox)
     found = {(result.pass_name, result.impl): result for result in results}
-    return [Row(workload, name, {c.name: found[name, c.name] for c in contenders}) for name in workload.passes]
+    return [Row(workload, name, {c.name: found[name, c.name] for c in each}) for name, each in contenders.items()]
 
 
 def _record(row: Row, rates: Rates, run: Run) -> None:
@@ -146,5 +154,5 @@ def _record(row: Row, rates: Rates, run: Run) -> None:
     work = {"flops": flops, "bytes": bytes, "floor_ms": rates.floor_ms(flops, bytes)}
     for impl, result in row.results.items():
         run.records.write(row.workload.record(run.device), result, **work, fastest_peer=impl == row.fastest_peer)
-    if row.results[OURS].failure:
+    if any(result.failure for impl, result in row.results.items() if impl.startswith(OURS)):
         run.failed.append(row.workload.name)

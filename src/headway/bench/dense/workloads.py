@@ -25,6 +25,7 @@ class Workload:
 
     `kv_lengths` gives those counts instead. `layout` and `v_transposed` say how headway's tensors are stored.
     Each subclass in `variants.py` adds one feature, which `variant` names. `inputs` are "normal" or "peaked".
+    `backend` is headway's, if it is not left to choose.
     """
 
     variant: ClassVar[str] = ""
@@ -45,6 +46,7 @@ class Workload:
     v_transposed: bool = False
     kv_lengths: tuple[int, ...] | None = None
     inputs: str = "normal"
+    backend: str | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -117,7 +119,7 @@ class Workload:
         return dataclasses.replace(self, name=self.name + _PEAKED, inputs="peaked")
 
     def record(self, device: torch.device) -> dict[str, Any]:
-        extras = ("scale", "layout", "v_transposed", "kv_lengths", "inputs")
+        extras = ("scale", "layout", "v_transposed", "kv_lengths", "inputs", "backend")
         return {
             "name": self.name,
             "suite": self.suite,
