@@ -70,7 +70,7 @@ def _streamed(tile: Tile, planes: int, dtype: torch.dtype, card: Card, warps_per
     )
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def plan_forward(shape: Shape, card: Card) -> Plan:
     sources, queries, width = padded(shape.sources), padded(shape.queries), padded(shape.dim)
     if queries == 1:
@@ -90,7 +90,7 @@ def _pairs(shape: Shape) -> tuple[int, int, int]:
     return tokens, max(sources, 16 // tokens), max(queries, 16 // tokens)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def plan_backward(shape: Shape, card: Card, carried: bool) -> Plan:
     if shape.queries == 1:
         return Plan("single", _streamed(_whole_rows(shape.dim, 2048), 1 + carried, shape.dtype, card, 16))
@@ -110,11 +110,11 @@ def plan_backward(shape: Shape, card: Card, carried: bool) -> Plan:
     return Plan("tiles", main, Tile(tokens, 256 // size, 2, 3, sources=sources, queries=queries))
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def plan_merge_forward(dim: int) -> Tile:
     return _whole_rows(dim, 2048)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def plan_merge_backward(dim: int, dtype: torch.dtype, card: Card) -> Tile:
     return _streamed(_whole_rows(dim, 2048), 4, dtype, card, 8)

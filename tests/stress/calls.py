@@ -1,0 +1,66 @@
+"""A call of each pipelined kernel, whose results must repeat bit for bit."""
+
+import functools
+
+import torch
+
+import headway
+from tests.dense import harness as dense
+from tests.depth import checks as depth
+from tests.latent import harness as latent
+from tests.paged import harness as paged
+
+# Long enough on a GPU that every ring of tiles wraps round, and that persistent programs take several items.
+SIZE = 10 if dense.GPU else 1
+
+
+def _dense(backend, rows, keys, dim, heads=1 + SIZE, **options):
+    q, k, v, dout = dense.draw(1 + SIZE // 3, rows, keys, heads, dim=dim)
+    options |= {"backend": backend}
+    summed_in_any_order = headway.explain(q, k, v, **options).backward[0].on_hopper if backend == "hopper" else False
+
+    def call():
+        out, lse = headway.functional.forward(q, k, v, **options)
+        dq, dk, dv = headway.functional.backward(dout, q, k, v, out, lse, **options)
+        return (out, lse, dk, dv) if summed_in_any_order else (out, lse, dk, dv, dq)
+
+    return call
+
+
+def _with_options(backend):
+    length = 70 * SIZE
+    options = {"mask": headway.Mask.from_dense(paged.normal(length, length) > 0), "bias": paged.normal(length, length)}
+    return _dense(backend, length, length, 64, dropout=0.1, dropout_seed=dense.ints(1, dtype=torch.int64), **options)
+
+
+def _latent(backend, format, heads):
+    return functools.partial(latent.draw([300 * SIZE, 0, 7, 70 * SIZE], format, heads=heads).decode, backend)
+
+
+def _paged(backend):
+    return functools.partial(paged.draw([300 * SIZE, 0, 7, 70 * SIZE], dim=128).attend, backend)
+
+
+def _depth(backend, queries):
+    inputs, gradients = depth.draw(3, queries, (2 * SIZE**3,), 512)
+    return lambda: tuple(depth.definition.differentiate(depth.ours(backend), inputs, gradients).values())
+
+
+def _dense_of(*sizes, **options):
+    return lambda backend: _dense(backend, *sizes, **options)
+
+
+# Each takes a back end, and returns the call.
+ON_HOPPER = {
+    **{f"dense {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, causal=True) for dim in (32, 64, 128, 256)},
+    "dense deterministic": _dense_of(70 * SIZE, 70 * SIZE, 128, window=(200, 0), deterministic=True),
+    "dense few queries": _dense_of(9, 200 * SIZE**2, 64, 1),
+    "dense few keys": _dense_of(200 * SIZE**2, 9, 64, 1),
+    "dense options": _with_options,
+    **{
+        f"latent {format} {heads}": functools.partial(_latent, format=format, heads=heads)
+        for format in latent.FORMATS
+        for heads in (16, 32, 128)
+    },
+}
+CALLS = ON_HOPPER | {"paged": _paged} | {f"depth {n}": functools.partial(_depth, queries=n) for n in (1, 8)}

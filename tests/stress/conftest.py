@@ -1,0 +1,3 @@
+from tests.dense.conftest import modelled_hopper
+
+__all__ = ["modelled_hopper"]
