@@ -226,8 +226,8 @@ class _Problem:
 
     def _split_plan(self, tensors: Tensors, options: Options) -> str:
         """The planner's kernels, each in a number of parts that it would not choose."""
-        shaping = {name: options.get(name) for name in ("backend", "mask", "bias", "deterministic", "out_dtype")}
-        chosen = headway.explain(*(tensors[name] for name in "qkv"), **shaping)
+        shaping = {name: x for name, x in options.items() if name in ("backend", "mask", "bias", "deterministic")}
+        chosen = headway.explain(tensors["q"], tensors["k"], tensors["v"], **shaping)
         tilings = filter(None, (chosen.forward, *chosen.backward))
         plan = "+".join(tiling._replace(splits=1 + self.dice.count(9)).name for tiling in tilings)
         self.dice.tell(plan=plan)

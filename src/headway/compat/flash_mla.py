@@ -7,6 +7,8 @@ from torch import Tensor
 
 import headway
 
+__all__ = ["flash_mla_with_kvcache", "get_mla_metadata"]
+
 
 class FlashMLASchedMeta:
     """It holds nothing: the kernels split the work themselves, so one serves any shapes and lengths."""

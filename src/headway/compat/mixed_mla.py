@@ -13,6 +13,8 @@ from headway.device.arguments import Pointer
 from headway.device.card import card_of
 from headway.device.launch import Launch
 
+__all__ = ["custom_kernel"]
+
 FORMATS = ("bf16", "fp8", "mxfp4")
 
 

@@ -85,14 +85,15 @@ def plan_of(inputs: Inputs) -> headway.Plan:
         torch.empty((), dtype=DTYPES[w.dtype], device=inputs.device).expand(w.batch, length, heads, w.head_dim)
         for length, heads in ((w.q_len, w.heads), (w.kv_len, w.kv_heads))
     )
-    return headway.explain(q, k, k, **_our_options(inputs) | inputs.terms.learned)
+    options: dict[str, Any] = _our_options(inputs) | inputs.terms.learned
+    return headway.explain(q, k, k, **options)
 
 
 def _ours(inputs: Inputs, **more: Any) -> Setup:
     w, plan = inputs.workload, plan_of(inputs)
     if inputs.device.type == "cuda" and plan.backend == "reference":
         raise NotImplementedError(f"no kernel serves this shape: {dict(plan.passed_over)['triton']}")
-    options = _our_options(inputs) | {"layout": w.layout} | more
+    options: dict[str, Any] = _our_options(inputs) | {"layout": w.layout} | more
     operands = inputs.bhsd if w.layout == "bhsd" else inputs.bshd
     if w.v_transposed:
         operands = operands._replace(v=operands.v.mT.contiguous().mT)
