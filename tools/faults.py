@@ -1,0 +1,80 @@
+"""Plant faults in the kernels, one at a time and in a copy of the checkout, and see that the tests catch each.
+
+./run python tools/faults.py [NAME...]
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+
+
+class Fault(NamedTuple):
+    """`file` is under `src/headway`. `tests` is the part of the suite to try: that is quicker than all of it."""
+
+    file: str
+    right: str
+    wrong: str
+    tests: str = "dense/test_hard_inputs.py"
+
+
+FAULTS = {
+    "diagonal": Fault("dense/kernels/tiles.py", "rows + work.high + 1,", "rows + work.high,"),
+    "window": Fault(
+        "dense/kernels/tiles.py", "work.low - first_row + 1", "work.low - first_row", "dense/test_options.py"
+    ),
+    "full-tile": Fault(
+        "dense/kernels/tiles.py", "first + high + 1, 0,", "first + high + 2, 0,", "dense/test_options.py"
+    ),
+    "rescale": Fault("dense/kernels/portable_forward.py", "acc * shrink[:, None]", "acc"),
+    "hopper-rescale": Fault("dense/kernels/hopper_forward.py", "acc = _scale_rows(acc, shrink)", "pass"),
+    "anchor-overflow": Fault(
+        "dense/kernels/hopper_forward.py", "peak > _TOO_LARGE", "peak < 0", "dense/test_splits.py"
+    ),
+    "barrier": Fault("dense/kernels/hopper_forward.py", "release(shared.v_ring, last)", "pass"),
+    "last-dq": Fault("dense/kernels/hopper_gradients.py", "shared, steps - 1, ME", "shared, 0, ME"),
+    "32-bit-offset": Fault("dense/kernels/views.py", "entry * view.entry", "(entry * view.entry).to(tl.int32)"),
+    "hidden-nan": Fault("dense/kernels/portable_forward.py", "keys < work.kv.length if", "keys < work.kv.size if"),
+    "lse-gradient": Fault("dense/kernels/delta.py", " - dlse, live", ", live", "dense/test_options.py"),
+    "dropout": Fault("dense/kernels/terms.py", "dp * terms.boost", "dp", "dense/test_dropout.py"),
+    "split-remainder": Fault("dense/kernels/parts.py", "work.part < spare", "work.part < 0", "dense/test_splits.py"),
+    "paged-window": Fault("dense/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
+    "fp8-scale": Fault("latent/kernels/portable.py", "(total) * cache_scale", "(total)", "latent"),
+    "mxfp4-nibbles": Fault("latent/kernels/portable.py", "codes & 15, codes >> 4", "codes >> 4, codes & 15", "latent"),
+    "latent-merge": Fault("latent/kernels/portable_merge.py", "total * shrink +", "total +", "latent"),
+    "depth-norm": Fault("depth/kernels/backward_single.py", " - (slope * z * rstd / D) * v", "", "depth"),
+    "depth-carry": Fault("depth/kernels/merge_backward.py", "dp += later.to(tl.float32)", "pass", "depth"),
+}
+
+
+def catcher(fault: Fault) -> str | None:
+    """The first test that fails with the fault, and why."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "headway")
+        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+        file = copy / "src/headway" / fault.file
+        file.write_text(file.read_text().replace(fault.right, fault.wrong))
+        command = [sys.executable, "-m", "pytest", "-xqq", "--tb=line", "-k", "not _fit", f"tests/{fault.tests}"]
+        done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    if done.returncode not in (0, 1):
+        sys.exit(done.stdout + done.stderr)
+    return next((line for line in done.stdout.splitlines() if line.startswith("FAILED")), None)
+
+
+def main(names: list[str]) -> int:
+    if unknown := [name for name in names if name not in FAULTS]:
+        sys.exit(f"{unknown[0]!r} is not one of {', '.join(FAULTS)}")
+    missed = 0
+    for name in names or FAULTS:
+        caught = catcher(FAULTS[name])
+        missed += caught is None
+        print(f"{name}: {caught or 'NOT CAUGHT'}", flush=True)
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
