@@ -20,6 +20,26 @@ def test_the_dense_page():
     assert names["dq"].shape == names["q"].shape and names["dq"].isfinite().all()
 
 
+def test_the_latent_page(monkeypatch):
+    first, _signature, second = examples("docs/latent.md")
+    code, names = first + second, {}
+    if not torch.cuda.is_available():  # as with no interpreter, which cannot compute in bf16
+        code = code.replace('"cuda"', '"cpu"')
+        monkeypatch.setattr("headway.latent.ops.card_of", lambda device: None)
+    exec(code, names)
+    assert names["out"].shape == (4, 1, 16, 512) and torch.equal(names["values"][1, 6], names["values"][0, 0])
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], (page.name, anchor)
+
+
 def test_the_readme():
     (block,) = examples("README.md")
     if not torch.cuda.is_available():
