@@ -4,7 +4,9 @@ The work is done in a fresh process, since this one may be running Triton's inte
 `HEADWAY_TRITONS` lists folders, separated by colons, that each hold one more release.
 """
 
+import contextlib
 import importlib
+import io
 import json
 import os
 import re
@@ -31,6 +33,7 @@ def compile_all(launches, triton, *args):
 
     paths = [triton, str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH", "")]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "TRITON_INTERPRET": "0"}
+    env["TRITON_DUMP_PTXAS_LOG"] = "1"
     command = [sys.executable, "-m", __name__, launches.__module__, launches.__name__, json.dumps(args)]
     done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
@@ -49,6 +52,7 @@ def check_parameters(launch, compiled):
     sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
     assert sizes == [struct.calcsize(format) for format, _ in parameters(launch.values)], launch.kernel
     assert not compiled.metadata.global_scratch_size and not compiled.metadata.profile_scratch_size, launch.kernel
+    assert (compiled.metadata.tmem_size or 0) <= 512, f"{launch.kernel} needs more tensor memory than an SM has"
 
 
 if __name__ == "__main__":
@@ -59,9 +63,10 @@ if __name__ == "__main__":
 
     kernels = {}
     for name, launch, arch in getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*json.loads(sys.argv[3])):
-        compiled = build(launch.variant, arch)
+        with contextlib.redirect_stdout(io.StringIO()) as log:
+            compiled = build(launch.variant, arch)
         kernels[name] = None
         if isinstance(arch, int):
             check_parameters(launch, compiled)
-            kernels[name] = resources(compiled)
+            kernels[name] = resources(compiled, log.getvalue())
     print(json.dumps({"triton": triton.__file__, "kernels": kernels}))

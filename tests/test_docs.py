@@ -25,14 +25,15 @@ def test_the_latent_page(monkeypatch):
     code, names = first + second, {}
     if not torch.cuda.is_available():  # as with no interpreter, which cannot compute in bf16
         code = code.replace('"cuda"', '"cpu"')
-        monkeypatch.setattr("headway.latent.ops.card_of", lambda device: None)
+        monkeypatch.setattr("headway.device.backends.card_of", lambda device: None)
     exec(code, names)
     assert names["out"].shape == (4, 1, 16, 512) and torch.equal(names["values"][1, 6], names["values"][0, 0])
 
 
 def test_every_link_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             if anchor:

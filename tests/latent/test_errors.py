@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import headway
-from headway.latent import ops
+from headway.device.backends import warn_once
 from tests.latent.harness import HALF, draw, ints, normal
 
 Q, CACHE, LENGTHS, TABLE = normal(2, 1, 4, 576), normal(3, 8, 576), ints([3, 9]), ints([[0, 1], [1, 2]])
@@ -113,7 +113,7 @@ def test_a_parameter_may_be_the_query_where_no_gradient_is_recorded():
 
 @pytest.mark.gpu
 def test_falling_to_the_reference_warns_once(recwarn):
-    ops._warn_once.cache_clear()
+    warn_once.cache_clear()
     for length in (5, 6):
         draw([length], dtype=torch.float32, layout="contiguous").check(None)
     assert ["got torch.float32" in str(warning.message) for warning in recwarn] == [True]

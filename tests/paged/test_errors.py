@@ -6,6 +6,7 @@ import torch
 import headway
 from headway.dense.paged import ops
 from headway.dense.paged.plan import refusal
+from headway.device.backends import warn_once
 from headway.device.card import A100
 from tests.dense.harness import DEVICE
 from tests.paged.harness import E4M3, E5M2, ints
@@ -79,8 +80,8 @@ def test_the_kernel_says_what_it_cannot_serve():
 
 
 def test_a_gpu_call_that_falls_to_the_reference_warns_once(monkeypatch):
-    monkeypatch.setattr(ops, "card_of", lambda device: A100)
-    ops._warn_once.cache_clear()
+    monkeypatch.setattr("headway.device.backends.card_of", lambda device: A100)
+    warn_once.cache_clear()
     with pytest.warns(UserWarning, match="slow reference.*float64") as caught:
-        assert [ops._card_for(problem(q=F64)) for _ in range(2)] == [None, None]
+        assert [ops._chosen(problem(q=F64)) for _ in range(2)] == [None, None]
     assert len(caught) == 1

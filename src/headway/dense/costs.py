@@ -8,8 +8,9 @@ import math
 import torch
 
 from headway.dense.problem import Problem
-from headway.dense.tilings import Tiling, cdiv
+from headway.dense.tilings import Tiling
 from headway.device.card import Card
+from headway.device.sizes import cdiv
 
 # Scores that one SM gets through in a microsecond, by the head's width. These are the Hopper kernels' measured rates on
 # long problems, and the last of each is extrapolated.

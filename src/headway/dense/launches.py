@@ -27,9 +27,10 @@ from headway.dense.options import FAR, INDICES
 from headway.dense.plan import Plan
 from headway.dense.problem import FP8, Problem
 from headway.dense.strides import outer_strides
-from headway.dense.tilings import Tiling, cdiv
+from headway.dense.tilings import Tiling
 from headway.device.arguments import Long, Pointer, Tiles
 from headway.device.launch import Launch
+from headway.device.sizes import cdiv
 
 Strides = dict[str, tuple[int, ...]]
 

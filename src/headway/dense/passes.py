@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ from headway.dense.options import NO_EXTRAS, Extras
 from headway.dense.plan import Plan, plan
 from headway.dense.problem import FP8, Problem
 from headway.dense.strides import addressable, padded_like
+from headway.device.backends import warn_once
 from headway.device.card import card_of
 from headway.device.launch import Chain
 from headway.device.tensors import Blank, is_lazy, materialised
@@ -25,11 +25,6 @@ from headway.device.tensors import Blank, is_lazy, materialised
 _FORWARD = ("q", "k", "v", "out")
 _BACKWARD = (*_FORWARD, "dout", "dq", "dk", "dv")
 _Run = Callable[[list[Tensor], list[int]], None]
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"headway is using its slow reference back end on a GPU. No kernel serves: {reason}", stacklevel=2)
 
 
 def plan_for(problem: Problem) -> Plan:
@@ -84,7 +79,7 @@ def _prepare(problem: Problem, others: tuple[str, ...], bias: BiasLayout | None,
     names = (*by_name, *others, *(name for name, _ in problem.extras))
     if chosen.backend == "reference":
         if problem.device.type == "cuda" and problem.options.backend is None:
-            _warn_once(dict(chosen.passed_over)["triton"])
+            warn_once("attention", dict(chosen.passed_over)["triton"])
     elif 0 not in (problem.sequences, problem.heads, *problem.limits):  # else there is nothing to launch for
         if not all(addressable(problem, name, stride) for name, stride in by_name.items()):
             return None

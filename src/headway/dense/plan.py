@@ -70,7 +70,7 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
         return f"it takes head sizes up to {_MAX_HOPPER_DIM}, not {dim}"
     if backend == "hopper" and problem.dtype_of("out") != problem.dtype:
         return "its output has q's dtype"
-    if problem.dtype == torch.float32 and dim > 256 and card.arch > 0 and card.shared_bytes < 160 << 10:
+    if problem.dtype == torch.float32 and dim > 256 and card.arch > 0 and not card.roomy:
         return f"float32 heads of size {dim} do not fit this GPU's shared memory"
     spare = 128 * (problem.sequences + 2) * problem.packed  # each packed sequence may end in a partial tile
     q_size, kv_size = problem.q_size + spare, problem.kv_size + spare

@@ -6,6 +6,7 @@ import torch
 
 from headway.dense.problem import Problem
 from headway.device.card import Card
+from headway.device.sizes import cdiv, width_of
 
 
 class Tiling(NamedTuple):
@@ -64,13 +65,9 @@ class Shape(NamedTuple):
         return self.kernel in ("hopper_backward", "portable_dkdv")
 
 
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def widths(problem: Problem, backend: str) -> tuple[int, int]:
     """The columns in which kernels hold a head of q, and one of v."""
-    width, v_width = (max(16, 1 << (dim - 1).bit_length()) for dim in (problem.dim, problem.v_dim))
+    width, v_width = width_of(problem.dim), width_of(problem.v_dim)
     least = min(max(width, v_width, 32), 128) if backend == "hopper" else 16
     return max(width, least), max(v_width, least)
 
@@ -120,11 +117,13 @@ def portable(problem: Problem, card: Card) -> tuple[Shape, Shape, Shape]:
         forward, dq, dkdv = (32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)
         if problem.dtype == torch.float32:
             forward = dq
-        elif card.shared_bytes >= 160 << 10:
+        elif card.roomy:
             forward, dq, dkdv = (64, 32, 8, 2) if wgmma else (32, 32, 8, 2), (32, 32, 8, 1), (32, 16, 8, 2)
     elif problem.dtype == torch.float32:  # products run on the FMA units, from registers
         forward = dq = (32, 32, 4, 2) if widest <= 32 else (32, 32 if widest <= 128 else 16, 8, 2)
         dkdv = (32, 32, 8, 2) if widest <= 64 else (16, 32, 8, 2 if widest <= 128 else 1)
+        if widest == 256 and not card.roomy:  # leave room for a bias
+            dq, dkdv = (32, 16, 8, 1), (16, 16, 8, 1)
     elif widest <= 64:
         forward, dq, dkdv = (64, 64, 4, 3), (64, 64, 4, 3), (32, 32, 4, 3)
         if wgmma:

@@ -1,6 +1,5 @@
 """Attention over depth: check the arguments, and choose between the kernels and the reference."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, overload
 
@@ -9,12 +8,12 @@ from torch import Tensor
 
 from headway.depth import autograd, reference
 from headway.depth.plan import MAX_DIM, MAX_QUERIES, MAX_SOURCES
-from headway.device.card import card_of
+from headway.device.backends import choose
+from headway.device.card import Card
 
 Tensors = tuple[Tensor, ...]
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_warned: set[str] = set()
 
 
 class Norm(NamedTuple):
@@ -24,33 +23,20 @@ class Norm(NamedTuple):
     eps: float
 
 
-def _refusal(device: torch.device, dtype: torch.dtype, dim: int, sources: int, queries: int) -> str | None:
-    """Why the kernels cannot serve a call, if they cannot."""
-    card = card_of(device)
-    if card is None:
-        return f"it needs an NVIDIA GPU, or TRITON_INTERPRET=1, and the tensors are on {device}"
-    if 0 < card.arch < 80:
-        return f"it needs sm_80 or later, and {device} is sm_{card.arch}"
-    if dtype not in _KERNEL_DTYPES:
-        return f"it takes float16, bfloat16 and float32, not {dtype}"
-    limits = (("sources", sources, MAX_SOURCES), ("queries", queries, MAX_QUERIES), ("values a row", dim, MAX_DIM))
-    return next((f"it takes at most {most} {what}, not {n}" for what, n, most in limits if n > most), None)
-
-
 def _choose_kernels(
     backend: str | None, device: torch.device, dtype: torch.dtype, dim: int, sources: int, queries: int
 ) -> bool:
-    if backend not in (None, "triton", "reference"):
-        raise ValueError(f'backend must be None, "triton" or "reference" for attention over depth, not {backend!r}')
-    if backend == "reference" or (backend is None and device.type != "cuda"):
-        return False
-    refusal = _refusal(device, dtype, dim, sources, queries)
-    if refusal and backend:
-        raise ValueError(f'backend="triton" cannot serve this call: {refusal}')
-    if refusal and refusal not in _warned:
-        _warned.add(refusal)
-        warnings.warn(f"attention over depth falls back from its kernel to the reference: {refusal}", stacklevel=5)
-    return refusal is None
+    def refusal(card: Card | None, _: str) -> str | None:
+        if card is None:
+            return f"it needs an NVIDIA GPU, or TRITON_INTERPRET=1, and the tensors are on {device}"
+        if 0 < card.arch < 80:
+            return f"it needs sm_80 or later, and {device} is sm_{card.arch}"
+        if dtype not in _KERNEL_DTYPES:
+            return f"it takes float16, bfloat16 and float32, not {dtype}"
+        limits = (("sources", sources, MAX_SOURCES), ("queries", queries, MAX_QUERIES), ("values a row", dim, MAX_DIM))
+        return next((f"it takes at most {most} {what}, not {n}" for what, n, most in limits if n > most), None)
+
+    return choose("attention over depth", backend, ["triton"], device, refusal) is not None
 
 
 # What `torch.compiler.assume_constant_result` sets, without the seconds that importing the compiler takes.

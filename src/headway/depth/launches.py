@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from triton import cdiv
 
 from headway.depth.kernels.backward_single import backward_single
 from headway.depth.kernels.backward_slopes import backward_slopes
@@ -20,10 +19,11 @@ from headway.depth.kernels.forward_single import forward_single
 from headway.depth.kernels.merge_backward import merge_backward
 from headway.depth.kernels.merge_forward import merge_forward
 from headway.depth.kernels.sum_partials import sum_partials
-from headway.depth.plan import Plan, Shape, Tile, padded
+from headway.depth.plan import Plan, Shape, Tile
 from headway.device.arguments import Long, Pointer
 from headway.device.card import Card
 from headway.device.launch import Launch
+from headway.device.sizes import cdiv, padded
 
 
 class Sizes(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from headway.device.card import Card
+from headway.device.sizes import padded
 
 MAX_SOURCES = 64
 MAX_QUERIES = 64
@@ -43,11 +44,6 @@ class Plan(NamedTuple):
     kernel: Literal["single", "resident", "mix", "tiles"]
     main: Tile
     first: Tile | None = None
-
-
-def padded(n: int) -> int:
-    """The power of two at or above `n`."""
-    return 1 << (n - 1).bit_length()
 
 
 def _clamp(n: int, low: int, high: int) -> int:

@@ -15,6 +15,11 @@ class Card(NamedTuple):
     shared_bytes: int
     l2_bytes: int
 
+    @property
+    def roomy(self) -> bool:
+        """Whether it has a data-centre card's shared memory. The others have 99 KB."""
+        return self.shared_bytes > 160 << 10
+
 
 # The interpreter gets few SMs, so that small problems already take several rounds of a persistent grid.
 INTERPRETER = Card(0, 4, 99 << 10, 1 << 20)

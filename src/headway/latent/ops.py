@@ -4,14 +4,13 @@ Whatever follows from shapes, strides and options alone is worked out on the fir
 """
 
 import functools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from headway.device.card import Card, card_of
+from headway.device.backends import choose
 from headway.device.launch import Launch
 from headway.device.tensors import materialised
 from headway.latent import launches, plan, reference
@@ -29,35 +28,10 @@ class Prepared(NamedTuple):
     copy_q: bool = False
 
 
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"headway is using its slow reference for latents on a GPU. {reason}", stacklevel=2)
-
-
-def _choose(
-    backend: str | None, known: Sequence[str], device: torch.device, refusal: Callable[[Card | None, str], str | None]
-) -> tuple[str, Card] | None:
-    """The back end that was named, or else the first that serves, and its card. None is the reference."""
-    if backend is not None and backend not in known:
-        raise ValueError(f"backend must be None or one of {tuple(known)}, got {backend!r}")
-    if backend == "reference" or (backend is None and device.type != "cuda"):
-        return None
-    card = card_of(device)
-    for name in [backend] if backend else known[:-1]:
-        reason = refusal(card, name)
-        if reason is None and card is not None:
-            return name, card
-    message = f"backend={name!r} cannot serve this call: {reason}"
-    if backend:
-        raise ValueError(message)
-    _warn_once(message)
-    return None
-
-
 @functools.lru_cache(4096)
 def _prepare(backend: str | None, *arguments: Any) -> Prepared:
     problem = describe(*arguments)
-    chosen = _choose(backend, plan.BACKENDS, problem.device, functools.partial(plan.refusal, problem))
+    chosen = choose("latents", backend, plan.KERNELS, problem.device, functools.partial(plan.refusal, problem))
     if chosen is None or problem.batch * problem.rows == 0:
         return Prepared(problem)
     how = plan.plan_decode(problem, chosen[1], chosen[0])
@@ -118,7 +92,7 @@ def decode(
 @functools.lru_cache(4096)
 def _prepare_append(backend: str | None, *views: Any) -> tuple[Appending, Launch | None]:
     problem = describe_append(*views)
-    chosen = _choose(backend, plan.BACKENDS[1:], problem.device, lambda card, _: plan.append_refusal(problem, card))
+    chosen = choose("latents", backend, ["triton"], problem.device, lambda card, _: plan.append_refusal(problem, card))
     return problem, None if chosen is None else launches.append_launch(problem)
 
 

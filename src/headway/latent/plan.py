@@ -7,7 +7,7 @@ import torch
 from headway.device.card import Card
 from headway.latent.problem import Appending, Problem, Storage
 
-BACKENDS = ("hopper", "triton", "reference")
+KERNELS = ("hopper", "triton")
 NO_BFLOAT16 = "Triton's interpreter cannot compute in bfloat16"
 
 
@@ -112,7 +112,7 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
     quantised = problem.storage.format != "plain"
     if backend == "triton":
         # A second program on an SM hides the first one's waits, where shared memory holds both.
-        resident = 2 if card.shared_bytes > 160 << 10 else 1
+        resident = 2 if card.roomy else 1
         return Plan("portable", Cut(16, 32), card.sms * resident, native_fp8=card.arch >= 89)
     if problem.rows > 32:
         return Plan("wide", Cut(64, 64), card.sms, registers=128)

@@ -13,11 +13,12 @@ from torch import Tensor
 from headway.dense import reference
 from headway.dense.kernels import masking, parts, tiles, views
 from headway.dense.strides import outer_strides
+from headway.device.sizes import cdiv
 from headway.tracing.blocks import Block
 from headway.tracing.cards import balance, describe_card
 from headway.tracing.dense_call import DenseCall
 from headway.tracing.machine import Machine, arguments
-from headway.tracing.model import Patch, Program, Sheet, Tile, Totals, Trace, cdiv
+from headway.tracing.model import Patch, Program, Sheet, Tile, Totals, Trace
 from headway.tracing.values import Values, as_portable, run_program
 
 _CHUNK = 2**17

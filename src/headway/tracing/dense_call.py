@@ -17,9 +17,9 @@ from headway.dense.strides import addressable
 from headway.dense.tilings import Shape, Tiling, tiling, widths
 from headway.device.card import Card
 from headway.device.launch import Launch
+from headway.device.sizes import cdiv
 from headway.tracing.blocks import FLOATS
 from headway.tracing.machine import arguments, kernel_name
-from headway.tracing.model import cdiv
 
 _MOST_TILE = 2**16
 _ONE_KERNEL = "The Hopper backward has no dQ kernel: it adds dQ up in its dkdv pass."

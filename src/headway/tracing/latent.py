@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from headway.device.card import Card
+from headway.device.sizes import cdiv
 from headway.latent import plan
 from headway.latent.formats import BLOCK
 from headway.latent.kernels import schedule
@@ -20,7 +21,7 @@ from headway.latent.problem import Problem
 from headway.tracing.blocks import Block
 from headway.tracing.cards import balance, describe_card
 from headway.tracing.machine import Machine, arguments, kernel_name
-from headway.tracing.model import Patch, Program, Sheet, Tile, Totals, Trace, cdiv
+from headway.tracing.model import Patch, Program, Sheet, Tile, Totals, Trace
 
 MOST_SEQUENCES = _MOST_ROWS = 2**14
 _MOST_DRAWN = 128
@@ -41,13 +42,13 @@ class Segments(NamedTuple):
 
 
 def _choose_plan(problem: Problem, card: Card, backend: str | None) -> plan.Plan:
-    if backend not in (None, *plan.BACKENDS[:-1]):
-        raise ValueError(f"backend must be None or one of {plan.BACKENDS[:-1]}, which run kernels, got {backend!r}")
+    if backend not in (None, *plan.KERNELS):
+        raise ValueError(f"backend must be None or one of {plan.KERNELS}, which run kernels, got {backend!r}")
     if problem.batch * problem.rows == 0:
         raise ValueError("q is empty, so no kernel runs and there is nothing to trace")
     if problem.rows > _MOST_ROWS:
         raise ValueError(f"a trace takes at most {_MOST_ROWS} heads times queries, got {problem.rows}")
-    for name in [backend] if backend else plan.BACKENDS[:-1]:
+    for name in [backend] if backend else plan.KERNELS:
         if (reason := plan.refusal(problem, card, name)) is None:
             return plan.plan_decode(problem, card, name)
     raise ValueError(f"backend={name!r} cannot serve this call: {reason}")

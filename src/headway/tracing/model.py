@@ -91,10 +91,6 @@ class Sheet(NamedTuple):
     band: tuple[int, ...] | None = None
 
 
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 class Trace(abc.ABC):
     """One launch of one kernel. Print it to read it. Programs are worked out only when they are asked for."""
 

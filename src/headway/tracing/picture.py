@@ -4,7 +4,8 @@ import html
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from headway.tracing.model import Patch, Program, Sheet, Trace, cdiv
+from headway.device.sizes import cdiv
+from headway.tracing.model import Patch, Program, Sheet, Trace
 
 _LEFT, _TOP, _RIGHT, _BOTTOM = 76, 74, 20, 40
 _WIDTH, _TALLEST, _SHORTEST = 600, 460, 96

@@ -6,8 +6,9 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from headway.device.sizes import cdiv
 from headway.tracing.cards import MOST_DEALT
-from headway.tracing.model import Program, Range, Sheet, Tile, Trace, cdiv
+from headway.tracing.model import Program, Range, Sheet, Tile, Trace
 
 _LINES, _COLUMNS = 32, 96
 _FIRST_PROGRAMS, _MOST_TILES, _MOST_STRETCHES = 8, 64, 4

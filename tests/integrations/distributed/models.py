@@ -169,7 +169,7 @@ def check_fsdp_over_tensor_parallelism():
 def check_the_manual_and_the_example():
     attention, names = headway.attention, {"device": "cpu"}
     with pytest.MonkeyPatch.context() as patch:  # the interpreter is too slow for these
-        for module in ("dense.passes", "depth.api"):
+        for module in ("dense.passes", "device.backends"):
             patch.setattr(f"headway.{module}.card_of", lambda device: None)
         for block in examples("docs/distributed.md"):
             exec(block, names)

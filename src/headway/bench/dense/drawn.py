@@ -5,6 +5,7 @@ import math
 import random
 
 from headway.bench.dense.workloads import BOTH, MASKS, Workload
+from headway.device.sizes import padded
 
 SUITE = "random"
 ROWS = tuple(f"{SUITE}_{i:02}" for i in range(40))
@@ -20,7 +21,7 @@ def _log_uniform(draw: random.Random, least: int, most: int) -> int:
 def estimated_seconds(workload: Workload) -> float:
     """Of forward plus backward, over whole tiles, and with no gain from heads narrower than 64."""
     w, q_len, kv_len = workload, -(-workload.q_len // 128) * 128, -(-workload.kv_len // 128) * 128
-    tiled = dataclasses.replace(w, q_len=q_len, kv_len=kv_len, head_dim=max(64, 1 << (w.head_dim - 1).bit_length()))
+    tiled = dataclasses.replace(w, q_len=q_len, kv_len=kv_len, head_dim=max(64, padded(w.head_dim)))
     return tiled.flops(BOTH) / _FLOPS + w.bytes(BOTH) / _BYTES
 
 

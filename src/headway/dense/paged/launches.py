@@ -9,10 +9,11 @@ from headway.dense.options import FAR
 from headway.dense.paged.kernels.arguments import Batch, Results, Scoring, Table, Values
 from headway.dense.paged.kernels.decode import paged_decode
 from headway.dense.paged.kernels.merge import paged_merge
-from headway.dense.paged.plan import Cut, Plan, width_of
+from headway.dense.paged.plan import Cut, Plan
 from headway.dense.paged.problem import FP8, Meta, Problem, as_bshd
 from headway.device.arguments import Long, Pointer
 from headway.device.launch import Launch
+from headway.device.sizes import width_of
 from headway.device.tensors import Blank
 
 

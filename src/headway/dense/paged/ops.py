@@ -4,7 +4,6 @@ Whatever follows from shapes, strides and options alone is worked out on the fir
 """
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,8 @@ from headway.dense.paged import reference
 from headway.dense.paged.launches import launches_for, scratch_size
 from headway.dense.paged.plan import plan_for, refusal
 from headway.dense.paged.problem import FP8, Inputs, Meta, Options, Problem, describe
-from headway.device.card import Card, card_of
+from headway.device.backends import choose
+from headway.device.card import Card
 from headway.device.launch import Chain
 from headway.device.tensors import Blank, materialised
 
@@ -31,43 +31,26 @@ class Prepared(NamedTuple):
     chain: Chain | None = None
 
 
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"headway is using its slow reference for paged attention on a GPU. {reason}", stacklevel=2)
-
-
-def _card_for(problem: Problem) -> Card | None:
-    """The card whose kernel serves the call, or None for the reference."""
-    backend = problem.options.backend
-    if backend == "reference" or (backend is None and problem.device.type != "cuda"):
-        return None
-    card = card_of(problem.device)
-    reason = refusal(problem, card, backend or "triton")
-    if reason is None:
-        return card
-    message = f"backend={backend or 'triton'!r} cannot serve this call: {reason}"
-    if backend:
-        raise ValueError(message)
-    _warn_once(message)
-    return None
+def _chosen(problem: Problem) -> tuple[str, Card] | None:
+    kernels, backend = ("hopper", "triton"), problem.options.backend
+    return choose("paged attention", backend, kernels, problem.device, functools.partial(refusal, problem))
 
 
 @functools.lru_cache(4096)
 def _prepare(options: Options, *metas: Any) -> Prepared:
     problem = describe(Inputs(*(x and Meta(*x) for x in metas)), options)
-    card, device = _card_for(problem), problem.device
+    chosen, device = _chosen(problem), problem.device
     blanks = [
         Blank.of(problem.out_shape, problem.out_dtype, device),
         Blank.of(problem.lse_shape, problem.lse_dtype, device),
     ]
-    if card is None or 0 in problem.lse_shape:
+    if chosen is None or 0 in problem.lse_shape:
         return Prepared(problem, tuple(blanks))
-    plan = plan_for(problem, card)
+    plan = plan_for(problem, chosen[1])
     if plan.cut.split:
         blanks.append(Blank.of((scratch_size(problem, plan),), torch.float32, device))
-    names = [name for name, x in zip(Inputs._fields, metas, strict=True) if x] + ["out", "lse", "scratch"][
-        : len(blanks)
-    ]
+    names = [name for name, x in zip(Inputs._fields, metas, strict=True) if x]
+    names += ["out", "lse", "scratch"][: len(blanks)]
     return Prepared(problem, tuple(blanks), Chain(launches_for(problem, plan), names))
 
 

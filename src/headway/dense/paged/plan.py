@@ -6,6 +6,7 @@ import torch
 
 from headway.dense.paged.problem import Problem
 from headway.device.card import Card
+from headway.device.sizes import width_of
 
 # Kernels count a sequence's keys, a KV head's rows and the programs in 32 bits.
 MOST = 2**30
@@ -40,11 +41,6 @@ class Plan(NamedTuple):
     native_fp8: bool
 
 
-def width_of(dim: int) -> int:
-    """The columns of a tile that holds so many."""
-    return max(16, 1 << (dim - 1).bit_length())
-
-
 def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
     """Why a kernel back end cannot serve the problem, or None."""
     q, cache = problem.inputs.q.dtype, problem.inputs.k_cache.dtype
@@ -74,7 +70,7 @@ def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
     rows = 16 if exact else min(width_of(count), 64, 8192 // max(width, v_width))
     wgmma = rows == 64 and card.arch == 90
     key_bytes = (width + v_width) * (4 if exact else inputs.k_cache.dtype.itemsize)
-    tile_bytes = 32 << 10 if card.shared_bytes > 160 << 10 else 16 << 10
+    tile_bytes = 32 << 10 if card.roomy else 16 << 10
     most = min(128, tile_bytes // key_bytes, (4096 if wgmma else 2048) // rows)
     keys = max(16, 1 << most.bit_length() - 1)
 
