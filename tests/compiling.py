@@ -6,6 +6,7 @@ The work is done in a fresh process, since this one may be running Triton's inte
 
 import contextlib
 import importlib
+import inspect
 import io
 import json
 import os
@@ -14,6 +15,7 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,6 +43,15 @@ def compile_all(launches, triton, *args):
     assert report["triton"].startswith(triton), f"{report['triton']} was imported, not the release in {triton}"
     assert report["kernels"], "nothing was compiled"
     return {name: cost and Resources(*cost) for name, cost in report["kernels"].items()}
+
+
+def compiled_for(launch):
+    """The launch's variant, which a kernel in Triton's interpreter cannot give. Only its constants are annotated."""
+    from headway.device.build import Variant
+
+    parameters = inspect.signature(launch.kernel.fn).parameters.values()
+    kernel = SimpleNamespace(params=[SimpleNamespace(is_constexpr=x.annotation is not x.empty) for x in parameters])
+    return Variant.of(kernel, launch.args, launch.options)._replace(kernel=launch.kernel)
 
 
 def check_parameters(launch, compiled):

@@ -22,10 +22,10 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def quick_interpreter():
+def patched_interpreter():
     from headway.check import patches  # only now, since Triton must be imported after the choice of interpreter
 
-    with patches.quick_interpreter():
+    with patches.quick_interpreter(), patches.ordered_products():
         yield
 
 

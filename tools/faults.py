@@ -4,6 +4,7 @@
 """
 
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,7 @@ FAULTS = {
     "full-tile": Fault(
         "dense/kernels/tiles.py", "first + high + 1, 0,", "first + high + 2, 0,", "dense/test_options.py"
     ),
+    "full-tile-left": Fault("dense/kernels/tiles.py", "last + low, 0", "last + low - 1, 0", "dense/test_options.py"),
     "rescale": Fault("dense/kernels/portable_forward.py", "acc * shrink[:, None]", "acc"),
     "hopper-rescale": Fault("dense/kernels/hopper_forward.py", "acc = _scale_rows(acc, shrink)", "pass"),
     "anchor-overflow": Fault(
@@ -60,7 +62,9 @@ def catcher(fault: Fault) -> str | None:
         file.write_text(file.read_text().replace(fault.right, fault.wrong))
         command = [sys.executable, "-m", "pytest", "-xqq", "--tb=line", "-k", "not _fit", f"tests/{fault.tests}"]
         done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
-    if done.returncode not in (0, 1):
+    if done.returncode < 0:
+        return f"the tests crashed ({signal.strsignal(-done.returncode)})"
+    if done.returncode > 1:
         sys.exit(done.stdout + done.stderr)
     return next((line for line in done.stdout.splitlines() if line.startswith("FAILED")), None)
 

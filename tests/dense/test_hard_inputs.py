@@ -92,10 +92,7 @@ def test_extreme_scores(backend, dtype, added):
 
 @pytest.mark.parametrize("backend", ["triton", "reference"])
 def test_one_huge_score_in_float32(backend):
-    q, k, v, dout = with_scores((torch.arange(200) == 150) * 1e4, torch.float32)
-    if DEVICE == "cpu":  # the BLAS under the interpreter may sum q @ k.T and k @ q.T in different orders
-        q, k = ((x * 8).round() / 8 for x in (q, k))
-    check(backend, q, k, v, dout)
+    check(backend, *with_scores((torch.arange(200) == 150) * 1e4, torch.float32))
 
 
 @pytest.mark.gpu

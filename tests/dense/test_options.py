@@ -16,8 +16,10 @@ from tests.dense.harness import (
     differentiate,
     draw,
     every_backend,
+    every_kernel,
     ints,
     run,
+    visibility,
 )
 
 
@@ -76,6 +78,19 @@ def test_lengths_and_offsets(backend, dtype):
     problem = draw(4, 70, 200, heads=1)
     check(backend, *problem, q_lengths=q_lengths, kv_lengths=kv_lengths)
     check(backend, *problem, q_lengths=q_lengths, kv_lengths=kv_lengths, causal=True, q_offset=kv_lengths - 70)
+
+
+@every_kernel
+def test_a_band_that_ends_at_each_place_beside_a_tiles_corner(backend):
+    """One key too many in a tile's corner is too small an error for the rule. Here every result is an exact count."""
+    options = {"window": (128, 64), "q_offset": ints(126, 127, 128, 129, 130)}
+    q, k = (torch.full((5, n, 1, 16), x, dtype=torch.float16, device=DEVICE) for n, x in ((128, 0), (320, 1)))
+    seen = visibility(128, 320, **options)(torch.arange(128, device=DEVICE)[:, None], torch.arange(320, device=DEVICE))
+    options |= {"scale": 1.0, "backend": backend}
+    _, lse = headway.functional.forward(q, k, k, **options)
+    assert torch.equal(lse.exp().round().long(), seen.sum(3))
+    dq, _, dv = headway.functional.backward(q + 1, q, k, k / 16, q, lse * 0, **options)  # every P and dS is 1
+    assert torch.equal(dq[..., 0].mT.long(), seen.sum(3)) and torch.equal(dv[..., 0].mT.long(), seen.sum(2))
 
 
 @every_backend

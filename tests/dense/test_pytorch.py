@@ -270,7 +270,7 @@ def test_new_shapes_compile_nothing(backend):
     check(backend, *draw(2, 128, dim=128))
     compiled = build.build.cache_info().misses
     check(backend, *draw(1, 1, 17, heads=1, dim=128), causal=True)
-    check(backend, *draw(3, 333, 1, heads=6, kv_heads=3, dim=128), kv_lengths=ints(1, 0, 1))
+    check(backend, *draw(3, 33, 1, heads=6, kv_heads=3, dim=128), kv_lengths=ints(1, 0, 1))
     assert build.build.cache_info().misses == compiled
 
 

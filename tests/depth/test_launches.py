@@ -1,6 +1,5 @@
 """What the plans and their launches promise on real cards. No GPU is needed."""
 
-import inspect
 import itertools
 import math
 
@@ -9,9 +8,9 @@ import torch
 
 from headway.depth import launches, plan
 from headway.depth.plan import Shape
-from headway.device.build import build, leaves
+from headway.device.build import build
 from headway.device.card import A100, H100, INTERPRETER, RTX_3090
-from tests.compiling import TRITONS, compile_all
+from tests.compiling import TRITONS, compile_all, compiled_for
 
 CUDA = torch.device("cuda", 0)
 CARDS = {card.arch: card for card in (A100, RTX_3090, H100)}
@@ -42,20 +41,6 @@ def passes(shape, tokens):
 every_shape = pytest.mark.parametrize(
     "shape", [Shape(5, 1, 59, BF16), Shape(4, 8, 512, BF16), Shape(8, 24, 7168, BF16)], ids=str
 )
-
-
-def compiled_for(launch):
-    """All of a launch but its grid and the values of its run-time integers."""
-    parameters = inspect.signature(launch.kernel.fn).parameters.values()
-    return (
-        launch.kernel,
-        launch.options,
-        [
-            leaf if parameter.annotation is not parameter.empty or not isinstance(leaf, int) else int
-            for parameter, value in zip(parameters, launch.args, strict=True)
-            for _, leaf in leaves(value)
-        ],
-    )
 
 
 @every_shape

@@ -85,6 +85,14 @@ def test_any_number_of_parts(backend, heads, parts):
     draw([64 * parts - 1], heads=heads).check(backend)
 
 
+@every_kernel
+def test_a_late_part_that_outweighs_the_first_eight(backend):
+    """The merge reads parts in rounds. With `batch_invariant` there are nine on any card."""
+    case = draw([8 * 512 + 1], layout="contiguous", heads=1)
+    case.cache[0, 8 * 512] = case.keys[0][-1] = case.q[0, 0, 0] / 2
+    case.check(backend, batch_invariant=True)
+
+
 @every_backend
 @every_format
 def test_latent_and_rotary_parts_as_two_tensors(backend, format):

@@ -12,6 +12,7 @@ import torch
 import headway
 from headway.check import patches
 from headway.device.launch import Launch
+from tests.compiling import compiled_for
 from tests.dense.harness import DEVICE, GPU, HALF, KERNELS, draw, every_kernel, ints
 from tests.dense.test_splits import split
 from tests.latent.harness import BACKENDS as LATENT_BACKENDS
@@ -118,11 +119,12 @@ def unbounded_caches():
 
 
 def test_new_shapes_fill_only_bounded_caches_and_keep_no_tensor(monkeypatch):
+    variants = set()
     if not GPU:
-        monkeypatch.setattr(Launch, "__call__", lambda *_: None)
+        monkeypatch.setattr(Launch, "__call__", lambda launch, _: variants.add(compiled_for(launch)))
     before, count = unbounded_caches(), 10_000 if GPU else 300
     references = [weakref.ref(x) for n in range(count) for x in every_operator(n)]
     gc.collect()
     assert not any(reference() is not None for reference in references)
-    # They hold an entry for each kernel that is compiled.
+    assert len(variants) < 40  # each is compiled, and then has an entry in those caches
     assert before and all(size - before.get(cache, 0) < 40 for cache, size in unbounded_caches().items())

@@ -133,6 +133,7 @@ def check_job(job: Job, setting: Setting, send: Callable[[Outcome], None]) -> No
     with contextlib.ExitStack() as stack:
         if interpreting():
             stack.enter_context(patches.quick_interpreter())
+            stack.enter_context(patches.ordered_products())
             stack.enter_context(warnings.catch_warnings(action="ignore"))  # NumPy's, about each NaN and infinity
         for problem in job.problems:
             outcome = _check_problem(job, setting, problem, send)

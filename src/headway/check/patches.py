@@ -47,6 +47,28 @@ class Guards:
 
 
 @contextlib.contextmanager
+def ordered_products() -> Iterator[None]:
+    """Have Triton's interpreter sum float32 products as a GPU does, by one FMA after another.
+
+    BLAS sums `q @ k.T` and `k @ q.T` in different orders, and the backward would then not find the forward's scores.
+    """
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    by_blas = interpreter_builder.create_dot
+
+    def dot(a: Any, b: Any, start: Any, *options: Any) -> Any:
+        if not a.dtype.is_fp32():
+            return by_blas(a, b, start, *options)
+        left, right, sums = a.data.astype("float64"), b.data.astype("float64"), start.data
+        for i in range(left.shape[-1]):
+            sums = (sums + left[..., i, None] * right[..., None, i, :]).astype("float32")
+        return TensorHandle(sums, start.dtype.scalar)
+
+    with mock.patch.object(interpreter_builder, "create_dot", dot):
+        yield
+
+
+@contextlib.contextmanager
 def quick_interpreter() -> Iterator[None]:
     """Triton's interpreter patches all of `tl` again for each call of a helper, and computes overflow checks that it
     then drops. Together those are most of its time."""
