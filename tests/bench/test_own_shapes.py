@@ -9,10 +9,8 @@ import torch
 
 import headway as package
 from headway.bench.dense import contenders, runner
-from headway.bench.dense.inputs import Inputs
 from headway.bench.dense.own import workload_of
 from headway.bench.dense.shape_file import read_shapes
-from headway.bench.dense.terms import Terms
 from headway.bench.dense.workloads import Workload, all_workloads
 from headway.bench.saved import Unreadable
 from tests.commands import bench_on_the_cpu, headway, refusal
@@ -128,11 +126,10 @@ def test_an_interrupted_run_keeps_its_rows(monkeypatch):
     assert [(each["wl"]["name"], each["ok"]) for each in records()] == [("first_small", True)] * 4
 
 
-def test_on_a_gpu_the_reference_is_never_timed_as_headway():
-    workload = workload_of(length=8, layout="bhsd")
-    operands = Inputs(workload, torch.device("cpu")).bhsd
-    operands = operands._replace(q=operands.q.double(), k=operands.k.double(), v=operands.v.double())
-    inputs = SimpleNamespace(workload=workload, bhsd=operands, terms=Terms(), device=torch.device("cuda"))
+def test_on_a_gpu_the_reference_is_never_timed_as_headway(monkeypatch):
+    no_kernel_takes = torch.zeros(1, 8, 2, 64, dtype=torch.float64)
+    monkeypatch.setattr(contenders, "plan_of", lambda inputs: package.explain(*[no_kernel_takes] * 3))
+    inputs = SimpleNamespace(workload=workload_of(length=8), device=torch.device("cuda"))
     with pytest.raises(NotImplementedError, match="no kernel serves this shape"):
         contenders.HEADWAY.set_up(inputs)
 
