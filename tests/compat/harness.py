@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 import headway
+from headway.compat import sdpa
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -45,5 +46,11 @@ def watching():
     def run(*args, **options):
         return attention(*args, **options, backend=None if GPU else "reference")
 
-    with mock.patch.object(headway, "attention", side_effect=run) as calls:
+    def transposed(*qkv, **options):
+        return calls(*(x.transpose(1, 2) for x in qkv), **options).transpose(1, 2)
+
+    with (
+        mock.patch.object(headway, "attention", side_effect=run) as calls,
+        mock.patch.object(sdpa, "attention_transposed", transposed),
+    ):
         yield calls

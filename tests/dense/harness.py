@@ -17,6 +17,7 @@ KERNELS = BACKENDS[:-1]
 HALF = torch.bfloat16 if GPU else torch.float16
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
+on_hopper = pytest.mark.parametrize("backend", BACKENDS[:-2])
 every_kernel = pytest.mark.parametrize("backend", KERNELS)
 
 

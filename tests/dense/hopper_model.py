@@ -52,7 +52,8 @@ class Memory:
 
 class Descriptor:
     def __init__(self, tiles, buffer):
-        self.tiles, self.buffer, self.dtype, self.block_shape = tiles, buffer, FLOATS[tiles.dtype], tiles.block
+        self.tiles, self.dtype, self.block_shape = tiles, FLOATS[tiles.dtype], tiles.block
+        self.buffer = buffer.view(tiles.dtype)
         self.block_type = types.SimpleNamespace(nbytes=math.prod(tiles.block) * tiles.dtype.itemsize)
 
     def window(self, at):
@@ -71,7 +72,8 @@ class Hopper(Machine):
         def flat(x):
             return x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize - x.storage_offset(),), (1,))
 
-        super().__init__({name: flat(x) for name, x in buffers.items()})
+        super().__init__({name: flat(x.view(torch.uint8) if name == "turned" else x) for name, x in buffers.items()})
+        self.buffers |= {name: x.view(torch.int32) for name, x in self.buffers.items() if name == "taken"}
         self.counts, self.changes = {}, 0
 
     def __getattr__(self, name):
@@ -103,13 +105,16 @@ class Hopper(Machine):
         return self.full(shape, 0, dtype)
 
     def zeros_like(self, x):
-        return x * 0
+        return Block(torch.zeros_like(x.data), x.dtype)
 
     def broadcast_to(self, x, *shape):
         return Block(x.data.expand(shape), x.dtype)
 
     def split(self, x):
         return x[..., 0], x[..., 1]
+
+    def join(self, a, b):
+        return Block(torch.stack([a.data, b.data], -1), a.dtype)
 
     def atomic_add(self, pointer, value, sem):
         before = self.load(pointer)
@@ -119,6 +124,12 @@ class Hopper(Machine):
     def inline_asm_elementwise(self, text, constraints, args, dtype, is_pure, pack):
         if text.startswith("cvt.rn."):
             return args[0].to(tl.bfloat16 if "bf16" in text else tl.float16)
+        if text.startswith("add.rm"):
+            exact = args[0].data.double() + args[1].data.double()
+            near = exact.float()
+            return Block(near.where(near <= exact, near.nextafter(torch.tensor(-math.inf))))
+        if text.startswith("tanh"):
+            return Block(args[0].data.tanh())
         assert text.startswith(("mov.b32", "cp.async.bulk.wait_group")), text
         return args[0] if args else None
 
@@ -132,7 +143,7 @@ class Hopper(Machine):
     # Shared memory, and what fills and reads it.
     def allocate_shared_memory(self, dtype, shape, layout):
         shape = [shape[0], 3] if dtype == tl.int64 else shape
-        return Memory(torch.full(shape, math.nan if dtype.is_floating() else -99, dtype=FROM_TRITON[dtype.name]), dtype)
+        return Memory(torch.full(shape, math.nan if dtype.is_floating() else -99).to(FROM_TRITON[dtype.name]), dtype)
 
     def tma_load(self, descriptor, at, arrived, tile):
         window = descriptor.window(at)

@@ -34,7 +34,10 @@ def problem_of(backend, dim, kind):
     dtypes = {"float32": torch.float32, "e4m3": torch.float8_e4m3fn}
     q, ids = meta(4, 8192, 8, dim, dtype=dtypes.get(kind, torch.bfloat16)), meta(1, 8192, dtype=torch.int32)
     mask = Mask.from_segments(ids, ids) if kind == "documents" else None
-    return describe(q, q, q, *named_settings(q, {"backend": backend, "mask": mask}))
+    bias = meta(8192, 8192, dtype=q.dtype) if kind == "bias" else None
+    options = {"backend": backend, "mask": mask, "bias": bias, "deterministic": kind == "main deterministic"}
+    extras, options = named_settings(q, options)
+    return describe(q, q, q, extras, options._replace(output_only=kind == "e4m3"))
 
 
 def launches(backend, arch, cases):
@@ -43,6 +46,8 @@ def launches(backend, arch, cases):
         names = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
         strides = {name: meta(*problem.shape_of(name)).stride() for name in names}
         bias, learned = (BiasLayout((99, 1), False), ["dbias", "dsinks"]) if kind == "rare" else (None, [])
+        if kind == "bias":
+            bias, learned = BiasLayout((8192, 1), True), ["dbias"]
         every = Launches(problem, plan(problem, CARDS[arch]), strides, bias)
         for launch in (*every.forward(), *(() if kind == "e4m3" else every.backward(["dlse", *learned]))):
             yield f"{kind} {launch.kernel.__name__} {dim}", launch, arch
@@ -55,6 +60,8 @@ def launches(backend, arch, cases):
         pytest.param("hopper", 90, [(32, "main"), (64, "main")], id="hopper narrow"),
         pytest.param("hopper", 90, [(128, "main"), (256, "main")], id="hopper wide"),
         pytest.param("hopper", 90, [(192, "rare"), (64, "documents")], id="hopper rare"),
+        pytest.param("hopper", 90, [(128, "main deterministic"), (64, "bias"), (128, "bias")], id="hopper pair"),
+        pytest.param("hopper", 90, [(128, "e4m3"), (512, "e4m3"), (512, "wide")], id="hopper fp8 and 512"),
         pytest.param("triton", 80, [(64, "main"), (128, "main"), (40, "rare"), (64, "e4m3")], id="sm_80"),
         pytest.param("triton", 86, [(256, "main"), (256, "float32"), (512, "wide")], id="sm_86"),
         pytest.param("triton", 90, [(128, "main"), (128, "e4m3")], id="sm_90"),

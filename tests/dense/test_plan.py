@@ -21,7 +21,8 @@ def planned(card, batch=4, length=4096, kv_len=None, heads=8, dim=128, dtype=tor
         (H100, {}, "hopper", "hopper is faster"),
         (H100, {"dtype": torch.float32}, "triton", "no kernel for torch.float32"),
         (H100, {"dtype": torch.float64}, "reference", "no kernel for torch.float64"),
-        (H100, {"dim": 257}, "triton", "head sizes up to 256, not 257"),
+        (H100, {"dim": 257}, "hopper", "backward: portable_dkdv"),
+        (H100, {"dtype": torch.float8_e4m3fn}, "triton", "too coarse for the LSE"),
         (H100, {"length": 2**30, "batch": 1, "heads": 1}, "reference", "lengths up to"),
         (H100, {"batch": 2**16}, "reference", "rows over all heads"),
         (H100, {"backend": "triton"}, "triton", "backend='triton' was named"),
@@ -38,7 +39,7 @@ def test_the_back_end_and_why_not_the_others(card, change, backend, reason):
 
 def test_deterministic_calls_take_the_kernels_without_atomics():
     def repeatable(chosen):
-        return not chosen.forward.anchored and [x.kernel for x in chosen.backward] == ["portable_dkdv", "portable_dq"]
+        return not chosen.forward.anchored and [x.kernel for x in chosen.backward] == ["hopper_dkdv", "hopper_dq"]
 
     assert repeatable(planned(H100, deterministic=True)) and not repeatable(planned(H100))
     torch.use_deterministic_algorithms(True)
@@ -63,11 +64,20 @@ def test_the_long_axis_is_split_where_the_short_one_cannot_fill_the_card(card):
         assert {tiling.splits for tiling in (square.forward, *square.backward)} == {1}
 
 
+def test_few_keys_take_the_kernels_with_the_least_overhead():
+    assert planned(H100, 64, 4096, 256, dim=32).forward.kernel == "portable_forward"
+    assert planned(H100, 64, 4096, 256, dim=32, backend="hopper").forward.kernel == "hopper_forward"
+    assert [x.kernel for x in planned(H100, 4, 16384, 256).backward] == ["hopper_dkdv", "hopper_dq"]
+    for dim in (32, 64, 128):
+        square = planned(H100, dim=dim)
+        assert [x.kernel for x in (square.forward, *square.backward)] == ["hopper_forward", "hopper_backward"]
+
+
 def test_a_pinned_kernel_leaves_the_others_to_the_planner():
     free, pinned = planned(H100), planned(H100, plan="hopper_forward:128x128/5")
     assert pinned.forward.splits == 5 and pinned.backward == free.backward
     assert planned(H100, 1, 777, plan=pinned).name == pinned.name
-    assert [x.kernel for x in planned(H100, plan="portable_dq:64x32/1").backward] == ["portable_dkdv", "portable_dq"]
+    assert [x.kernel for x in planned(H100, plan="portable_dq:64x32/1").backward] == ["hopper_dkdv", "portable_dq"]
     with pytest.raises(ValueError, match="plan names 'hopper_backward"):
         planned(H100, plan=free, deterministic=True)
 
@@ -79,7 +89,7 @@ def test_float16_is_never_anchored():
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
 def test_shapes_share_a_few_kernels(dim):
     plans = [planned(H100, batch, length, dim=dim) for batch in (1, 3, 64) for length in (1, 100, 777, 2048, 30001)]
-    assert len({tuple(tiling[:5] for tiling in (p.forward, *p.backward)) for p in plans}) <= 2
+    assert len({tuple(tiling[:5] for tiling in (p.forward, *p.backward)) for p in plans}) <= (2 if dim > 64 else 5)
 
 
 def test_explain_names_the_kernels_and_tiles():

@@ -19,6 +19,7 @@ from tests.dense.harness import (
     every_backend,
     ints,
     learned_of,
+    on_hopper,
     run,
     standards_for,
     verdicts,
@@ -115,7 +116,7 @@ def test_the_rule_fails_each_option_that_is_left_out():
         assert not any(verdicts(results, *problem, **options)[result].ok for result in ("out", "dq", "dv")), name
 
 
-@not_hopper
+@every_backend
 @pytest.mark.parametrize(("dim", "v_dim"), [(512, 512), (320, 40)])
 def test_wide_heads(backend, dim, v_dim):
     check(backend, *draw(1, 300 if GPU else 40, heads=1, dim=dim, v_dim=v_dim), causal=True)
@@ -154,6 +155,34 @@ def test_fp8(backend, dtype):
         headway.attention(q.requires_grad_(), k, v, backend=backend)
     with pytest.raises(NotImplementedError, match="no backward for fp8"):
         headway.functional.backward(out, q, k, v, out, lse)
+
+
+@on_hopper
+@pytest.mark.parametrize(("dim", "v_dim"), [(32, 32), (128, 72), (256, 256)])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_the_pair_of_hopper_backward_kernels(backend, dim, v_dim, parts):
+    problem = draw(2, 200, 330, kv_heads=1, dim=dim, v_dim=v_dim)
+    options = {"window": (150, 20), "q_offset": 90, "q_lengths": ints(200, 70), "kv_lengths": ints(301, 330)}
+    pair = headway.explain(*problem[:3], backend=backend, deterministic=True).backward
+    assert [x.kernel for x in pair] == ["hopper_dkdv", "hopper_dq"]
+    results = run(backend, *problem, plan="+".join(x._replace(splits=parts).name for x in pair), **options)
+    assert_accurate(results, *problem, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize(("dim", "shape"), [(64, (1, 4)), (128, (3, 1)), (32, ())])
+def test_a_bias_that_comes_in_tiles(backend, dim, shape):
+    """It is NaN wherever no sequence sees it, and hides some keys and all of one row."""
+    problem = draw(3, 200, 328, heads=4, kv_heads=2, dim=dim, dtype=torch.bfloat16)
+    bias = normal(*shape, 200, 328, dtype=torch.bfloat16)
+    bias[..., 7, :] = bias[..., 100:140:3] = torch.finfo(bias.dtype).min
+    options = {"q_lengths": ints(150, 0, 190), "kv_lengths": ints(300, 9, 131), "causal": True, "q_offset": 100}
+    if dim == 32:
+        options["mask"] = normal(200, 328) > -1
+    given = bias.clone()
+    given[..., 190:, :] = given[..., 300:] = torch.nan
+    assert headway.explain(*problem[:3], bias=given, backend=backend).bias_backward.kernel == "hopper_dbias"
+    assert_accurate(run(backend, *problem, bias=given, **options), *problem, bias=bias, **options)
 
 
 @every_backend

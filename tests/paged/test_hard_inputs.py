@@ -19,7 +19,8 @@ def split(monkeypatch):
     def replan(runs):
         def shrunk(problem, card):
             plan = plan_for(problem, card)
-            return plan._replace(cut=plan.cut._replace(keys=16, split=True, lanes=2), runs=runs, merge_depth=2)
+            cut = plan.cut._replace(keys=16, split=True, lanes=2, many=True)
+            return plan._replace(cut=cut, runs=runs, merge_rows=2, merge_depth=2)
 
         monkeypatch.setattr(ops, "plan_for", shrunk)
         ops._prepare.cache_clear()

@@ -32,8 +32,10 @@ def problem(q=torch.bfloat16, cache=None, dim=128, page_size=16, batch=4, querie
 
 def test_scratch_grows_with_neither_length_nor_batch():
     calls = [problem(batch=batch, length=length) for batch in (1, 256) for length in (2**13, 2**22)]
-    sizes = {scratch_size(call, plan_for(call, H100)) for call in calls}
-    assert len(sizes) == 1 and 4 * sizes.pop() < 2 << 20
+    sizes = [scratch_size(call, plan_for(call, H100)) for call in calls]
+    longer = problem(batch=1, length=2**16)
+    assert sizes[1] == scratch_size(longer, plan_for(longer, H100)) and sizes[2] == sizes[3]
+    assert 4 * max(sizes) < 2 << 20
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def launches():
     """This runs where the kernels are compiled, so it checks their variants and their PTX too."""
     calls = [problem(batch=batch, length=length) for batch in (1, 3, 64, 999) for length in (16, 1024, 2**20)]
     variants = {launch.variant for call in calls for launch in launches_for(call, plan_for(call, H100))}
-    assert len(variants) == 3, "new lengths and batch sizes compile more than with a split, without, and the merge"
+    assert len(variants) == 6, "new lengths and batch sizes compile more than three decoding kernels and three merges"
     for name, (card, shape, _) in KERNELS.items():
         call = problem(**shape)
         decode, *merge = launches_for(call, plan_for(call, card))

@@ -17,7 +17,7 @@ SIZE = 10 if dense.GPU else 1
 def _dense(backend, rows, keys, dim, heads=1 + SIZE, **options):
     q, k, v, dout = dense.draw(1 + SIZE // 3, rows, keys, heads, dim=dim)
     options |= {"backend": backend}
-    summed_in_any_order = headway.explain(q, k, v, **options).backward[0].on_hopper if backend == "hopper" else False
+    summed_in_any_order = len(headway.explain(q, k, v, **options).backward) == 1
 
     def call():
         out, lse = headway.functional.forward(q, k, v, **options)
@@ -31,6 +31,22 @@ def _with_options(backend):
     length = 70 * SIZE
     options = {"mask": headway.Mask.from_dense(paged.normal(length, length) > 0), "bias": paged.normal(length, length)}
     return _dense(backend, length, length, 64, dropout=0.1, dropout_seed=dense.ints(1, dtype=torch.int64), **options)
+
+
+def _with_a_learned_bias(backend):
+    (q, k, v, dout), length = dense.draw(2, 64 * SIZE, heads=1 + SIZE), 64 * SIZE
+    options = {"bias": paged.normal(1, 1 + SIZE, length, length).to(q.dtype), "causal": True, "backend": backend}
+
+    def call():
+        (out, lse), dbias = headway.functional.forward(q, k, v, **options), torch.empty_like(options["bias"])
+        return out, *headway.functional.backward(dout, q, k, v, out, lse, dbias=dbias, **options), dbias
+
+    return call
+
+
+def _fp8(backend):
+    q, k, v = (x.to(torch.float8_e4m3fn) for x in dense.draw(1 + SIZE // 3, 70 * SIZE, heads=1 + SIZE, dim=128)[:3])
+    return lambda: (headway.attention(q, k, v, causal=True, backend=backend),)
 
 
 def _latent(backend, format, heads):
@@ -52,11 +68,13 @@ def _dense_of(*sizes, **options):
 
 # Each takes a back end, and returns the call.
 ON_HOPPER = {
-    **{f"dense {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, causal=True) for dim in (32, 64, 128, 256)},
+    **{f"dense {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, causal=True) for dim in (32, 64, 128, 256, 512)},
     "dense deterministic": _dense_of(70 * SIZE, 70 * SIZE, 128, window=(200, 0), deterministic=True),
     "dense few queries": _dense_of(9, 200 * SIZE**2, 64, 1),
     "dense few keys": _dense_of(200 * SIZE**2, 9, 64, 1),
     "dense options": _with_options,
+    "dense learned bias": _with_a_learned_bias,
+    "dense fp8": _fp8,
     **{
         f"latent {format} {heads}": functools.partial(_latent, format=format, heads=heads)
         for format in latent.FORMATS

@@ -23,8 +23,9 @@ from headway.check.dice import (
     untouched_around,
 )
 
-_NOT_ON_HOPPER = ("fp8", "fp32", "wide", "out_dtype")
-_FEATURES = ("window", "mask", "bias", "dropout", "softcap", "alibi", "sinks", "deterministic", "split")
+# Every problem here takes the LSE, which Hopper's fp8 kernel does not give.
+_NOT_ON_HOPPER = ("fp8", "fp32", "out_dtype")
+_FEATURES = ("wide", "window", "mask", "bias", "dropout", "softcap", "alibi", "sinks", "deterministic", "split")
 _OF_KEYS = ("k", "v", "dk", "dv")
 Tensors = dict[str, Tensor]
 
@@ -56,7 +57,7 @@ class Variant(NamedTuple):
         return cls(
             dtype,
             *dice.choice(definition.WIDE_HEAD_SIZES if wide else definition.HEAD_SIZES),
-            features=tuple(x for x in features if x not in (*_NOT_ON_HOPPER, "mask", "bias"))
+            features=tuple(x for x in features if x not in (*_NOT_ON_HOPPER, "wide", "mask", "bias"))
             + ("descales",) * (dtype in FP8 and dice.chance(0.7)),
             out_dtype=out_dtype,
             terms=dice.choice([torch.float32, half if dtype in FP8 else dtype]),

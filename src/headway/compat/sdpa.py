@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import headway
+from headway.dense.api import attention_transposed
 
 __all__ = ["patch", "scaled_dot_product_attention"]
 
@@ -54,8 +55,7 @@ def scaled_dot_product_attention(
     # The output is laid out as the query is, so that merging its heads is a view, as it is after PyTorch's kernels.
     strides = q.stride()
     if q_shape[-2] > 1 and strides[1] < strides[2]:
-        out: Tensor = headway.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
-        out = out.transpose(1, 2)
+        out = attention_transposed(q, k, v, **options)
     else:
         out = headway.attention(q, k, v, layout="bhsd", **options)
     if dropout_p == 1:

@@ -9,7 +9,7 @@ from headway.dense import ops, passes
 from headway.dense.masks import Mask
 from headway.dense.options import Window, check_flag, named_settings, settings
 from headway.dense.plan import Plan, with_candidates
-from headway.dense.problem import describe
+from headway.dense.problem import FP8, describe
 from headway.device.card import card_of
 
 
@@ -140,8 +140,19 @@ def attention_varlen(
     return ops.attend(*_autocast(q, k, v), *settings(k, "thd", *given), return_lse)
 
 
+def attention_transposed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """`attention` over `[B, H, L, D]`, with an output and gradients that are stored as `[B, L, H, D]`.
+
+    Four views would do that too, and add half to a small call's host time.
+    """
+    if ops.intercepted(q, k, v):
+        return attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)  # type: ignore[no-any-return]
+    return ops.attend(*_autocast(q, k, v), *settings(k, "bhsd", **options), False, True)  # type: ignore[no-any-return]
+
+
 def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:
     """The plan that `attention` would follow for these arguments. It compiles and runs nothing. Print it to read it."""
     check_flag("return_lse", return_lse)
     problem = describe(*_autocast(q, k, v), *named_settings(k, options))
+    problem = problem._replace(options=problem.options._replace(output_only=problem.dtype in FP8 and not return_lse))
     return with_candidates(passes.plan_for(problem), problem, card_of(problem.device))

@@ -17,10 +17,11 @@ from headway.device.sizes import cdiv
 _FORWARD_RATE = {32: 19_500, 64: 16_300, 128: 12_300, 256: 5_600, 512: 2_000}
 _BACKWARD_RATE = {32: 10_300, 64: 6_600, 128: 3_900, 256: 1_150, 512: 400}
 _THREE_GROUPS = 1.2
-# The rest are estimates: a portable kernel's share of those rates, what an item takes besides its steps, and a launch.
-_PORTABLE = {"portable_forward": 0.7, "portable_dkdv": 0.8, "portable_dq": 1.1}
+# Other kernels' shares of those rates. The portable forward's and the Hopper kernels' were measured on an H100.
+_SHARES = {"hopper_dkdv": 1.38, "hopper_dq": 1.9, "portable_forward": 0.7, "portable_dkdv": 0.6, "portable_dq": 1.5}
 _FLOAT32 = 0.08
-_FORWARD_ITEM, _BACKWARD_ITEM, _LAUNCH = 3.0, 6.0, 4.0
+# What an item of 128 rows or keys takes besides its steps, and what a kernel takes to begin.
+_FORWARD_ITEM, _BACKWARD_ITEM, _LAUNCH, _HOPPER_LAUNCH = 2.5, 2.0, 4.0, 2.0
 _BYTES_FOR_EACH_SM = 23_000
 
 
@@ -61,9 +62,12 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     tiles = problem.sequences * heads * cdiv(own, block)
 
     rate: float = (_FORWARD_RATE if forward else _BACKWARD_RATE)[max(32, width, v_width)]
-    rate *= _PORTABLE.get(tiling.kernel, _THREE_GROUPS if tiling.rows == 192 else 1)
+    rate *= _SHARES.get(tiling.kernel, _THREE_GROUPS if tiling.rows == 192 else 1)
     rate *= _FLOAT32 if problem.dtype == torch.float32 else 1
     overhead = (_FORWARD_ITEM if forward else _BACKWARD_ITEM) * block / 128
+    if tiling.kernel == "portable_forward":  # programs that share an SM hide most of it, the more the smaller they are
+        overhead *= min(1.0, width * step / 6000)
+        rate *= 1 - width / 340 if step == 32 and width <= 64 else 1  # such narrow tiles rescale more often
     mean, most = _reach(problem, own, other, block, by_keys)
     # Lengths on the device are unknown. They are taken to lie between a half and the whole.
     ragged = problem.packed or problem.has("q_lengths" if by_keys else "kv_lengths")
@@ -81,6 +85,9 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     reading = streamed * (problem.dim + problem.v_dim) * problem.dtype.itemsize / bandwidth
     # The larger of the two, and more where they are close and cannot wholly overlap.
     time = math.pow(time**4 + reading**4, 0.25)
+    time += _HOPPER_LAUNCH * tiling.on_hopper
+    if tiling.kernel == "hopper_backward":  # it clears dQ's sums, reads them back and rounds them
+        time += 10 * problem.sequences * problem.heads * rows * width / bandwidth
     if splits == 1:
         return time
     columns = width + v_width if by_keys else v_width if forward else width

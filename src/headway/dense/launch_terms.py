@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from headway.dense import dropout
-from headway.dense.kernels.masking import COLUMNS
+from headway.dense.kernels.masking import COLUMNS, HULL_COLUMNS
 from headway.dense.kernels.terms import Table, Terms
 from headway.dense.kernels.tiles import Features
 from headway.dense.kernels.views import E4M3, E5M2, NATIVE_E4M3
@@ -34,12 +34,20 @@ def features(problem: Problem, bias: BiasLayout | None, native_fp8: bool) -> Fea
         listed=problem.masked and not ranges,
         capped=capped,
         bias=bias is not None,
-        bias_by_key=bias is not None and _bias_strides(problem, bias)[3] == 1,
+        bias_by_key=bias is not None and bias_strides(problem, bias)[3] == 1,
+        short_bias=pointer(problem, "bias").dtype == torch.float16,
         alibi=problem.has("alibi_slopes"),
         sinks=problem.has("sinks"),
         dropout=options.dropout > 0,
         fp8=fp8,
     )
+
+
+def on_hopper(problem: Problem, portable: Features, bias: BiasLayout | None) -> Features:
+    """Its fp8 products need no scaling of their own. A kernel with room for a `bias` takes it by TMA, if that can."""
+    scaled = portable.capped or portable.bias or portable.alibi or problem.scale < 1e-30
+    tiles = bias is not None and _in_vectors(problem, bias) and bias_strides(problem, bias)[2] > 0
+    return portable._replace(scaled=scaled, native_tanh=portable.capped, bias_tiles=tiles)
 
 
 def pointer(problem: Problem, name: str, like: str | None = None) -> Pointer:
@@ -53,18 +61,24 @@ def _table(base: Pointer, sequences: int = 1, heads: int = 1, rows: int = 1, row
     return Table(base, Long(heads * rows * row * (sequences > 1)), Long(rows * row * (heads > 1)), Long(row))
 
 
-def _bias_strides(problem: Problem, bias: BiasLayout) -> list[int]:
+def bias_strides(problem: Problem, bias: BiasLayout) -> list[int]:
     strides = (0,) * (4 - len(bias.strides)) + bias.strides
     return [stride * (size > 1) for size, stride in zip(problem.axes("bias"), strides, strict=True)]
+
+
+def _in_vectors(problem: Problem, bias: BiasLayout) -> bool:
+    """Whether its rows are contiguous, and begin on multiples of 16 bytes."""
+    *outer, key = bias_strides(problem, bias)
+    return bias.aligned and key == 1 and not any(x * pointer(problem, "bias").dtype.itemsize % 16 for x in outer)
 
 
 def _bias(problem: Problem, bias: BiasLayout | None) -> tuple[Table, Long, float]:
     base = pointer(problem, "bias")
     if bias is None:
         return _table(base), Long(0), 0.0
-    *outer, key = _bias_strides(problem, bias)
+    *outer, key = bias_strides(problem, bias)
     unit = 16 // base.dtype.itemsize
-    if bias.aligned and key == 1 and not any(stride % unit for stride in outer):
+    if _in_vectors(problem, bias):
         base = Pointer("bias", base.dtype)
     else:
         unit = 1
@@ -79,7 +93,7 @@ def _mask(problem: Problem, by_keys: bool) -> tuple[Table, Table, Table, Pointer
         lanes, lengths = tables[0][:2], (options.mask_rows or 0, options.mask_keys or 0)
     own, other = (blocks(n) for n in lengths[:: -1 if by_keys else 1])
     ranges = problem.has("mask_ranges")
-    line = 4 if ranges else COLUMNS.value * (other + 1)
+    line = HULL_COLUMNS.value if ranges else COLUMNS.value * (other + 1)
     return (
         _table(Pointer(side if problem.masked else None, torch.int32, 4), lanes[0], lanes[1], own, line),
         _table(pointer(problem, "mask_ranges"), problem.axes("mask_ranges", 3)[0], 1, lengths[0], 2),
@@ -99,6 +113,7 @@ def terms(problem: Problem, given: Features, bias: BiasLayout | None, *, by_keys
     )
     return Terms(
         *problem.limits,
+        problem.scale,
         cap,
         1 / cap,
         *_bias(problem, bias),

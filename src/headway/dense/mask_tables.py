@@ -2,7 +2,8 @@
 
 **Ranges.** Row `i` sees key `j` if `ranges[i, 0] <= labels[j] < ranges[i, 1]`. For each block of rows, `by_rows` has
 four numbers: the key blocks from the first to the fourth hold all that those rows see, and the rows see the whole of
-those from the second to the third. `by_keys` has the same for each block of keys.
+those from the second to the third. A fifth is 0 if every label is its key's position. `by_keys` has the same for each
+block of keys.
 
 **Tiles.** For each block of rows, `by_rows` has a line of three columns, with an entry for each key block and one more:
 
@@ -27,6 +28,7 @@ from headway.dense.kernels import masking
 BLOCK: int = masking.BLOCK.value
 SLOT, FULL, HIDDEN = masking.SLOT.value, masking.FULL.value, masking.HIDDEN.value
 
+_HULL: int = masking.HULL_COLUMNS.value
 # Elements in one piece of the work, which bounds its temporaries.
 _PIECE = 2**24
 # Times eight bytes that are 0 or 1, this gathers them as the bits of the top byte.
@@ -72,7 +74,7 @@ def _hulls(some: Tensor, every: Tensor) -> Tensor:
 def _spans(ranges: Tensor, labels: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
     (batch, q_len, _), kv_len = ranges.shape, labels.shape[1]
     if 0 in (batch, q_len, kv_len):
-        return ranges.new_zeros(batch, 1, blocks(q_len), 4), ranges.new_zeros(batch, 1, blocks(kv_len), 4)
+        return ranges.new_zeros(batch, 1, blocks(q_len), _HULL), ranges.new_zeros(batch, 1, blocks(kv_len), _HULL)
     start, end = ranges.unbind(-1)
     live = start < end
     of_rows = (
@@ -82,6 +84,7 @@ def _spans(ranges: Tensor, labels: Tensor, reach: Tensor) -> tuple[Tensor, Tenso
         _extremes(end)[0],
     )
     of_keys = (torch.arange(blocks(kv_len), dtype=torch.int32, device=ranges.device)[None], *_extremes(labels))
+    labelled = (labels != torch.arange(kv_len, dtype=torch.int32, device=labels.device)).any(1).int()[:, None, None]
 
     def spans(own: tuple[Tensor, ...], other: tuple[Tensor, ...]) -> Tensor:
         step, pieces = max(1, _PIECE // 16 // (batch * other[0].shape[1])), []
@@ -89,14 +92,15 @@ def _spans(ranges: Tensor, labels: Tensor, reach: Tensor) -> tuple[Tensor, Tenso
             both = [x[:, first : first + step, None] for x in own], [x[:, None] for x in other]
             (low, high, last_start, first_end), (block, least, most) = both if own is of_rows else both[::-1]
             pieces.append(_hulls((low <= block) & (block * BLOCK < high), (last_start <= least) & (most < first_end)))
-        return torch.cat(pieces, 1)[:, None]
+        hulls = torch.cat(pieces, 1)
+        return torch.cat([hulls, labelled.expand(*hulls.shape[:2], 1)], -1)[:, None]
 
     return spans(of_rows, of_keys), spans(of_keys, of_rows)
 
 
 @_spans.register_fake
 def _(ranges: Tensor, labels: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
-    rows, keys = (ranges.new_empty(ranges.shape[0], 1, blocks(x.shape[1]), 4) for x in (ranges, labels))
+    rows, keys = (ranges.new_empty(ranges.shape[0], 1, blocks(x.shape[1]), _HULL) for x in (ranges, labels))
     return rows, keys
 
 

@@ -133,13 +133,18 @@ class Mask:
     def from_segments(cls, q_ids: Tensor, kv_ids: Tensor) -> "Mask":
         """A row sees the keys that have its id, as in packed documents. Both are ints `[B or 1, L]`."""
         q_ids, kv_ids = _integer_rows(q_ids=q_ids, kv_ids=kv_ids)
-        # A segment's label is the position of its first key. So labels rise along a row of documents, whatever the ids.
         ids, places = kv_ids.sort(stable=True)
+        in_runs = ((ids[:, 1:] != ids[:, :-1]) | (places.diff() == 1)).all(1, keepdim=True)
         places = pad(places, (0, 1))
         first, after = torch.searchsorted(ids, q_ids), torch.searchsorted(ids, q_ids, right=True)
-        start, last = places.gather(1, first), places.gather(1, (after - 1).clamp(min=0))
-        ranges = torch.stack([start, start + (first < after)], -1)
-        return cls(range_tables(ranges, places.gather(1, torch.searchsorted(ids, kv_ids)), last + 1))
+        start, reach = places.gather(1, first), places.gather(1, (after - 1).clamp(min=0)) + 1
+        # Where each segment is one run of keys, labels are positions, which kernels need not read. Otherwise a key's
+        # label is the position of its segment's first.
+        ranges = torch.stack([start, reach.where(in_runs, start + 1).where(first < after, start)], -1)
+        positions = torch.arange(kv_ids.shape[1], device=kv_ids.device)
+        return cls(
+            range_tables(ranges, positions.where(in_runs, places.gather(1, torch.searchsorted(ids, kv_ids))), reach)
+        )
 
     @property
     def shape(self) -> tuple[int, int, int, int | None]:

@@ -4,6 +4,7 @@ Whatever traces or intercepts a call gets the operators. A plain eager call goes
 double its host time.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from headway.dense.problem import FP8, Problem, describe
 _SETTINGS = "".join(f"Tensor? {name}, " for name in Extras._fields) + (
     "str layout, SymInt? left, SymInt? right, SymInt? offset, float? scale, str? backend, "
     "SymInt? max_seqlen_q, SymInt? max_seqlen_k, float? softcap, float dropout, ScalarType? out_dtype, "
-    "bool? deterministic, str? plan, SymInt? mask_rows, SymInt? mask_keys"
+    "bool? deterministic, str? plan, SymInt? mask_rows, SymInt? mask_keys, bool output_only"
 )
 _EXTRAS = len(Extras._fields)
 _BIAS, _SINKS = (Extras._fields.index(name) for name in ("bias", "sinks"))
@@ -142,6 +143,14 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, *saved = ctx.saved_tensors
+        usual = not saved and dlse is None and not torch.is_grad_enabled()
+        if (
+            usual
+            and dout is not None
+            and not intercepted(dout)
+            and (results := passes.plain(ctx.problem, q, k, v, out, dout, lse))
+        ):
+            return results[0], results[1], results[2], None
         problem, dout = ctx.problem, torch.zeros_like(out) if dout is None else dout
         extras, wanted = (Extras(*saved), ctx.needs_input_grad[4:]) if saved else (NO_EXTRAS, ())
         # Under create_graph the operator makes a second derivative an error, and not a silent zero.
@@ -169,16 +178,28 @@ def _needs_gradient(problem: Problem, tensors: Sequence[Tensor], extras: Extras)
     return True
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, return_lse: bool) -> Any:
+@functools.lru_cache(1024)
+def _transposed(problem: Problem) -> Problem:
+    return problem._replace(transposed=True)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, return_lse: bool, transposed: bool = False
+) -> Any:
     tensors = (q, k, v) if extras is NO_EXTRAS else (q, k, v, *[x for x in extras if x is not None])
     traced = intercepted(*tensors) or forward_ad._current_level >= 0
     if traced:
         _refuse_transforms(*tensors)
     problem = describe(q, k, v, extras, options, symbolic=traced)
     differentiable = _needs_gradient(problem, tensors, extras)
+    if problem.dtype in FP8 and not return_lse:
+        options = options._replace(output_only=True)
+        problem = problem._replace(options=options)
     if options.dropout and extras.dropout_seed is None:
         extras = extras._replace(dropout_seed=torch.randint(2**63 - 1, (1,), device=q.device))
         problem = describe(q, k, v, extras, options, symbolic=traced)
+    if transposed and not traced:
+        problem = _transposed(problem)
     if traced:
         results = attention_forward(q, k, v, *extras, *options)
     elif not differentiable:

@@ -20,7 +20,8 @@ Window = tuple[int | None, int | None]
 class Options(NamedTuple):
     """A causal mask is a window whose `right` is 0. Layout "thd" is a packed call.
 
-    `mask_rows` and `mask_keys` are the lengths that a `Mask` was made for.
+    `mask_rows` and `mask_keys` are the lengths that a `Mask` was made for. An fp8 call is `output_only` if its caller
+    will not see the LSE, which the fp8 tensor cores cannot find to float32's precision.
     """
 
     layout: str
@@ -38,6 +39,7 @@ class Options(NamedTuple):
     plan: str | None = None
     mask_rows: int | None = None
     mask_keys: int | None = None
+    output_only: bool = False
 
 
 class Extras(NamedTuple):

@@ -24,6 +24,7 @@ from headway.device.tensors import Blank, is_lazy, materialised
 
 _FORWARD = ("q", "k", "v", "out")
 _BACKWARD = (*_FORWARD, "dout", "dq", "dk", "dv")
+_Allocate = Callable[[], Tensor]
 _Run = Callable[[list[Tensor], list[int]], None]
 
 
@@ -34,22 +35,29 @@ def plan_for(problem: Problem) -> Plan:
 @functools.lru_cache(1024)
 def _blanks(problem: Problem) -> dict[str, Blank]:
     blanks = {name: Blank.of(problem.shape_of(name), problem.dtype_of(name), problem.device) for name in _FORWARD}
+    if problem.transposed:
+        for name, blank in blanks.items():
+            _, heads, _, dim = blank.shape
+            blanks[name] = blank._replace(strides=(blank.strides[0], dim, max(1, heads) * dim, 1))
     return blanks | {"lse": Blank.of(problem.lse_shape, problem.lse_dtype, problem.device)}
 
 
+def _scratch(launches: Launches, backward: bool) -> dict[str, _Allocate]:
+    device, forward = launches.problem.device, launches.plan.forward
+    scratch: dict[str, _Allocate]
+    scratch = {name: Blank.of([n], torch.float32, device).allocate for name, n in launches.scratch(backward).items()}
+    if not backward and forward is not None and forward.contested:
+        scratch["taken"] = functools.partial(torch.zeros, 1, dtype=torch.int32, device=device)
+    return scratch
+
+
 def _kernels(launches: Launches, names: tuple[str, ...]) -> _Run:
-    problem, chosen = launches.problem, launches.plan
     backward = "dout" in names
-    steps = launches.backward(names) if backward else launches.forward()
-    sizes = launches.scratch(backward)
-    scratch: dict[str, Callable[[], Tensor]]
-    scratch = {name: Blank.of([size], torch.float32, problem.device).allocate for name, size in sizes.items()}
-    if not backward and chosen.forward is not None and chosen.forward.contested:
-        scratch["taken"] = functools.partial(torch.zeros, 1, dtype=torch.int32, device=problem.device)
-    chain, allocators = Chain(steps, (*names, *scratch)), tuple(scratch.values())
+    scratch = _scratch(launches, backward)
+    chain = Chain(launches.backward(names) if backward else launches.forward(), (*names, *scratch))
     if not scratch:
         return chain
-    return lambda tensors, addresses: chain([*tensors, *map(operator.call, allocators)], addresses)
+    return lambda tensors, addresses: chain([*tensors, *map(operator.call, scratch.values())], addresses)
 
 
 def _translated(launches: Launches, names: tuple[str, ...]) -> _Run:
@@ -86,6 +94,38 @@ def _prepare(problem: Problem, others: tuple[str, ...], bias: BiasLayout | None,
         return _translated(Launches(problem, chosen, by_name, bias), names)
     define = reference.backward if backward else reference.forward
     return lambda tensors, _: define(problem, dict(zip(names, tensors, strict=True)))
+
+
+@functools.lru_cache(1024)
+def _prepare_plain(problem: Problem, *strides: tuple[int, ...]) -> tuple[Chain, tuple[_Allocate, ...]] | None:
+    """The launches for `plain`, and what allocates its results and then its scratch. None if it cannot serve."""
+    chosen, blanks, backward = plan_for(problem), _blanks(problem), len(strides) > 3
+    given = dict(zip((*_BACKWARD[:5], "lse"), strides, strict=False))
+    results = {f"d{name}": blanks[name] for name in "qkv"} if backward else {x: blanks[x] for x in ("out", "lse")}
+    by_name = given | {name: blank.strides for name, blank in results.items()}
+    usual = problem.dtype not in FP8 and problem.options.out_dtype is None and not (problem.dim | problem.v_dim) % 8
+    if not usual or chosen.backend == "reference" or 0 in (problem.sequences, problem.heads, *problem.limits):
+        return None
+    if by_name.pop("lse") != blanks["lse"].strides or not all(addressable(problem, *x) for x in by_name.items()):
+        return None
+    launches = Launches(problem, chosen, by_name)
+    buffers = {name: blank.allocate for name, blank in results.items()} | _scratch(launches, backward)
+    return Chain(launches.backward() if backward else launches.forward(), (*given, *buffers)), tuple(buffers.values())
+
+
+def plain(problem: Problem, *tensors: Tensor) -> list[Tensor] | None:
+    """A short way for calls with no extras, whose host time counts most: nothing is done that they do not need.
+
+    From q, k and v it gives the output and the LSE. From those five, with `dout` before the LSE, it gives the three
+    gradients. Scratch follows them. It gives None where a tensor cannot be read in place.
+    """
+    ready = _prepare_plain(problem, *map(Tensor.stride, tensors))
+    addresses = [*map(Tensor.data_ptr, tensors)]
+    if ready is None or math.gcd(16, *addresses) != 16 or not all(addresses) or any(map(Tensor.is_neg, tensors)):
+        return None
+    results = [*map(operator.call, ready[1])]
+    ready[0]([*tensors, *results], addresses)
+    return results
 
 
 def _readable(extras: Extras) -> tuple[list[Tensor], BiasLayout | None]:
@@ -135,6 +175,8 @@ def forward(
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    if extras is NO_EXTRAS and out is None and lse is None and (results := plain(problem, q, k, v)):
+        return results[0], results[1]
     blanks = _blanks(problem)
     if out is None:
         out = blanks["out"].allocate()
@@ -171,7 +213,7 @@ def backward(
     for name, x in zip(("dbias", "dsinks"), learned, strict=False):
         if x is not None:
             others[name] = x
-            if is_lazy(x) or not x.is_contiguous():
+            if is_lazy(x) or not x.is_contiguous() or x.data_ptr() % 16:
                 others[name] = torch.empty(x.shape, dtype=x.dtype, device=x.device)
                 staged.append((x, others[name]))
     _run(problem, [q, k, v, out, dout, dq, dk, dv], others, extras)

@@ -12,11 +12,12 @@ from headway.dense.options import BACKENDS
 from headway.dense.problem import FP8, MAX_LENGTH, MAX_ROWS, Problem
 from headway.dense.tilings import Shape, Tiling
 from headway.device.card import Card
+from headway.device.sizes import cdiv
 
-_MAX_HOPPER_DIM = 256
 _MAX_SPLITS = 64
-# The model is rough, and a split costs memory and a second variant to compile. It must promise this share of the time.
-_WORTH_SPLITTING = 0.85
+# The model is rough, and a split or another kernel costs memory or a second variant to compile. So its time is first
+# raised by this share, and by so many microseconds.
+_DOUBT, _DOUBT_TIME = 1.05, 2.0
 
 
 class Plan(NamedTuple):
@@ -61,14 +62,14 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
         return f"it needs sm_90, and {where}"
     if 0 < card.arch < 80:
         return f"it needs sm_80 or later, and {where}"
-    if problem.dtype == torch.float64 or (backend == "hopper" and problem.dtype in (torch.float32, *FP8)):
+    if problem.dtype == torch.float64 or (backend == "hopper" and problem.dtype == torch.float32):
         return f"it has no kernel for {problem.dtype}"
     if card.arch == 0 and problem.dtype == torch.bfloat16:
         return "Triton's interpreter cannot multiply bfloat16"
     dim = max(problem.dim, problem.v_dim)
-    if backend == "hopper" and dim > _MAX_HOPPER_DIM:
-        return f"it takes head sizes up to {_MAX_HOPPER_DIM}, not {dim}"
-    if backend == "hopper" and problem.dtype_of("out") != problem.dtype:
+    if backend == "hopper" and problem.dtype in FP8 and not problem.options.output_only:
+        return "its fp8 products are too coarse for the LSE, which this call returns"
+    if backend == "hopper" and problem.dtype not in FP8 and problem.dtype_of("out") != problem.dtype:
         return "its output has q's dtype"
     if problem.dtype == torch.float32 and dim > 256 and card.arch > 0 and not card.roomy:
         return f"float32 heads of size {dim} do not fit this GPU's shared memory"
@@ -81,11 +82,10 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
 
 
 def _shapes(problem: Problem, card: Card, backend: str) -> list[Shape]:
-    """Every kernel that may serve. Hopper's backward sums dQ in no fixed order."""
+    """Every kernel that may serve."""
     if backend == "triton":
-        return list(tilings.portable(problem, card))
-    backward = [] if problem.deterministic else [tilings.hopper_backward(problem)]
-    return [*tilings.hopper_forwards(problem), *backward, *tilings.portable(problem, card)]
+        return tilings.portable(problem, card)
+    return [*tilings.hopper_forwards(problem), *tilings.hopper_backwards(problem), *tilings.portable(problem, card)]
 
 
 def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
@@ -120,27 +120,47 @@ def _serves(kernel: str, role: str) -> bool:
     return kernel.endswith(role) or (kernel == "hopper_backward" and role != "forward")
 
 
-def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tuple[str, str], ...]) -> Plan:
+@functools.lru_cache(1024)
+def _quickest(problem: Problem, card: Card, backend: str) -> tuple[Tiling, ...]:
+    """The forward's tiling, and then the backward's."""
     shapes, (width, v_width) = _shapes(problem, card, backend), tilings.widths(problem, backend)
     pinned = _pinned(problem, card, shapes)
 
     def cost(tiling: Tiling) -> float:
-        return duration(problem, card, tiling, width, v_width) / (_WORTH_SPLITTING if tiling.splits > 1 else 1)
+        time = duration(problem, card, tiling, width, v_width)
+        return time * _DOUBT + _DOUBT_TIME if tiling.splits > 1 else time
 
-    def choose(role: str, kernel: str) -> Tiling:
+    def choose(role: str, *kernels: str) -> Tiling | None:
+        """The pinned tiling, or else the quickest of the first of these kernels that can serve."""
         every = [tiling for tiling in pinned if _serves(tiling.kernel, role)]
+        kernel = next((kernel for kernel in kernels if any(shape.kernel == kernel for shape in shapes)), None)
         every = every or [x for shape in shapes if shape.kernel == kernel for x in _with_splits(problem, card, shape)]
-        return every[0] if len(every) == 1 else min(every, key=cost)
+        return min(every, key=cost, default=None)
 
-    # Where there is a Hopper kernel, a portable one runs only if it is named.
-    forward = choose("forward", shapes[0].kernel)
-    separate = any(tiling.kernel in ("portable_dkdv", "portable_dq") for tiling in pinned)
-    if backend == "hopper" and not problem.deterministic and not separate:
-        backward: tuple[Tiling, ...] = (choose("dkdv", "hopper_backward"),)
-    else:
-        backward = (choose("dkdv", "portable_dkdv"), choose("dq", "portable_dq"))
-    of_bias = tilings.bias_backward(problem, max(width, v_width)) if problem.has("bias") else None
-    return Plan(backend, passed_over, forward, backward, width, v_width, of_bias, card.arch >= 89)
+    forward = choose("forward", "hopper_forward", "portable_forward")
+    dkdv, dq = choose("dkdv", "hopper_dkdv", "portable_dkdv"), choose("dq", "hopper_dq", "portable_dq")
+    assert forward is not None and dkdv is not None and dq is not None
+    if problem.options.backend is None and tilings.is_light(problem):
+        forward = min(forward, choose("forward", "portable_forward") or forward, key=cost)
+    backward = tuple(dict.fromkeys((dkdv, dq)))
+    if not any(_serves(tiling.kernel, role) for tiling in pinned for role in ("dkdv", "dq")):
+        single = choose("dkdv", "hopper_backward")
+        if single and cost(single) <= (cost(dkdv) + cost(dq)) * _DOUBT**2 + _DOUBT_TIME:
+            backward = (single,)
+    return forward, *backward
+
+
+def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tuple[str, str], ...]) -> Plan:
+    # A cache that grows brings a new length with every token, and weighing the tilings takes half a millisecond.
+    alike = problem._replace(kv_size=cdiv(problem.kv_size, 128) * 128) if problem.kv_size > 512 else problem
+    forward, *backward = (
+        tilings.tiling(problem, card, Shape(*x[:5]), x.splits) for x in _quickest(alike, card, backend)
+    )
+    width, v_width = tilings.widths(problem, backend)
+    of_bias = tilings.hopper_dbias(problem, card) if backend == "hopper" else None
+    if problem.has("bias") and of_bias is None:
+        of_bias = tilings.portable_dbias(problem, max(width, v_width))
+    return Plan(backend, passed_over, forward, tuple(backward), width, v_width, of_bias, card.arch >= 89)
 
 
 @functools.lru_cache(1024)

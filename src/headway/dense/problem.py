@@ -27,7 +27,8 @@ Meta = tuple[Any, torch.dtype, torch.device]
 class Problem(NamedTuple):
     """All that a plan depends on. A packed call has one batch entry, which holds all its `sequences`.
 
-    `extras` has the name and `Meta` of each that was given.
+    `extras` has the name and `Meta` of each that was given. `transposed` results have their middle axes swapped in
+    memory.
     """
 
     entries: int
@@ -43,6 +44,7 @@ class Problem(NamedTuple):
     options: Options
     extras: tuple[tuple[str, Meta], ...]
     deterministic: bool
+    transposed: bool = False
 
     def extra(self, name: str) -> Meta | None:
         for given, x in self.extras:
@@ -267,4 +269,7 @@ def describe(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, 
     check, deterministic = _describe if symbolic else _describe_cached, options.deterministic
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
+    if type(q) is type(k) is type(v) is Tensor:  # which spares three calls
+        tensors = (q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device)
+        return check(*tensors, metas, options, deterministic)
     return check(meta("q", q), meta("k", k), meta("v", v), metas, options, deterministic)

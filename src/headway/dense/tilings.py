@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from headway.dense.problem import Problem
+from headway.dense.problem import FP8, Problem
 from headway.device.card import Card
 from headway.device.sizes import cdiv, width_of
 
@@ -14,7 +14,7 @@ class Tiling(NamedTuple):
 
     Each of `lanes` heads has `tiles` tiles of rows, or `by_keys` of keys. The last `tail` heads run together. A tile
     makes `splits` work items, which `programs` programs share. Items are `contested` if programs take them as they come
-    free, and not in turn.
+    free, and not in turn. A kernel with `bias_tiles` has room for the bias in shared memory.
     """
 
     kernel: str
@@ -30,6 +30,7 @@ class Tiling(NamedTuple):
     anchored: bool = False
     by_keys: bool = False
     splits: int = 1
+    bias_tiles: bool = False
 
     @property
     def on_hopper(self) -> bool:
@@ -62,7 +63,7 @@ class Shape(NamedTuple):
 
     @property
     def by_keys(self) -> bool:
-        return self.kernel in ("hopper_backward", "portable_dkdv")
+        return self.kernel in ("hopper_backward", "hopper_dkdv", "portable_dkdv")
 
 
 def widths(problem: Problem, backend: str) -> tuple[int, int]:
@@ -72,11 +73,27 @@ def widths(problem: Problem, backend: str) -> tuple[int, int]:
     return max(width, least), max(v_width, least)
 
 
+def tiles_bias(problem: Problem) -> bool:
+    """Whether the Hopper kernels make room for the bias: one in q's dtype, with rows and keys, beside narrow heads."""
+    bias = problem.extra("bias")
+    narrow = max(problem.dim, problem.v_dim) <= 128
+    return bias is not None and bias[1] == problem.dtype and narrow and min(problem.axes("bias")[2:]) > 1
+
+
+def _tiles(problem: Problem, size: int, block: int) -> int:
+    """Packed tiles are numbered as `kernels.tiles` finds them: a spare for each sequence and the rows around them."""
+    return size // block + problem.sequences + 2 if problem.packed else cdiv(size, block)
+
+
+def key_tiles(problem: Problem, kernel: str, keys: int) -> Tiling:
+    """One program for each tile of keys."""
+    lanes, tiles = problem.entries * problem.kv_heads, _tiles(problem, problem.kv_size, keys)
+    return Tiling(kernel, 0, keys, 4, 1, lanes, tiles, 1, lanes * tiles)
+
+
 def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tiling:
     by_keys, options = shape.by_keys, problem.options
-    size, block = (problem.kv_size, shape.keys) if by_keys else (problem.q_size, shape.rows)
-    # Packed tiles are numbered as `kernels.tiles` finds them: a spare for each sequence and for the rows around them.
-    tiles = size // block + problem.sequences + 2 if problem.packed else cdiv(size, block)
+    tiles = _tiles(problem, *((problem.kv_size, shape.keys) if by_keys else (problem.q_size, shape.rows)))
     lanes = problem.entries * (problem.kv_heads if by_keys else problem.heads)
     # Under a causal mask tiles differ in length. The tail has enough of them to outlast the longest, but its lanes
     # must share L2, of which the backward needs more.
@@ -84,33 +101,56 @@ def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tilin
     if options.right is None or problem.packed:
         tail = 1
     items = lanes * tiles * splits
-    if shape.kernel != "hopper_forward":
+    if not shape.kernel.startswith("hopper"):
         return Tiling(*shape, lanes, tiles, tail, items, by_keys=by_keys, splits=splits)
     uneven = problem.ragged or options.left is not None or options.right is not None
     # An anchor needs a first full tile whose scores are like the rest, and all of whose weights reach the output.
     steady = not (problem.has("bias", "alibi_slopes", "mask", "mask_bits") or options.dropout)
-    anchored = problem.dtype == torch.bfloat16 and steady and not problem.deterministic
+    anchored = (
+        shape.kernel == "hopper_forward" and problem.dtype == torch.bfloat16 and steady and not problem.deterministic
+    )
+    contested = (
+        uneven or shape.kernel != "hopper_forward"
+    ) and items > card.sms  # the backward's counters cost nothing
     return Tiling(
-        *shape, lanes, tiles, tail, min(items, card.sms), uneven and items > card.sms, anchored, splits=splits
+        *shape, lanes, tiles, tail, min(items, card.sms), contested, anchored, by_keys, splits, tiles_bias(problem)
     )
 
 
 def hopper_forwards(problem: Problem) -> list[Shape]:
-    widest = max(widths(problem, "hopper"))
-    keys, stages = (128 if widest <= 128 else 64), (3 if widest <= 64 else 2)
+    widest, fp8 = max(widths(problem, "hopper")), problem.dtype in FP8
+    if widest == 512:  # two groups share 64 rows, and divide the output's columns
+        return [Shape("hopper_forward", 64, 64 if fp8 else 32, 8, 2)]
+    keys, stages = (128 if widest <= 128 else 64), (4 if fp8 else 3 if widest <= 64 else 2)
     if widest == 128 and problem.has("bias"):  # a tile of the bias takes registers as well
-        keys, stages = 64, 4
+        keys, stages = 64, 3
     # Three groups hide more of the exponentials. A tile must lie within a mask's block.
-    groups = (2, 3) if widest == 32 and not problem.masked else (2,)
+    groups = (2, 3) if widest <= (128 if fp8 else 32) and not (problem.masked or problem.has("bias")) else (2,)
     return [Shape("hopper_forward", 64 * n, keys, 4 * n, stages) for n in groups]
 
 
-def hopper_backward(problem: Problem) -> Shape:
+def hopper_backwards(problem: Problem) -> list[Shape]:
+    """One kernel for all three gradients, which sums dQ in no fixed order, and a pair. Heads of 512 fit none."""
     widest = max(widths(problem, "hopper"))
-    return Shape("hopper_backward", 128 if widest <= 64 else 64, 128 if widest <= 128 else 64, 8, 2)
+    if widest == 512 or problem.dtype in FP8:
+        return []
+    rows, keys = 128 if widest <= 64 else 64, 128 if widest <= 128 else 64
+    stages = 3 if widest <= 128 and not tiles_bias(problem) else 2
+    pair = [Shape("hopper_dkdv", rows, keys, 8, stages), Shape("hopper_dq", 128, min(128, 8192 // widest), 8, stages)]
+    if problem.deterministic or (tiles_bias(problem) and widest <= 64):  # where dS would leave the bias no room
+        return pair
+    return [Shape("hopper_backward", rows, keys, 8, 2), *pair]
 
 
-def portable(problem: Problem, card: Card) -> tuple[Shape, Shape, Shape]:
+def is_light(problem: Problem) -> bool:
+    """Whether the portable forward may beat Hopper's, if tiles visit few keys: it has less code to fetch for each."""
+    plain = not (
+        problem.masked or problem.has("bias", "alibi_slopes") or problem.options.softcap or problem.options.dropout
+    )
+    return plain and problem.dtype.itemsize == 2 and max(problem.dim, problem.v_dim) <= 64
+
+
+def portable(problem: Problem, card: Card) -> list[Shape]:
     """The forward, dK/dV and dQ: large tiles that do not spill. `wgmma` leaves more registers than `mma.sync` does."""
     widest, wgmma = max(widths(problem, "triton")), card.arch == 90
     if widest > 256:
@@ -127,15 +167,30 @@ def portable(problem: Problem, card: Card) -> tuple[Shape, Shape, Shape]:
     elif widest <= 64:
         forward, dq, dkdv = (64, 64, 4, 3), (64, 64, 4, 3), (32, 32, 4, 3)
         if wgmma:
-            forward, dkdv = (64, 128, 4, 2), (32, 64, 4, 2)
+            forward, dkdv = (forward, (32, 128, 4, 3)) if widest <= 32 else ((128, 64, 8, 3), (32, 64, 4, 2))
     elif widest <= 128:
         forward, dq, dkdv = (64, 64 if wgmma else 32, 4, 3), (64, 32, 4, 3), (32, 128 if wgmma else 64, 8, 2)
     else:
         forward, dq, dkdv = (64, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2)
-    return Shape("portable_forward", *forward), Shape("portable_dkdv", *dkdv), Shape("portable_dq", *dq)
+    forwards = [forward, (128, 32, 4, 3)] if wgmma and is_light(problem) else [forward]  # the second for few keys
+    return [
+        *(Shape("portable_forward", *x) for x in forwards),
+        Shape("portable_dkdv", *dkdv),
+        Shape("portable_dq", *dq),
+    ]
 
 
-def bias_backward(problem: Problem, widest: int) -> Tiling:
+def hopper_dbias(problem: Problem, card: Card) -> Tiling | None:
+    """TMA stores the gradient, whose rows must then be whole pieces of 16 bytes."""
+    sequences, heads, rows, keys = problem.axes("bias")
+    if not tiles_bias(problem) or keys % 8:
+        return None
+    step = 128 if max(problem.dim, problem.v_dim) <= 64 else 64
+    lanes, tiles = sequences * heads, cdiv(rows, 128) * cdiv(keys, step)
+    return Tiling("hopper_dbias", 128, step, 8, 2, lanes, tiles, 1, min(lanes * tiles, card.sms), bias_tiles=True)
+
+
+def portable_dbias(problem: Problem, widest: int) -> Tiling:
     """One program for each tile of the bias. A tile each of q, k, v and dout takes at most 64 KB, where that can be."""
     side = max(16, min(32 if problem.dtype == torch.float32 else 64, 2**14 // (widest * problem.dtype.itemsize)))
     sequences, heads, rows, keys = problem.axes("bias")

@@ -37,7 +37,7 @@ class Launch:
         self.kernel, self.device, self.args, self.options = kernel, device, args, options
         self.grid = (*grid, 1, 1)[:3]
 
-    @property
+    @functools.cached_property
     def variant(self) -> Variant:
         return Variant.of(self.kernel, self.args, self.options)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.device.hopper import barrier, fence_async_shared, mbarrier
+from headway.device.hopper import barrier, fence_async_shared, mbarrier, warpgroup_mma
 
 
 class Ring(NamedTuple):
@@ -20,9 +20,9 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns):
-    """How one warpgroup holds the 64 rows of a `wgmma` result."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def accumulator_layout(columns, bits=16):
+    """How one warpgroup holds the 64 rows of a `wgmma` result, from operands of so many bits."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
@@ -141,6 +141,14 @@ def publish(tile, value):
     tile.store(value.to(tile.dtype))
     fence_async_shared()
     barrier()
+
+
+@gluon.jit
+def start_product(a, b):
+    """Start a `wgmma` that adds to nothing."""
+    COLUMNS: gl.constexpr = b.shape[1]
+    blank = gl.zeros([64, COLUMNS], gl.float32, accumulator_layout(COLUMNS, b.dtype.primitive_bitwidth))
+    return warpgroup_mma(a, b, blank, use_acc=False, is_async=True)
 
 
 @gluon.jit

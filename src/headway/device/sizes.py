@@ -13,3 +13,13 @@ def padded(n: int) -> int:
 def width_of(dim: int) -> int:
     """The columns of a tile that holds so many, and that a product can take."""
     return max(16, padded(dim))
+
+
+def even_runs(most: int, batch: int) -> int:
+    """How many runs share a batch: where that idles few SMs, a count that divides the batch or is a multiple of it.
+
+    Runs over equal lengths then end with their sequences, and leave fewer parts or none.
+    """
+    return next(
+        (runs for runs in range(most, most - most // 32 - 1, -1) if runs % batch == 0 or batch % runs == 0), most
+    )

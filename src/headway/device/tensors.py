@@ -22,7 +22,7 @@ def materialised(x: Tensor) -> Tensor:
 
 
 class Blank(NamedTuple):
-    """A contiguous tensor that is allocated on every call. `gpu` is its device's index, if that is a GPU."""
+    """A tensor with no gaps that is allocated on every call. `gpu` is its device's index, if that is a GPU."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -39,4 +39,4 @@ class Blank(NamedTuple):
         shape, strides, dtype, device, gpu = self
         if gpu is not None and gpu == torch._C._cuda_getDevice():
             return _empty_on_current_gpu(shape, strides, dtype)
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(shape, dtype=dtype, device=device).as_strided_(shape, strides)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from headway.device.card import Card
+from headway.device.sizes import even_runs
 from headway.latent.problem import Appending, Problem, Storage
 
 KERNELS = ("hopper", "triton")
@@ -97,16 +98,6 @@ def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
     return _strided(storage, problem.latent)
 
 
-def _runs(most: int, batch: int) -> int:
-    """Where it idles few SMs, a count that divides the batch or is a multiple of it.
-
-    Runs over equal lengths then end with their sequences, and leave fewer parts or none.
-    """
-    return next(
-        (runs for runs in range(most, most - most // 32 - 1, -1) if runs % batch == 0 or batch % runs == 0), most
-    )
-
-
 def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
     """The kernel and its tiles, with as many runs as the card holds programs."""
     quantised = problem.storage.format != "plain"
@@ -120,7 +111,7 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
         return Plan("narrow", Cut(32, 64), card.sms, 96, Pipeline(4 if quantised else 2, 1, 80, 128))
     # These registers leave room for a program of the merge on the same SM.
     if problem.storage.format == "mxfp4":
-        return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(3, 1, 96, 72, once=True))
+        return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(3, 1, 88, 72, once=True))
     return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(4 if quantised else 2, 2, 80, 80))
 
 
@@ -136,7 +127,7 @@ def plan_decode(problem: Problem, card: Card, backend: str) -> Plan:
         cut = cut._replace(lanes=256, many=True)
     row_tiles = -(-problem.rows // cut.rows)
     most_tiles = problem.batch * max(1, -(-problem.capacity // cut.keys))
-    return plan._replace(cut=cut, runs=_runs(max(1, min(plan.runs // row_tiles, most_tiles)), problem.batch))
+    return plan._replace(cut=cut, runs=even_runs(max(1, min(plan.runs // row_tiles, most_tiles)), problem.batch))
 
 
 def append_refusal(problem: Appending, card: Card | None) -> str | None:

@@ -87,10 +87,13 @@ class DenseTrace(Trace):
         self._heads = call.problem.heads // call.problem.kv_heads if self._by_keys else 1
         # Query heads of a group that share one walk. A listed mask may give each its own.
         self._alike = 1 if self._features.listed else self._heads
-        # Each warpgroup of the Hopper forward has its own strip of the rows, and its own span.
+        # Each warpgroup of a Hopper kernel that owns rows has its own strip of them, and its own span.
         self._strip = args["Q"].block[2] if self._hopper and not self._by_keys else self._own
         # A Hopper backward whose groups divide the columns finds P and dS in each.
         self._repeats = call.plan.width // args["K"].block[3] if self._hopper and self._by_keys else 1
+        if self._hopper and not self._by_keys:  # and so does the forward, at head size 512
+            self._repeats = tiling.warps * 16 // tiling.rows
+        self._sums_dq = tiling.kernel == "hopper_backward"
 
         self.problem, self.card, self.grid = str(call), describe_card(call.card), launch.grid[:1]
         self.kernel = f"{tiling.kernel}, tiles of {tiling.rows} rows x {tiling.keys} keys"
@@ -186,7 +189,7 @@ class DenseTrace(Trace):
                 program, start, _ = self._every_tile(walk)
                 end, length = start + 1, _take(other.length, program).data
             count += int(((end * self._step).minimum(length) - start * self._step).clamp(min=0).sum())
-        sums = 4 * self._call.plan.width * (self._hopper and self._by_keys)
+        sums = 4 * self._call.plan.width * self._sums_dq
         streamed = count * self._alike * (self._row_bytes(traffic.streams) + sums)
         out = self._row_bytes(traffic.writes)
         if self._features.split:
@@ -225,10 +228,10 @@ class DenseTrace(Trace):
 
         heads = problem.entries * problem.heads
         over_q, over_v = self._traffic.products
-        over_q += self._hopper and self._by_keys  # dQ
+        over_q += self._sums_dq
         useful = 2 * self._seen(entries) * (over_q * problem.dim + over_v * problem.v_dim)
         again = self._repeats - 1
-        width = (over_q + again) * plan.width + (over_v + again) * plan.v_width
+        width = (over_q + again) * plan.width + (over_v + again * self._by_keys) * plan.v_width
         flops = 2 * (full + masked) * self._strip * self._step * width
 
         rows, keys = self._cell

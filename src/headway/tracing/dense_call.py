@@ -22,7 +22,7 @@ from headway.tracing.blocks import FLOATS
 from headway.tracing.machine import arguments, kernel_name
 
 _MOST_TILE = 2**16
-_ONE_KERNEL = "The Hopper backward has no dQ kernel: it adds dQ up in its dkdv pass."
+_ONE_KERNEL = "This plan has no dQ kernel: it adds dQ up in its dkdv pass."
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,11 @@ class DenseCall:
         bias = self.problem.extra("bias")
         layout = None if bias is None else BiasLayout(torch.empty(bias[0], device="meta").stride(), aligned=True)
         launches = Launches(self.problem, self.plan, {name: self.strides(name) for name in names}, layout)
-        if self.pass_name == "forward":
-            return launches.forward()[0]
-        steps = {kernel_name(launch): launch for launch in launches.backward()}
+        steps = {
+            kernel_name(x): x for x in (launches.forward() if self.pass_name == "forward" else launches.backward())
+        }
         if self.pass_name != "delta":
-            return steps[self.tiling.kernel]
+            return steps[self.tiling.kernel.replace("hopper_dkdv", "hopper_backward")]
         delta = steps["delta_rows"]
         if self.tile is None:
             return delta

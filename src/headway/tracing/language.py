@@ -24,6 +24,7 @@ class Language:
     exp, exp2, log, log2 = map(_elementwise, (torch.exp, torch.exp2, torch.log, torch.log2))
     abs, rsqrt, minimum, maximum = map(_elementwise, (torch.abs, torch.rsqrt, torch.minimum, torch.maximum))
     sum, max, min = map(_reduction, (torch.sum, torch.amax, torch.amin))
+    fma = _elementwise(lambda a, b, c: a * b + c)
     static_range = builtins.range
 
     def __getattr__(self, name: str) -> Any:

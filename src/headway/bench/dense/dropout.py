@@ -20,10 +20,11 @@ def seeded(call: Callable[[], T], device: torch.device) -> T:
         return call()
 
 
-def recover_mask(setup: Setup, pass_name: str, inputs: Inputs) -> Tensor:
+def recover_mask(setup: Setup, pass_name: str, inputs: Inputs, *, rounds_rate: bool = False) -> Tensor:
     """The sample's weights that are kept, `[1, heads, Lq, Lk]`. It raises if their share is not the one asked for.
 
     With q at zero all weights of a row are equal. With a piece of the identity as V, the output shows them.
+    With `rounds_rate` the share may be off by one part in 256, as FlashAttention-2's is.
     """
     q, _, v, _, lengths = setup.operands
     q, (kv_len, dim), pieces = torch.zeros_like(q), v.shape[2:], []
@@ -36,6 +37,7 @@ def recover_mask(setup: Setup, pass_name: str, inputs: Inputs) -> Tensor:
     kept, w, rate = torch.cat(pieces, -1)[..., :kv_len], inputs.workload, inputs.terms.dropout
     count = kept.shape[1] * w.pairs / w.batch
     dropped = 1 - int(kept.sum()) / count
-    if abs(dropped - rate) > 6 * (rate * (1 - rate) / count) ** 0.5:
+    rounding = 2**-8 * rounds_rate
+    if abs(dropped - rate) > rounding + 6 * (rate * (1 - rate) / count) ** 0.5:
         raise ValueError(f"it dropped {dropped:.4f} of the weights, and not {rate}")
     return kept

@@ -66,7 +66,9 @@ def _check(entry: Entry, inputs: Inputs, result: Result) -> Callable[[], object]
             setup = entry.contender.set_up(inputs)
             call = functools.partial(setup.run, entry.pass_name)
             inputs = setup.inputs or inputs
-            kept = dropout.recover_mask(setup, entry.pass_name, inputs) if inputs.terms.dropout else None
+            kept, peer = None, not entry.contender.name.startswith(OURS)
+            if inputs.terms.dropout:
+                kept = dropout.recover_mask(setup, entry.pass_name, inputs, rounds_rate=peer)
             standards = inputs.standards(setup.operands.lengths, kept)
             synchronize(inputs.device)
             start = time.perf_counter()

@@ -27,9 +27,11 @@ class Row(NamedTuple):
 
     @property
     def fastest_peer(self) -> str | None:
-        """Only right answers have a time, so only they compete."""
+        """Only right answers have a time, so only they compete. A stand-in yields only to a peer that was timed by
+        the method: one that had to run eagerly may be slow for its host time alone."""
         timed = {impl: ms for impl in self.results if not impl.startswith(OURS) and (ms := self.ms(impl))}
-        fair = [impl for impl in timed if STANDS_IN_FOR.get(impl) not in timed]
+        captured = [impl for impl, result in self.results.items() if result.timing and not result.timing.note]
+        fair = [impl for impl in timed if STANDS_IN_FOR.get(impl) not in captured]
         return min(fair, key=timed.__getitem__, default=None)
 
     def ratio(self, peer: str | None) -> float | None:

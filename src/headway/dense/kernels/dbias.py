@@ -1,4 +1,4 @@
-"""The bias's gradient, for every back end."""
+"""The bias's gradient, for any bias on any back end."""
 
 import triton
 import triton.language as tl
@@ -13,9 +13,18 @@ from headway.device.softmax import weights
 
 
 @triton.jit
-def _own(index, size, whole):
+def summed_over(index, size, whole):
     """What to sum over on one axis: all of it where the bias is broadcast."""
     return tl.where(size == 1, 0, index), tl.where(size == 1, whole, index + 1)
+
+
+@triton.jit
+def walk_within(work, key_tiles, terms, ROWS: tl.constexpr, KEYS: tl.constexpr, F: tl.constexpr):
+    """The walk of a tile of rows, cut to a range of key tiles."""
+    band = key_span(work, work.first, ROWS, KEYS)
+    start = clamp(key_tiles[0], band.start, band.end)
+    band = Span(start, band.full_start, band.full_end, clamp(key_tiles[1], start, band.end))
+    return plan_walk(band, work, work.head, work.first, terms, KEYS, F)
 
 
 @triton.jit
@@ -24,10 +33,7 @@ def _add_rows(total, fixed, work, key_tiles, W: tl.constexpr, F: tl.constexpr):
     ROWS: tl.constexpr = total.shape[0]
     KEYS: tl.constexpr = total.shape[1]
     Q, K, V, DOUT, LSE, DELTA, batch, scale = fixed
-    band = key_span(work, work.first, ROWS, KEYS)
-    start = clamp(key_tiles[0], band.start, band.end)
-    band = Span(start, band.full_start, band.full_end, clamp(key_tiles[1], start, band.end))
-    walk = plan_walk(band, work, work.head, work.first, batch.terms, KEYS, F)
+    walk = walk_within(work, key_tiles, batch.terms, ROWS, KEYS, F)
     for i in range(walk.steps.end - walk.steps.start):
         rows, tile = work.first + tl.arange(0, ROWS), tile_at(walk, walk.steps.start + i, KEYS, F)
         live, at, keys = rows < work.q.length, work.q.start + rows, tile * KEYS + tl.arange(0, KEYS)
@@ -64,8 +70,11 @@ def bias_gradient(
     """
     row_tiles, key_tiles = tl.cdiv(shape[2], ROWS), tl.cdiv(shape[3], KEYS)
     lane, tile = tl.program_id(0) // (row_tiles * key_tiles), tl.program_id(0) % (row_tiles * key_tiles)
-    sequences, heads = _own(lane // shape[1], shape[0], batch.count), _own(lane % shape[1], shape[1], batch.heads)
-    down, across = _own(tile // key_tiles, shape[2], 2**30), _own(tile % key_tiles, shape[3], 2**30)
+    sequences, heads = (
+        summed_over(lane // shape[1], shape[0], batch.count),
+        summed_over(lane % shape[1], shape[1], batch.heads),
+    )
+    down, across = summed_over(tile // key_tiles, shape[2], 2**30), summed_over(tile % key_tiles, shape[3], 2**30)
     total, fixed = tl.zeros([ROWS, KEYS], tl.float32), (Q, K, V, DOUT, LSE, DELTA, batch, scale)
     for i in range(sequences[0], sequences[1]):
         sequence = sequence_at(batch, i * 0 if F.packed else i, i, F)

@@ -8,12 +8,25 @@ from headway.dense.kernels.views import flat_row_pointers, load_rows
 
 @triton.jit
 def delta_rows(
-    OUT, DOUT, DLSE, DELTA, SUMS, has_dlse, SINKS: tl.constexpr, count, heads, size, ROWS: tl.constexpr, W: tl.constexpr
+    OUT,
+    DOUT,
+    DLSE,
+    DELTA,
+    SUMS,
+    TAKEN,
+    has_dlse,
+    contested,
+    SINKS: tl.constexpr,
+    count,
+    heads,
+    size,
+    ROWS: tl.constexpr,
+    W: tl.constexpr,
 ):
     """delta = <out, dout> - dlse for `ROWS` of the `count` rows of `[B, H, size]`, so that dS = P * (dP - delta).
 
     Hidden rows get garbage, unless `SINKS` will read them. It also clears these rows' part of `SUMS`, if dQ is summed
-    there.
+    there, and the two counters `TAKEN` from which `contested` Hopper kernels take their items.
     """
     first = tl.program_id(0) * ROWS
     rows = first + tl.arange(0, ROWS)
@@ -24,5 +37,7 @@ def delta_rows(
         dout = tl.where(out == 0, 0.0, dout)
     dlse = tl.load(DLSE + rows, live & (has_dlse != 0), 0.0)
     tl.store(DELTA + rows, tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1) - dlse, live)
+    if contested != 0:
+        tl.store(TAKEN + tl.arange(0, 2), 0, first == 0)
     if SUMS is not None:
         tl.store(SUMS + first.to(tl.int64) * W.width + tl.arange(0, ROWS * W.width), 0.0)

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.dense.kernels.bias_tiles import allocate_bias, load_bias
 from headway.dense.kernels.bounded import Bounded, load_rows
 from headway.dense.kernels.hopper_gradients import Step, own_columns, own_keys
-from headway.dense.kernels.items import allocate_items, post_item
+from headway.dense.kernels.items import allocate_items, count_items, next_item, post_item, receive_item
 from headway.dense.kernels.masking import crosses_band, plan_walk, slot_of, tile_at
 from headway.dense.kernels.parts import first_part_row, share
 from headway.dense.kernels.rows import backward_statistics, load_row_statistics
+from headway.dense.kernels.terms import entry_of
 from headway.dense.kernels.tiles import flat_row, locate, row_span
 from headway.device.hopper import barrier, fence_async_shared, mbarrier
 from headway.device.pipeline import (
@@ -19,15 +21,33 @@ from headway.device.pipeline import (
     allocate_tiles,
     allocate_words,
     claim,
+    post,
+    release,
     slot,
+    wait_for,
     write_words,
 )
 
+# Steps are counted from here, and wrapped to this period, in which every ring comes back to its first slot and phase.
+CYCLE = gl.constexpr(24)
+
+
+class Depths(NamedTuple):
+    """Of the rings: of row tiles, and of items' keys and values. A kernel `with_dq` finds that too."""
+
+    rows: int
+    keys: int
+    values: int
+    with_dq: bool
+
 
 class Shared(NamedTuple):
-    """Shared memory. `ring` serves `step`, `q`, `dout`, `level` and `delta`."""
+    """Shared memory. `ring` serves `step`, `q`, `dout`, `level`, `delta`, and any `bias` or `ranges`.
 
-    item: Any
+    An item has two tiles of `v`, one for each group. So it has of `k`, where the groups divide the columns.
+    """
+
+    items: Any
     k: Any
     v: Any
     step: Any
@@ -35,20 +55,25 @@ class Shared(NamedTuple):
     dout: Any
     level: Any
     delta: Any
+    bias: Any
+    ranges: Any
     ds: Any
     item_ring: Any
-    kv_full: Any
+    k_ring: Any
+    v_ring: Any
     ds_full: Any
     ring: Any
 
 
 @gluon.jit
-def _load_keys(tensor, tiles, arrived, work, BY_COLUMNS: gl.constexpr):
-    """Fill `tiles` with this program's keys or values: one under another, or side by side."""
-    for i in gl.static_range(gl.constexpr(tiles.shape[0])):
+def _load_keys(tensor, tiles, ring, m, work, BY_COLUMNS: gl.constexpr):
+    """Fill item `m`'s tiles with its keys or values: one under another, or side by side."""
+    EACH: gl.constexpr = tiles.shape[0] // ring.full.shape[0]
+    arrived = claim(ring, m, EACH * tensor.descriptor.block_type.nbytes)
+    for i in gl.static_range(EACH):
         key = work.first + (0 if BY_COLUMNS else i * tiles.shape[1])
         column = i * tiles.shape[2] if BY_COLUMNS else 0
-        load_rows(tensor, work, work.kv, work.head, key, column, arrived, tiles.index(i))
+        load_rows(tensor, work, work.kv, work.head, key, column, arrived, slot(tiles, EACH * m + i))
 
 
 @gluon.jit
@@ -58,7 +83,8 @@ def _send_rows(sources, shared, batch, work, walk, only, n, F: gl.constexpr):
     They are those of every query head in the group, or under a listed mask of the `only` head whose walk it is.
     """
     ROWS: gl.constexpr = shared.q.shape[1]
-    Q, DOUT, LSE, DELTA = sources
+    Q, DOUT, LSE, DELTA, BIAS = sources
+    BYTES: gl.constexpr = Q.descriptor.block_type.nbytes + DOUT.descriptor.block_type.nbytes
     # Last rows first. Under a causal mask all programs then begin on the same rows, and find them and their sums in L2.
     for back in range(walk.steps.end - walk.steps.start):
         tile = tile_at(walk, walk.steps.end - 1 - back, ROWS, F)
@@ -75,7 +101,14 @@ def _send_rows(sources, shared, batch, work, walk, only, n, F: gl.constexpr):
             # A sequence's statistics need not start on 16 bytes, as TMA would want. These loads wait with the slot.
             rows = gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
             lse, delta = load_row_statistics(LSE, DELTA, step.flat_row + rows, rows < step.live)
-            arrived = claim(shared.ring, n, Q.descriptor.block_type.nbytes + DOUT.descriptor.block_type.nbytes)
+            if F.ranges:
+                bounds = entry_of(batch.terms.ranges, work.sequence, 0, step.row + rows)
+                start, end = gl.load(bounds, rows < step.live, 0), gl.load(bounds + 1, rows < step.live, 0)
+            arrived = claim(shared.ring, n, BYTES + (256 * ROWS if F.bias_tiles else 0))
+            if F.bias_tiles:
+                for i in gl.static_range(2):
+                    at = slot(shared.bias, 2 * n + i)
+                    load_bias(BIAS, batch.terms, work, head, step.row, work.first + 64 * i, arrived, at)
             load_rows(Q, work, work.q, head, step.row, 0, arrived, slot(shared.q, n))
             load_rows(DOUT, work, work.q, head, step.row, 0, arrived, slot(shared.dout, n))
             write_words(
@@ -84,6 +117,9 @@ def _send_rows(sources, shared, batch, work, walk, only, n, F: gl.constexpr):
             level, delta = backward_statistics(lse, delta, F)
             slot(shared.level, n).store(level)
             slot(shared.delta, n).store(delta)
+            if F.ranges:
+                slot(shared.ranges, 2 * n).store(start)
+                slot(shared.ranges, 2 * n + 1).store(gl.maximum(end - start, 0))
             barrier()
             mbarrier.arrive(arrived)
             n += 1
@@ -91,69 +127,117 @@ def _send_rows(sources, shared, batch, work, walk, only, n, F: gl.constexpr):
 
 
 @gluon.jit
-def _load(Q, K, V, DOUT, LSE, DELTA, shared, batch, order, F: gl.constexpr):
+def _walk_of(work, head, batch, order, ROWS: gl.constexpr, KEYS: gl.constexpr, F: gl.constexpr):
+    walk = plan_walk(row_span(work, work.first, ROWS, KEYS), work, head, work.first, batch.terms, ROWS, F)
+    return share(walk, work, order, F)
+
+
+@gluon.jit
+def _load(Q, K, V, DOUT, LSE, DELTA, BIAS, TAKEN, shared, batch, order, contested, F: gl.constexpr):
     ROWS: gl.constexpr = shared.q.shape[1]
     KEYS: gl.constexpr = shared.k.shape[1]
-    work = locate(gl.program_id(0), order, batch, KEYS, True, F)
-    arrived = shared.kv_full.index(0)
-    mbarrier.expect(arrived, shared.k.shape[0] * K.descriptor.block_type.nbytes + 2 * V.descriptor.block_type.nbytes)
-    _load_keys(K, shared.k, arrived, work, KEYS == 64)
-    _load_keys(V, shared.v, arrived, work, KEYS == 64)
-    band, sources, n = row_span(work, work.first, ROWS, KEYS), (Q, DOUT, LSE, DELTA), 0
-    origin = (first_part_row(batch, work, order, True),) if F.split else ()
-    if F.listed:  # each query head may have its own tiles
-        count = 0
-        for head in range(work.head * batch.group, (work.head + 1) * batch.group):
-            steps = share(plan_walk(band, work, head, work.first, batch.terms, ROWS, F), work, order, F).steps
-            count += steps.end - steps.start
-        post_item(shared.item_ring, shared.item, 0, work, (count,) + origin)
-        for head in range(work.head * batch.group, (work.head + 1) * batch.group):
-            walk = share(plan_walk(band, work, head, work.first, batch.terms, ROWS, F), work, order, F)
-            n = _send_rows(sources, shared, batch, work, walk, head, n, F)
-    else:
-        walk = share(plan_walk(band, work, 0, work.first, batch.terms, ROWS, F), work, order, F)
-        post_item(shared.item_ring, shared.item, 0, work, (batch.group * (walk.steps.end - walk.steps.start),) + origin)
-        _send_rows(sources, shared, batch, work, walk, 0, n, F)
+    item, m, n, sources = gl.program_id(0), 0, gl.to_tensor(CYCLE), (Q, DOUT, LSE, DELTA, BIAS)
+    while item < count_items(order, F):
+        work = locate(item, order, batch, KEYS, True, F)
+        if F.listed:  # each query head may have its own tiles
+            count = 0
+            for head in range(work.head * batch.group, (work.head + 1) * batch.group):
+                steps = _walk_of(work, head, batch, order, ROWS, KEYS, F).steps
+                count += steps.end - steps.start
+        else:
+            walk = _walk_of(work, 0, batch, order, ROWS, KEYS, F)
+            count = batch.group * (walk.steps.end - walk.steps.start)
+        origin = (first_part_row(batch, work, order, True),) if F.split else ()
+        post_item(shared.item_ring, shared.items, m, work, (count + 1,) + origin)
+        _load_keys(V, shared.v, shared.v_ring, m, work, KEYS == 64)
+        _load_keys(K, shared.k, shared.k_ring, m, work, KEYS == 64)
+        if F.listed:
+            for head in range(work.head * batch.group, (work.head + 1) * batch.group):
+                walk = _walk_of(work, head, batch, order, ROWS, KEYS, F)
+                n = _send_rows(sources, shared, batch, work, walk, head, n, F)
+        else:
+            n = _send_rows(sources, shared, batch, work, walk, 0, n, F)
+        item, m, n = next_item(item, TAKEN, contested), m + 1, CYCLE + n % CYCLE
+    post(shared.item_ring, shared.items, m, (0,))
+
+
+@gluon.jit
+def _group(results, shared, scoring, ME: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
+    """An item's message has one more than its count of steps, since zeros mean stop."""
+    m, n = 0, gl.to_tensor(CYCLE)
+    work, extras = receive_item(shared.item_ring, shared.items, m)
+    while extras[0] != 0:
+        end = n + extras[0] - 1
+        wait_for(shared.v_ring.full, m)
+        wait_for(shared.k_ring.full, m)
+        if shared.k.shape[1] == 64:
+            own_columns(results, shared, scoring, work, m, n, end, ME, P.with_dq, F)
+        else:
+            own_keys(results, shared, scoring, work, m, n, end, ME, P.with_dq, F)
+        release(shared.item_ring, m)
+        m, n = m + 1, CYCLE + end % CYCLE
+        work, extras = receive_item(shared.item_ring, shared.items, m)
 
 
 @gluon.jit
 def hopper_backward(
-    Q, K, V, DOUT, DK, DV, steps, LSE, DELTA, SUMS, batch, order, scale, STAGES: gl.constexpr, F: gl.constexpr
+    Q,
+    K,
+    V,
+    DOUT,
+    DK,
+    DV,
+    steps,
+    BIAS,
+    LSE,
+    DELTA,
+    SUMS,
+    TAKEN,
+    contested,
+    batch,
+    order,
+    scale,
+    P: gl.constexpr,
+    F: gl.constexpr,
 ):
-    """A program owns one tile of keys of one KV head, whose dK and dV stay in the registers of two warpgroups.
+    """A persistent program. An item is a tile of keys of one KV head, whose dK and dV two warpgroups keep in registers.
 
-    A loader streams past them the rows of each query head in the group. Each row tile's share of dQ is added to `SUMS`.
-    The groups divide 128 keys between them, or, where one group could not hold a whole head, the columns of 64 keys.
+    A loader streams past them the rows of each query head in the group, and fetches the next item's keys meanwhile.
+    Each row tile's share of dQ may be added to `SUMS`. The groups divide 128 keys between them, or, where one group
+    could not hold a whole head, the columns of 64 keys.
     """
     ROWS: gl.constexpr = Q.block_shape[2]
     KEYS: gl.constexpr = K.block_shape[2]
     WIDE: gl.constexpr = KEYS == 64
     shared = Shared(
-        allocate_items(1, batch.terms),
-        allocate_tiles(K.dtype, 2 if WIDE else 1, KEYS, K.block_shape[3]),
-        allocate_tiles(V.dtype, 2, 64, V.block_shape[3]),
-        allocate_words(gl.int32, STAGES, 8 if gl.constexpr(len(batch.terms)) else 4),
-        allocate_tiles(Q.dtype, STAGES, ROWS, Q.block_shape[3]),
-        allocate_tiles(DOUT.dtype, STAGES, ROWS, DOUT.block_shape[3]),
-        allocate_words(gl.float32, STAGES, ROWS),
-        allocate_words(gl.float32, STAGES, ROWS),
-        allocate_tiles(K.dtype, 2 if WIDE else 4, KEYS, ROWS),
-        allocate_ring(1, 1, 2),
-        allocate_barriers(1, 1),
-        allocate_barriers(4, 2),
-        allocate_ring(STAGES, 2, 2),
+        allocate_items(2, batch.terms),
+        allocate_tiles(K.dtype, (2 if WIDE else 1) * P.keys, KEYS, K.block_shape[3]),
+        allocate_tiles(V.dtype, 2 * P.values, 64, V.block_shape[3]),
+        allocate_words(gl.int32, P.rows, 8 if gl.constexpr(len(batch.terms)) else 4),
+        allocate_tiles(Q.dtype, P.rows, ROWS, Q.block_shape[3]),
+        allocate_tiles(DOUT.dtype, P.rows, ROWS, DOUT.block_shape[3]),
+        allocate_words(gl.float32, P.rows, ROWS),
+        allocate_words(gl.float32, P.rows, ROWS),
+        allocate_bias(BIAS, 2 * P.rows),
+        allocate_words(gl.int32, 2 * P.rows, ROWS) if F.ranges else (),
+        allocate_tiles(K.dtype, 2 if WIDE else 3 if P.with_dq else 1, KEYS if WIDE or P.with_dq else 8, ROWS),
+        allocate_ring(2, 1, 2),
+        allocate_ring(P.keys, 1, 2),
+        allocate_ring(P.values, 1, 2),
+        allocate_barriers(3, 2),
+        allocate_ring(P.rows, 2, 2),
     )
     fence_async_shared()
     q, k, v, dout = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2]), Bounded(DOUT, steps[3])
     if F.split:
-        dk, dv = order.split.first, order.split.second
+        results = order.split.first, order.split.second, SUMS
     else:
-        dk, dv = Bounded(DK, steps[4]), Bounded(DV, steps[5])
+        results = Bounded(DK, steps[4]), Bounded(DV, steps[5]), SUMS
     gl.warp_specialize(
         [
-            (_load, (q, k, v, dout, LSE, DELTA, shared, batch, order, F)),
-            (own_columns if WIDE else own_keys, (dk, dv, SUMS, shared, scale, batch.terms, gl.constexpr(0), F)),
-            (own_columns if WIDE else own_keys, (dk, dv, SUMS, shared, scale, batch.terms, gl.constexpr(1), F)),
+            (_load, (q, k, v, dout, LSE, DELTA, BIAS, TAKEN, shared, batch, order, contested, F)),
+            (_group, (results, shared, (scale, batch.terms), gl.constexpr(0), P, F)),
+            (_group, (results, shared, (scale, batch.terms), gl.constexpr(1), P, F)),
         ],
         [4, 4],
         [240, 240],

@@ -8,10 +8,10 @@ from triton.experimental.gluon import language as gl
 from headway.dense.kernels.bounded import send_rows
 from headway.dense.kernels.dq_sums import add_to_sums
 from headway.dense.kernels.items import receive_item
-from headway.dense.kernels.masking import hide_by_bits, hide_outside_ranges
+from headway.dense.kernels.masking import hide_by_bits, labels_of
 from headway.dense.kernels.parts import store_part
 from headway.dense.kernels.rows import clear_rows, scores
-from headway.dense.kernels.terms import Place, drop, modify, score_gradient
+from headway.dense.kernels.terms import Place, drop_and_boost, modify, score_gradient
 from headway.dense.kernels.tiles import mask_rows
 from headway.device.hopper import barrier, mbarrier, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 from headway.device.pipeline import (
@@ -23,6 +23,7 @@ from headway.device.pipeline import (
     read_words,
     release,
     slot,
+    start_product,
     wait_for,
 )
 from headway.device.softmax import weights
@@ -52,49 +53,70 @@ def _receive_step(shared, n):
 
 
 @gluon.jit
+def _held(tiles, i, n):
+    """A tile that stays through the loop over steps `n`."""
+    return slot(tiles, i + opaque_zero(n)) if tiles.shape[0] > 1 else tiles.index(opaque_zero(n))
+
+
+@gluon.jit
 def _zeros(COLUMNS: gl.constexpr):
     return gl.zeros([64, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
 
 
 @gluon.jit
-def _start_product(a, b):
-    return warpgroup_mma(a, b, _zeros(b.shape[1]), use_acc=False, is_async=True)
+def _hide_outside_ranges(s, at, terms, shared, n):
+    """The loader has sent each row's start and width. Unsigned, a label before the start is past any width."""
+    BY_COLUMN: gl.constexpr = gl.SliceLayout(0, s.type.layout)
+    start, width = slot(shared.ranges, 2 * n).load(BY_COLUMN), slot(shared.ranges, 2 * n + 1).load(BY_COLUMN)
+    return gl.where(
+        (labels_of(at, terms) - start[None, :]).to(gl.uint32) < width[None, :].to(gl.uint32), s, float("-inf")
+    )
 
 
 @gluon.jit
-def _p_and_ds(s_pending, dp_pending, shared, n, work, first_key, step, scoring, PARTS: gl.constexpr, F: gl.constexpr):
-    """P and dS, rounded. The exponentials run while the `PARTS` products that make dP are still in flight."""
+def _p_and_ds(
+    s_pending, dp_pending, shared, n, work, step, scoring, HALF: gl.constexpr, PARTS: gl.constexpr, F: gl.constexpr
+):
+    """P and dS of one `HALF` of the keys, rounded.
+
+    The exponentials run while the `PARTS` products that make dP are still in flight.
+    """
     ROWS: gl.constexpr = shared.q.shape[1]
     BY_COLUMN: gl.constexpr = gl.SliceLayout(0, accumulator_layout(ROWS))
     BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(ROWS))
     EARLY: gl.constexpr = ROWS == 64  # there are registers to load the statistics ahead of each wait
     scale, terms = scoring
+    first_key = work.first + 64 * HALF
     if EARLY:
         level = slot(shared.level, n).load(BY_COLUMN)
     s = scores(warpgroup_mma_wait(PARTS, deps=[s_pending]), scale, F)
-    rows = step.row + gl.arange(0, ROWS, BY_COLUMN)
-    at = Place(work, step.head, rows[None, :], first_key, gl.arange(0, 64, BY_ROW)[:, None])
+    rows = (step.row & -ROWS) + gl.arange(0, ROWS, BY_COLUMN)  # no change, but the compiler then knows their low bits
+    bias = slot(shared.bias, 2 * n + HALF).permute((1, 0)).load(s.type.layout) if F.bias_tiles else ()
+    at = Place(work, step.head, rows[None, :], first_key, gl.arange(0, 64, BY_ROW)[:, None], bias)
     s, gain = modify(s, at, terms, True, F)
     if step.masked != 0:
         s = mask_rows(s, first_key + gl.arange(0, 64, BY_ROW), step.row, gl.arange(0, ROWS, BY_COLUMN), work, F)
-        s = hide_outside_ranges(s, at, terms, F)
+        if F.ranges:
+            s = _hide_outside_ranges(s, at, terms, shared, n)
+        if F.bias_tiles:
+            s = gl.where(at.rows < work.q.length, s, float("-inf"))
     s = hide_by_bits(s, at, terms, step.slot, 64, F)
     if not EARLY:
         level = slot(shared.level, n).load(BY_COLUMN)
     p = weights(s, level[None, :], scale, F.scaled)
     if EARLY:
         delta = slot(shared.delta, n).load(BY_COLUMN)
-    p = finish_first(p, shared.kv_full, 0)
+    p = finish_first(p, shared.ring.full, n)
     dp = warpgroup_mma_wait(0, deps=[dp_pending])
     if not EARLY:
         delta = slot(shared.delta, n).load(BY_COLUMN)
     ds = score_gradient(p * gain if F.capped else p, dp, delta[None, :], at, terms, F)
-    return drop(p, at, terms, F).to(shared.q.dtype), ds.to(shared.q.dtype)
+    return drop_and_boost(p, at, terms, F).to(shared.q.dtype), ds.to(shared.q.dtype)
 
 
 @gluon.jit
-def _send_gradient(tensor, staging, gradient, shared, key, column, WIDTH: gl.constexpr, F: gl.constexpr):
-    work, extras = receive_item(shared.item_ring, shared.item, 0)  # again, so that it held no registers meanwhile
+def _send_gradient(tensor, staging, gradient, shared, m, key, column, WIDTH: gl.constexpr, F: gl.constexpr):
+    work, extras = receive_item(shared.item_ring, shared.items, m)  # again, so that it held no registers meanwhile
     first_key = work.first + key
     if first_key + 64 > work.kv.length:
         keys = first_key + gl.arange(0, 64, gl.SliceLayout(1, gradient.type.layout))
@@ -108,14 +130,13 @@ def _send_gradient(tensor, staging, gradient, shared, key, column, WIDTH: gl.con
 
 
 @gluon.jit
-def _start_dq(shared, n, ME: gl.constexpr):
+def _start_dq(shared, m, n, ME: gl.constexpr):
     """This group's half of tile `n`'s dQ, over both groups' keys: half its rows, or of 64 rows half the columns."""
-    wait_for(shared.ds_full, n)
-    ds, k = slot(shared.ds, n), shared.k.index(opaque_zero(n))
+    ds, k = slot(shared.ds, n), _held(shared.k, m, n)
     if ds.shape[1] == 64:
-        return _start_product(ds.permute((1, 0)), k.slice(ME * 64, 64, 1))
+        return start_product(ds.permute((1, 0)), k.slice(ME * 64, 64, 1))
     else:
-        return _start_product(ds.slice(ME * 64, 64, 1).permute((1, 0)), k)
+        return start_product(ds.slice(ME * 64, 64, 1).permute((1, 0)), k)
 
 
 @gluon.jit
@@ -127,79 +148,93 @@ def _add_dq(SUMS, shared, dq, first_row, live_rows, ME: gl.constexpr):
 
 
 @gluon.jit
-def own_keys(DK, DV, SUMS, shared, scale, terms, ME: gl.constexpr, F: gl.constexpr):
-    """Each group owns 64 of 128 keys, and half of each dQ tile.
+def own_keys(results, shared, scoring, work, m, start, end, ME: gl.constexpr, DQ: gl.constexpr, F: gl.constexpr):
+    """Item `m`, in steps `start` to `end`. Each group owns 64 of 128 keys, and with `DQ` half of each dQ tile.
 
     dQ needs both groups' dS. That would hold them in step, with the tensor cores idle while both find their weights,
-    so dQ trails one tile behind. A group is then never two tiles ahead, and a ring of four dS tiles cannot overrun.
+    so dQ trails one tile behind. A group writes its dS only when the other has written the one before, and is done
+    with all but the two before that: a ring of three cannot overrun.
     """
     WIDTH: gl.constexpr = shared.q.shape[2]
-    work, extras = receive_item(shared.item_ring, shared.item, 0)
-    steps, dk, dv = extras[0], _zeros(WIDTH), _zeros(WIDTH)
+    DK, DV, SUMS = results
+    dk, dv = _zeros(WIDTH), _zeros(WIDTH)
     trailing_row, trailing_live = 0, 0
-    wait_for(shared.kv_full, 0)
-    for n in range(steps):
-        k, v = shared.k.index(opaque_zero(n)).slice(ME * 64, 64), shared.v.index(ME + opaque_zero(n))
+    for n in range(start, end):
+        k, v = _held(shared.k, m, n).slice(ME * 64, 64), _held(shared.v, 2 * m + ME, n)
         q, dout, step = slot(shared.q, n), slot(shared.dout, n), _receive_step(shared, n)
-        s_pending = _start_product(k, q.permute((1, 0)))
-        dp_pending = _start_product(v, dout.permute((1, 0)))
-        p, ds = _p_and_ds(s_pending, dp_pending, shared, n, work, work.first + ME * 64, step, (scale, terms), 1, F)
+        s_pending = start_product(k, q.permute((1, 0)))
+        dp_pending = start_product(v, dout.permute((1, 0)))
+        p, ds = _p_and_ds(s_pending, dp_pending, shared, n, work, step, scoring, ME, 1, F)
         p, ds_operand = gl.convert_layout(p, operand_layout(WIDTH)), gl.convert_layout(ds, operand_layout(WIDTH))
-        publish(slot(shared.ds, n).slice(ME * 64, 64), ds)
-        mbarrier.arrive(slot(shared.ds_full, n))
-        dq_pending = _start_dq(shared, gl.maximum(n - 1, 0), ME)
+        if DQ:
+            wait_for(shared.ds_full, n - 1)
+            publish(slot(shared.ds, n).slice(ME * 64, 64), ds)
+            mbarrier.arrive(slot(shared.ds_full, n))
+            dq_pending = _start_dq(shared, m, n - 1, ME)
         dv_pending = warpgroup_mma(p, dout, dv, is_async=True)
         dk_pending = warpgroup_mma(ds_operand, q, dk, is_async=True)
-        dq = warpgroup_mma_wait(2, deps=[dq_pending])
-        if n > 0:
-            _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME)
+        if DQ:
+            dq = warpgroup_mma_wait(2, deps=[dq_pending])
+            if trailing_live > 0:  # an item's first step has no tile before it
+                _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME)
         dv, dk, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_pending, dk_pending, p, ds_operand])
         release(shared.ring, n)
         trailing_row, trailing_live = step.flat_row, step.live
-    staging = shared.v.index(ME)  # the other group may still be reading K
-    _send_gradient(DV, staging, dv * terms.boost if F.dropout else dv, shared, ME * 64, 0, WIDTH, F)
-    if steps > 0:
-        dq = warpgroup_mma_wait(0, deps=[_start_dq(shared, steps - 1, ME)])
-        _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME)
+    staging = slot(shared.v, 2 * m + ME)  # the other group may still be reading K
+    if not DQ:
+        release(shared.k_ring, m)
+    _send_gradient(DV, staging, dv, shared, m, ME * 64, 0, WIDTH, F)
+    if DQ:
+        if trailing_live > 0:
+            wait_for(shared.ds_full, end - 1)
+            dq = warpgroup_mma_wait(0, deps=[_start_dq(shared, m, end - 1, ME)])
+            release(shared.k_ring, m)
+            _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME)
+        else:
+            release(shared.k_ring, m)
     tma_store_wait(0)
     barrier()
-    _send_gradient(DK, staging, dk * scale, shared, ME * 64, 0, WIDTH, F)
+    _send_gradient(DK, staging, dk * scoring[0], shared, m, ME * 64, 0, WIDTH, F)
     tma_store_wait(0)
+    release(shared.v_ring, m)
 
 
 @gluon.jit
 def _start_halves(halves, rows, n):
     """`[halves] @ rows.T`, for a left operand that is stored as two tiles side by side."""
     HALF: gl.constexpr = halves.shape[2]
-    left = _start_product(halves.index(opaque_zero(n)), rows.slice(0, HALF, 1).permute((1, 0)))
+    left = start_product(halves.index(opaque_zero(n)), rows.slice(0, HALF, 1).permute((1, 0)))
     right = rows.slice(HALF, HALF, 1).permute((1, 0))
     return warpgroup_mma(halves.index(1 + opaque_zero(n)), right, left, is_async=True)
 
 
 @gluon.jit
-def own_columns(DK, DV, SUMS, shared, scale, terms, ME: gl.constexpr, F: gl.constexpr):
-    """Each group owns half the columns of dQ, dK and dV, for 64 keys. Both find all of P and dS, and never meet."""
+def own_columns(results, shared, scoring, work, m, start, end, ME: gl.constexpr, DQ: gl.constexpr, F: gl.constexpr):
+    """Each group owns half the columns of the gradients, for 64 keys. Both find all of P and dS, and never meet."""
     HALF: gl.constexpr = shared.k.shape[2]
     V_HALF: gl.constexpr = shared.v.shape[2]
-    work, extras = receive_item(shared.item_ring, shared.item, 0)
-    steps, dk, dv = extras[0], _zeros(HALF), _zeros(V_HALF)
-    wait_for(shared.kv_full, 0)
-    for n in range(steps):
+    DK, DV, SUMS = results
+    dk, dv = _zeros(HALF), _zeros(V_HALF)
+    for n in range(start, end):
         q, dout, step = slot(shared.q, n), slot(shared.dout, n), _receive_step(shared, n)
         s_pending, dp_pending = _start_halves(shared.k, q, n), _start_halves(shared.v, dout, n)
-        p, ds = _p_and_ds(s_pending, dp_pending, shared, n, work, work.first, step, (scale, terms), 2, F)
+        p, ds = _p_and_ds(s_pending, dp_pending, shared, n, work, step, scoring, 0, 2, F)
         mine = ME + opaque_zero(n)
         ds_tile, p = shared.ds.index(mine), gl.convert_layout(p, operand_layout(V_HALF))
         dv_pending = warpgroup_mma(p, dout.slice(ME * V_HALF, V_HALF, 1), dv, is_async=True)
         publish(ds_tile, ds)  # dK reads it from there too, which leaves registers for dQ
         dv, p = warpgroup_mma_wait(0, deps=[dv_pending, p])
-        dq_pending = _start_product(ds_tile.permute((1, 0)), shared.k.index(mine))
+        if DQ:
+            dq_pending = start_product(ds_tile.permute((1, 0)), shared.k.index(mine))
         dk_pending = warpgroup_mma(ds_tile, q.slice(ME * HALF, HALF, 1), dk, is_async=True)
-        add_to_sums(SUMS, warpgroup_mma_wait(1, deps=[dq_pending]), step.flat_row, step.live, ME * HALF, 2 * HALF)
+        if DQ:
+            add_to_sums(SUMS, warpgroup_mma_wait(1, deps=[dq_pending]), step.flat_row, step.live, ME * HALF, 2 * HALF)
         dk = warpgroup_mma_wait(0, deps=[dk_pending])
         release(shared.ring, n)
-    if steps > 0:  # the other group reads these halves of K and V until it releases the last tile
-        wait_for(shared.ring.empty, steps - 1)
-    _send_gradient(DV, shared.v.index(ME), dv * terms.boost if F.dropout else dv, shared, 0, ME * V_HALF, 2 * V_HALF, F)
-    _send_gradient(DK, shared.k.index(ME), dk * scale, shared, 0, ME * HALF, 2 * HALF, F)
+    if start < end:  # the other group reads these halves of K and V until it releases the last tile
+        wait_for(shared.ring.empty, end - 1)
+    _send_gradient(DV, shared.v.index(ME), dv, shared, m, 0, ME * V_HALF, 2 * V_HALF, F)
+    _send_gradient(DK, shared.k.index(ME), dk * scoring[0], shared, m, 0, ME * HALF, 2 * HALF, F)
     tma_store_wait(0)
+    release(shared.v_ring, m)
+    release(shared.k_ring, m)

@@ -11,6 +11,19 @@ from headway.device.pipeline import allocate_words, post, read_words, slot, wait
 
 
 @gluon.jit
+def count_items(order, F: gl.constexpr):
+    return order.lanes * order.tiles * (order.split.count if F.split else 1)
+
+
+@gluon.jit
+def next_item(item, TAKEN, contested):
+    """Programs take items in turn, or if they are `contested`, as each comes free: `TAKEN` counts those."""
+    if contested != 0:
+        item = gl.atomic_add(TAKEN, 1, sem="relaxed")
+    return item + gl.num_programs(0)
+
+
+@gluon.jit
 def allocate_items(COUNT: gl.constexpr, terms):
     """A call with options needs more of each item."""
     return allocate_words(gl.int32, COUNT, 32 if gl.constexpr(len(terms)) else 16)
@@ -18,7 +31,7 @@ def allocate_items(COUNT: gl.constexpr, terms):
 
 @gluon.jit
 def post_item(ring, words, n, w, extras):
-    """Send the work `w` and five more scalars at most, as item `n`."""
+    """Send the work `w` and five more scalars at most (more in a call with options), as item `n`."""
     q, kv = w.q, w.kv
     work = (w.entry, w.head, w.first, q.start, q.size, q.length, kv.start, kv.size, kv.length, w.low, w.high)
     if words.shape[1] > 16:

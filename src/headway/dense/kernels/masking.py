@@ -13,6 +13,7 @@ from headway.dense.kernels.tiles import Span, clamp, needs_mask
 
 BLOCK = tl.constexpr(128)
 RANK, ORDER, SLOT, COLUMNS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+LABELLED, HULL_COLUMNS = tl.constexpr(4), tl.constexpr(5)
 FULL, HIDDEN = tl.constexpr(-1), tl.constexpr(-2)
 
 
@@ -79,11 +80,30 @@ def slot_of(walk, tile, STEP: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
+def own_ranges(walk, rows, work, terms):
+    """Whether the keys' labels must be read, and the keys from which and up to which each row sees, whatever those are.
+
+    Where labels are positions, that is the whole mask, and costs a tile no more than a window does.
+    """
+    live = rows < work.q.length
+    labelled = tl.load(walk.line + LABELLED, walk.steps.start < walk.steps.end, 0) != 0
+    bounds = entry_of(terms.ranges, work.sequence, 0, rows)
+    start, end = tl.load(bounds, live, 0), tl.load(bounds + 1, live, 0)
+    start, end = tl.where(labelled, 0, start), tl.minimum(tl.where(labelled, 2**30, end), work.kv.length)
+    return labelled, tl.maximum(start, rows + work.low), tl.minimum(end, rows + work.high + 1)
+
+
+@triton.jit
+def labels_of(at, terms):
+    keys = at.first_key + at.steps
+    return tl.load(entry_of(terms.labels, at.work.sequence, 0, 0) + keys, keys < at.work.kv.length, 0)
+
+
+@triton.jit
 def hide_outside_ranges(s, at, terms, F: tl.constexpr):
     if F.ranges:
-        work, keys = at.work, at.first_key + at.steps
-        bounds, live = entry_of(terms.ranges, work.sequence, 0, at.rows), at.rows < work.q.length
-        label = tl.load(entry_of(terms.labels, work.sequence, 0, 0) + keys, keys < work.kv.length, 0)
+        bounds, live = entry_of(terms.ranges, at.work.sequence, 0, at.rows), at.rows < at.work.q.length
+        label = labels_of(at, terms)
         s = tl.where((tl.load(bounds, live, 0) <= label) & (label < tl.load(bounds + 1, live, 0)), s, float("-inf"))
     return s
 

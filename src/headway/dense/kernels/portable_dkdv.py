@@ -7,7 +7,7 @@ from headway.dense.kernels.masking import plan_walk, tile_at
 from headway.dense.kernels.parts import first_part_row, share, store_part
 from headway.dense.kernels.portable_scores import scores_by_key
 from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics
-from headway.dense.kernels.terms import drop, score_gradient
+from headway.dense.kernels.terms import drop_and_boost, score_gradient
 from headway.dense.kernels.tiles import flat_row, locate, nth_tile, row_span, tile_count
 from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
 from headway.device.softmax import weights
@@ -29,7 +29,7 @@ def _visit(dk, dv, fixed, band, ROWS: tl.constexpr, MASKED: tl.constexpr, W: tl.
             level, delta = backward_statistics(lse, delta, F)
             s, gain, place = scores_by_key(q, k, work, head, walk, tile, scale, batch.terms, MASKED, F)
             p = weights(s, level[None, :], scale, F.scaled)
-            dv = product(drop(p, place, batch.terms, F), dout, dv)
+            dv = product(drop_and_boost(p, place, batch.terms, F), dout, dv)
             ds = score_gradient(p, product(v, dout.T), delta[None, :], place, batch.terms, F)
             dk = product(ds * gain if F.capped else ds, q, dk)
     return dk, dv
@@ -66,8 +66,6 @@ def portable_dkdv(
     dk, dv = _visit(dk, dv, fixed, band, ROWS, True, W, F)
     if not F.listed:
         dk, dv = _visit(dk, dv, fixed, band, ROWS, False, W, F)
-    if F.dropout:
-        dv *= batch.terms.boost
     if F.split:
         at = first_part_row(batch, work, order, True) + keys
         store_part(order.split.first, at, tl.arange(0, W.width), clear_rows(dk * scale, seen), stored, W.width)

@@ -15,7 +15,7 @@ def scores_by_row(q, k, work, rows, walk, tile, scale, terms, MASKED: tl.constex
     """The scores `[rows, keys]` of key tile `tile`, the cap's derivative, and their place."""
     KEYS: tl.constexpr = k.shape[0]
     first, columns = tile * KEYS, tl.arange(0, KEYS)
-    at = Place(work, work.head, rows[:, None], first, columns[None, :])
+    at = Place(work, work.head, rows[:, None], first, columns[None, :], ())
     s, gain = modify(scores(product(q, k.T), scale, F), at, terms, MASKED, F)
     if MASKED:
         if F.listed:
@@ -33,7 +33,7 @@ def scores_by_key(q, k, work, head, walk, tile, scale, terms, MASKED: tl.constex
     ROWS: tl.constexpr = q.shape[0]
     KEYS: tl.constexpr = k.shape[0]
     first, columns, steps = tile * ROWS, tl.arange(0, ROWS), tl.arange(0, KEYS)
-    at = Place(work, head, (first + columns)[None, :], work.first, steps[:, None])
+    at = Place(work, head, (first + columns)[None, :], work.first, steps[:, None], ())
     s, gain = modify(scores(product(k, q.T), scale, F), at, terms, MASKED, F)
     if MASKED:
         if F.listed:

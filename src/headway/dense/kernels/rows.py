@@ -8,8 +8,8 @@ from headway.device.softmax import join_sink, level_of_lse, log_sum_exp
 
 @triton.jit
 def scores(products, scale, F: tl.constexpr):
-    """Products of queries and keys, as the softmax takes them."""
-    if F.scaled:
+    """Products of queries and keys, as the softmax takes them. A bias that comes next scales them in its own FMA."""
+    if F.scaled and (F.capped or (F.alibi or (F.fp8 != 0 or not F.bias))):
         return products * scale
     else:
         return products
@@ -19,6 +19,8 @@ def scores(products, scale, F: tl.constexpr):
 def finish_rows(top, total, divisor, live, scale, head, terms, F: tl.constexpr):
     """The factor that turns each row's sum into its output, and its LSE: 0 and -inf for a row that saw nothing."""
     live &= total != 0
+    if F.bias:  # beside any other key, one with a hiding bias has no weight
+        live &= ~(top <= terms.hiding_bias) | F.short_bias
     lse = log_sum_exp(top, tl.where(live, total, 1.0), scale, F.scaled)
     factor, lse = tl.where(live, 1 / tl.where(live, divisor, 1.0), 0.0), tl.where(live, lse, float("-inf"))
     if F.sinks:

@@ -10,6 +10,8 @@ from headway.device.softmax import soft_cap
 # For the hash that `headway.dense.dropout` describes: two multipliers, and odd steps that spread indices over 32 bits.
 FIRST, SECOND = tl.constexpr(0x7FEB352D), tl.constexpr(0x846CA68B)
 ROW_STEP, KEY_STEP = tl.constexpr(0x85EBCA6B), tl.constexpr(0x9E3779B1)
+# A stream's multiplier to the powers 1, 2, 4 and so on, and the bits of an index that place a weight in its stream.
+POWERS, DRAW_BITS = tl.constexpr(tuple(pow(0x93D765DD, 2**i, 2**32) for i in range(6))), tl.constexpr(0x38)
 
 
 class Table(NamedTuple):
@@ -26,6 +28,7 @@ class Terms(NamedTuple):
 
     q_limit: Any  # the rows that the mask and the bias cover
     kv_limit: Any
+    scale: Any
     cap: Any
     per_cap: Any
     bias: Any
@@ -45,13 +48,17 @@ class Terms(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A tile of one query head. Its keys are `first_key + steps`, and `rows` and `steps` each broadcast against it."""
+    """A tile of one query head. Its keys are `first_key + steps`, and `rows` and `steps` each broadcast against it.
+
+    `bias` is its values, where they came in `bias_tiles`.
+    """
 
     work: Any
     head: Any
     rows: Any
     first_key: Any
     steps: Any
+    bias: Any
 
 
 @triton.jit
@@ -67,12 +74,16 @@ def descale(terms, work, kv_head, WHICH: tl.constexpr):
 
 @triton.jit
 def _add_bias(s, at, terms, EDGE: tl.constexpr, F: tl.constexpr):
-    keys, inside = at.first_key + at.steps, at.rows < at.work.q.length
-    if EDGE:
-        inside &= keys < at.work.kv.length
-    line = entry_of(terms.bias, at.work.sequence, at.head, at.rows)
-    bias = tl.load(line + (keys if F.bias_by_key else keys * terms.bias_key), inside, 0.0).to(tl.float32)
-    return tl.where(bias <= terms.hiding_bias, float("-inf"), s + bias)
+    if F.bias_tiles:
+        bias = at.bias.to(tl.float32)
+    else:
+        keys, inside = at.first_key + at.steps, at.rows < at.work.q.length
+        if EDGE:
+            inside &= keys < at.work.kv.length
+        line = entry_of(terms.bias, at.work.sequence, at.head, at.rows)
+        bias = tl.load(line + (keys if F.bias_by_key else keys * terms.bias_key), inside, 0.0).to(tl.float32)
+    s = s + bias if F.capped or (F.alibi or F.fp8 != 0) else tl.fma(s, terms.scale, bias)  # see `rows.scores`
+    return tl.where(bias <= terms.hiding_bias, float("-inf"), s) if F.short_bias else s
 
 
 @triton.jit
@@ -80,8 +91,15 @@ def modify(s, at, terms, EDGE: tl.constexpr, F: tl.constexpr):
     """Cap and bias scaled scores. Also gives the cap's derivative. Only a tile on the `EDGE` may have hidden keys."""
     gain = 1.0
     if F.capped:
-        s = soft_cap(s, terms.cap, terms.per_cap)
-        gain = 1 - (s * terms.per_cap) * (s * terms.per_cap)
+        if F.native_tanh:
+            tanh = tl.inline_asm_elementwise(
+                "tanh.approx.f32 $0, $1;", "=f,f", [s * terms.per_cap], tl.float32, True, 1
+            )
+            s = tanh * terms.cap
+        else:
+            s = soft_cap(s, terms.cap, terms.per_cap)
+            tanh = s * terms.per_cap
+        gain = 1 - tanh * tanh
     if F.alibi:  # measured from the tile, distances are exact in float32 wherever they are short
         slope = tl.load(entry_of(terms.slopes, at.work.sequence, at.head, 0)).to(tl.float32)
         s -= slope * tl.abs((at.rows + at.work.offset - at.first_key).to(tl.float32) - at.steps.to(tl.float32))
@@ -91,25 +109,38 @@ def modify(s, at, terms, EDGE: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
-def _stir(x):
-    x = (x ^ x >> 16) * FIRST
-    return (x ^ x >> 15) * SECOND
-
-
-@triton.jit
 def _mix(x):
-    x = _stir(x)
+    x = (x ^ x >> 16) * FIRST
+    x = (x ^ x >> 15) * SECOND
     return x ^ x >> 16
 
 
 @triton.jit
+def _leap(indices, LOWEST: tl.constexpr):
+    """The multiplier's power for the indices' `DRAW_BITS`."""
+    power = (indices * 0 + 1).to(tl.uint32)
+    for i in tl.static_range(3):
+        power = tl.where(indices & 8 << i != 0, power * POWERS[LOWEST + i], power)
+    return power
+
+
+@triton.jit
 def kept(at, terms):
-    """Which of a tile's weights dropout keeps."""
+    """Which of a tile's weights dropout keeps. Tiles start on multiples of their size, so each thread of a tensor
+    core's layout holds a few streams, and has one product by a constant to do for each weight."""
     seed = tl.load(terms.seed)
     salt = _mix(_mix((seed >> 32).to(tl.uint32)) ^ seed.to(tl.uint32))
     salt = _mix(_mix(salt ^ tl.cast(at.work.sequence, tl.uint32) * KEY_STEP) ^ tl.cast(at.head, tl.uint32) * KEY_STEP)
-    of_row, of_key = _mix(salt ^ at.rows.to(tl.uint32) * ROW_STEP), (at.first_key + at.steps).to(tl.uint32) * KEY_STEP
-    return _stir(of_row ^ of_key) >= terms.threshold.to(tl.uint32) << 8
+    rows, keys = (
+        at.rows.to(tl.uint32),
+        (at.first_key & -(at.steps.shape[0] * at.steps.shape[1]) | at.steps).to(tl.uint32),
+    )
+    streams = _mix(_mix(salt ^ (rows | DRAW_BITS) * ROW_STEP) ^ (keys | DRAW_BITS) * KEY_STEP) | 1
+    if at.rows.shape[0] == 1:
+        draws = streams * _leap(keys, 0) * _leap(rows, 3)
+    else:
+        draws = streams * _leap(rows, 3) * _leap(keys, 0)
+    return draws >= terms.threshold.to(tl.uint32) << 8
 
 
 @triton.jit
@@ -121,8 +152,14 @@ def drop(p, at, terms, F: tl.constexpr):
 
 
 @triton.jit
+def drop_and_boost(x, at, terms, F: tl.constexpr):
+    """Dropout as the backward applies it, to the weights and to their gradients. One choice serves both."""
+    if F.dropout:
+        x *= tl.where(kept(at, terms), terms.boost, 0.0)
+    return x
+
+
+@triton.jit
 def score_gradient(p, dp, delta, at, terms, F: tl.constexpr):
     """dS, by the scores as they were modified."""
-    if F.dropout:
-        dp = drop(dp * terms.boost, at, terms, F)
-    return p * (dp - delta)
+    return p * (drop_and_boost(dp, at, terms, F) - delta)

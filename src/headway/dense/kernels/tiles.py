@@ -18,8 +18,11 @@ class Features(NamedTuple):
     ranges: bool = False  # a mask gives each row a range
     listed: bool = False  # a mask lists its tiles
     capped: bool = False
+    native_tanh: bool = False  # the cap takes one PTX instruction, good to 11 bits or better
     bias: bool = False
     bias_by_key: bool = False  # its rows are contiguous
+    short_bias: bool = False  # it is float16, whose minimum is too small to hide a key by being added
+    bias_tiles: bool = False  # see `bias_tiles`
     alibi: bool = False
     sinks: bool = False
     dropout: bool = False
@@ -174,11 +177,13 @@ def locate(item, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, F: tl
     else:
         heads, cu_seqlens, size = batch.heads, batch.cu_seqlens_q, batch.q_size
         tile = order.tiles - 1 - tile  # under a causal mask the last rows see most
-    entry = lane // heads
+    entry, head = lane // heads, lane % heads
+    if F.bias:  # entries most likely share it, and it is larger than what heads share
+        entry, head = lane % (order.lanes // heads), lane // (order.lanes // heads)
     i = entry
     if F.packed:
         i, tile = _find_packed(cu_seqlens, batch.count, size, tile, BLOCK)
-    return tile_of(sequence_at(batch, entry, i, F), lane - entry * heads, tile * BLOCK, part)
+    return tile_of(sequence_at(batch, entry, i, F), head, tile * BLOCK, part)
 
 
 @triton.jit
@@ -236,12 +241,21 @@ def _before(columns, limits):
 
 
 @triton.jit
+def mask_between(s, start, end, columns):
+    """-inf outside each row's range of columns. Unsigned, a column before the start is past any width."""
+    # As in `_before`. The bound changes nothing, but that the compiler cannot regroup the sum.
+    within = (columns & ~6)[None, :] + tl.minimum((columns & 6)[None, :] - start[:, None], 2**31 - 2**16)
+    return tl.where(within.to(tl.uint32) < tl.maximum(end - start, 0).to(tl.uint32)[:, None], s, float("-inf"))
+
+
+@triton.jit
 def mask_keys(s, rows, first_key, columns, work, F: tl.constexpr):
     """-inf for the hidden scores of a tile `[rows, first_key + columns]`."""
-    seen = _before(columns, tl.minimum(rows + work.high + 1, work.kv.length) - first_key)
+    end = tl.minimum(rows + work.high + 1, work.kv.length) - first_key
     if F.left:
-        seen &= ~_before(columns, rows + work.low - first_key)
-    return tl.where(seen, s, float("-inf"))
+        return mask_between(s, rows + work.low - first_key, end, columns)
+    else:
+        return tl.where(_before(columns, end), s, float("-inf"))
 
 
 @triton.jit

@@ -9,11 +9,11 @@ from headway.dense.options import FAR
 from headway.dense.paged.kernels.arguments import Batch, Results, Scoring, Table, Values
 from headway.dense.paged.kernels.decode import paged_decode
 from headway.dense.paged.kernels.merge import paged_merge
-from headway.dense.paged.plan import Cut, Plan
+from headway.dense.paged.plan import Plan
 from headway.dense.paged.problem import FP8, Meta, Problem, as_bshd
 from headway.device.arguments import Long, Pointer
 from headway.device.launch import Launch
-from headway.device.sizes import width_of
+from headway.device.sizes import cdiv, width_of
 from headway.device.tensors import Blank
 
 
@@ -59,6 +59,8 @@ class MergeForm(NamedTuple):
 
     v_dim: int
     v_width: int
+    offset: str
+    q_lengths: bool
     sinks: bool
 
 
@@ -96,12 +98,15 @@ def _table(problem: Problem, name: str, *, by_sequence: bool = False) -> Table:
 def _batch(problem: Problem) -> Batch:
     options = problem.options
     sizes = problem.batch, problem.queries, problem.kv_heads, problem.group, problem.pages, problem.capacity
-    left, right = (Long(2 * FAR if side is None else side) for side in (options.left, options.right))
+    left, right = (2 * FAR if side is None else side for side in (options.left, options.right))
+    window: tuple[int | Long, int | Long] = Long(left), Long(right)
+    if options.offset is None and problem.inputs.q_offset is None:  # the queries are the last keys, and 32 bits serve
+        window = min(left, problem.capacity), min(right, problem.queries - 1)
     offsets, kv_lengths, q_lengths = (
         _table(problem, name, by_sequence=True) for name in ("q_offset", "kv_lengths", "q_lengths")
     )
     table = _table(problem, "block_table")
-    return Batch(*sizes, left, right, Long(options.offset or 0), offsets, kv_lengths, q_lengths, table)
+    return Batch(*sizes, *window, Long(options.offset or 0), offsets, kv_lengths, q_lengths, table)
 
 
 def _form(problem: Problem, plan: Plan) -> Form:
@@ -122,8 +127,8 @@ def _form(problem: Problem, plan: Plan) -> Form:
 
 
 def scratch_size(problem: Problem, plan: Plan) -> int:
-    """In float32 values: two parts and a note for each program."""
-    return plan.strips * plan.runs * (2 * plan.part_rows * (width_of(problem.v_dim) + 2) + 2) * plan.cut.split
+    """In float32 values: two parts for each program."""
+    return plan.strips * plan.runs * 2 * plan.part_rows * (width_of(problem.v_dim) + 2) * plan.cut.split
 
 
 def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
@@ -145,7 +150,9 @@ def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
     decode = Launch(paged_decode, device, (programs,), args, num_stages=1)
     if not cut.split:
         return [decode]
-    # Only the strips' size matters to the merge, so it is compiled for no more.
-    constants = MergeForm(form.v_dim, form.v_width, form.sinks), Cut(cut.rows, 0, 0), plan.merge_rows, plan.merge_depth
-    grid = programs, -(-plan.part_rows // plan.merge_rows)
-    return [decode, Launch(paged_merge, device, grid, (batch, results, *constants), num_stages=1)]
+    merged = MergeForm(*(getattr(form, name) for name in MergeForm._fields))
+    merging = (batch, results, merged, cut._replace(stages=0), plan.merge_rows, plan.merge_depth)
+    grid = programs, cdiv(plan.part_rows, 4 * plan.merge_rows)
+    # So few registers leave it room beside the decoding kernel.
+    overlap = {"launch_pdl": True, "maxnreg": 96} if cut.overlap else {}
+    return [decode, Launch(paged_merge, device, grid, merging, num_stages=1, **overlap)]

@@ -6,7 +6,7 @@ import torch
 
 from headway.dense.paged.problem import Problem
 from headway.device.card import Card
-from headway.device.sizes import width_of
+from headway.device.sizes import even_runs, width_of
 
 # Kernels count a sequence's keys, a KV head's rows and the programs in 32 bits.
 MOST = 2**30
@@ -15,14 +15,17 @@ MOST = 2**30
 class Cut(NamedTuple):
     """A tile is `rows` by `keys`, and `stages` is the pipeline's depth. With `split`, programs share sequences.
 
-    They then read `lanes` lengths at a time, to find their shares.
+    They then read `lanes` lengths at a time, to find their shares: more than once only if there are `many`.
+    From sm_90 on, the merge's launch may `overlap` the decoding kernel.
     """
 
     rows: int
     keys: int
     stages: int
     split: bool = False
-    lanes: int = 128
+    lanes: int = 32
+    many: bool = False
+    overlap: bool = False
 
 
 class Plan(NamedTuple):
@@ -98,10 +101,16 @@ def plan_for(problem: Problem, card: Card) -> Plan:
     cut, resident = _tiles(problem, card)
     count, slots = problem.queries * problem.group, card.sms * resident
     strips, longest = problem.kv_heads * -(-count // cut.rows), -(-problem.capacity // cut.keys)
+    if problem.batch * longest * strips <= 8 * slots:  # so few tiles gain more from having half the parts
+        slots = card.sms
     runs = min(slots // strips, problem.batch * longest)
     split = runs > 1 and problem.batch * longest <= MOST and _splits(problem.batch * strips, slots, longest)
-    runs = runs if split else problem.batch
-    # A merging thread reads at most 64 values at once. Few rows come with many parts, and many rows with few.
-    merge_rows = 1 if cut.rows == 16 else cut.rows // 8
-    merging = min(cut.rows, count), merge_rows, min(64, 8192 // (merge_rows * width_of(problem.v_dim)))
-    return Plan(cut._replace(split=split), resident, strips, runs, *merging, card.arch >= 89)
+    runs = even_runs(runs, problem.batch) if split else problem.batch
+    # A merging thread reads 32 values at once: from many parts of a row if sequences are few, else from several rows.
+    pieces = 4096 // width_of(problem.v_dim)
+    depth = min(pieces, 32 if runs > 8 * problem.batch else 8 if cut.rows == 16 else 4)
+    merging = min(cut.rows, count), min(cut.rows, pieces // depth), depth
+    cut = cut._replace(split=split, overlap=split and card.arch >= 90)
+    if split and problem.batch > cut.lanes:  # else the lengths fit one warp, and their sums need no barrier
+        cut = cut._replace(lanes=128, many=True)
+    return Plan(cut, resident, strips, runs, *merging, card.arch >= 89)

@@ -134,12 +134,10 @@ def copy_words(cache, part, tile, FIRST: gl.constexpr, destination, FORM: gl.con
 
 
 @gluon.jit
-def copy_queries(queries, sequence, first_row, latent, rope):
-    """Start filling two tiles with the bits of a sequence's rows."""
-    rows = first_row + gl.arange(0, latent.shape[0], gl.SliceLayout(1, _row_layout(8)))
-    live = rows < queries.count * queries.heads
-    _copy(locate_queries(queries.latent, sequence, rows), live, 0, latent)
-    _copy(locate_queries(queries.rope, sequence, rows), live, 0, rope)
+def copy_queries(queries, part, sequence, first_row, FIRST: gl.constexpr, destination):
+    """Start filling `destination` with the bits of one part of a sequence's rows, from column `FIRST` on."""
+    rows = first_row + gl.arange(0, destination.shape[0], gl.SliceLayout(1, _row_layout(8)))
+    _copy(locate_queries(part, sequence, rows), rows < queries.count * queries.heads, FIRST, destination)
 
 
 @gluon.jit

@@ -80,17 +80,42 @@ def _copy_rows(cache, tile, latents, ropes, FORM: gl.constexpr):
 
 
 @gluon.jit
-def _send_tile(cache, tile, stages, n, FORM: gl.constexpr):
-    if FORM.format == "mxfp4":
-        latent_codes, rope_codes = read_scales(cache, tile, 0, 16, 1, FORM), read_scales(cache, tile, 16, 2, 1, FORM)
-    wait_until_free(stages.ring, n)
-    _copy_rows(cache, tile, slot(stages.latents, n), slot(stages.ropes, n), FORM)
-    async_copy.mbarrier_arrive(slot(stages.ring.full, n))
-    if FORM.format == "mxfp4":
-        slot(stages.latent_scales, n).store(scale_values(latent_codes, stages.latents.dtype).permute(1, 0))
-        slot(stages.rope_scales, n).store(scale_values(rope_codes, stages.latents.dtype).permute(1, 0))
+def _read_codes(cache, tile, FORM: gl.constexpr):
+    return read_scales(cache, tile, 0, 16, 1, FORM), read_scales(cache, tile, 16, 2, 1, FORM)
+
+
+@gluon.jit
+def _finish_tile(stages, n, codes):
+    """`codes` are mxfp4's scale bytes, or else `()`."""
+    if len(codes) > 0:
+        slot(stages.latent_scales, n).store(scale_values(codes[0], stages.latents.dtype).permute(1, 0))
+        slot(stages.rope_scales, n).store(scale_values(codes[1], stages.latents.dtype).permute(1, 0))
     barrier()
     mbarrier.arrive(slot(stages.ring.full, n))
+
+
+@gluon.jit
+def _send_tiles(cache, batch, stages, tile, at, first, count, FORM: gl.constexpr, CUT: gl.constexpr):
+    """Gives the next tile, and the cursor. mxfp4's scales pass through registers: a tile is finished only once the
+    next is on its way, or the wait for them would leave nothing in flight."""
+    SCALED: gl.constexpr = FORM.format == "mxfp4"
+    if SCALED:
+        codes = [gl.zeros_like(x) for x in _read_codes(cache, tile, FORM)]
+    for n in range(first, first + count):
+        ahead, at = take_tile(batch, at, FORM, CUT)
+        wait_until_free(stages.ring, n)
+        _copy_rows(cache, tile, slot(stages.latents, n), slot(stages.ropes, n), FORM)
+        async_copy.mbarrier_arrive(slot(stages.ring.full, n))
+        if SCALED:
+            if n > first:
+                _finish_tile(stages, n - 1, codes)
+            codes = _read_codes(cache, tile, FORM)
+        else:
+            _finish_tile(stages, n, ())
+        tile = ahead
+    if SCALED:
+        _finish_tile(stages, first + count - 1, codes)
+    return tile, at
 
 
 @gluon.jit
@@ -103,14 +128,12 @@ def _load(queries, cache, batch, results, runs, segments, stages, FORM: gl.const
         segment = segment_of(results, run, run.sequence + m, tile.length, n, CUT)
         tiles, left = segment.stop - segment.first, segment.length - tile.first
         wait_until_free(segments.ring, m)
-        copy_queries(queries, segment.sequence, first_row, slot(segments.latents, m), slot(segments.ropes, m))
+        copy_queries(queries, queries.latent, segment.sequence, first_row, 0, slot(segments.latents, m))
+        copy_queries(queries, queries.rope, segment.sequence, first_row, 0, slot(segments.ropes, m))
         async_copy.mbarrier_arrive(slot(segments.ring.full, m))
         post(segments.ring, segments.words, m, (tiles, segment.sequence, left, segment.slot))
-        for _ in range(tiles):
-            ahead, at = take_tile(batch, at, FORM, CUT)
-            _send_tile(cache, tile, stages, n, FORM)
-            tile, n = ahead, n + 1
-        m += 1
+        tile, at = _send_tiles(cache, batch, stages, tile, at, n, tiles, FORM, CUT)
+        m, n = m + 1, n + tiles
     post(segments.ring, segments.words, m, (0,))
 
 

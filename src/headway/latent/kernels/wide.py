@@ -7,16 +7,20 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from headway.device.hopper import barrier, fence_async_shared, mbarrier, warpgroup_mma
+from headway.device.hopper import barrier, fence_async_shared, mbarrier, warpgroup_mma, warpgroup_mma_wait
 from headway.device.pipeline import (
     accumulator_layout,
     allocate_barriers,
+    allocate_ring,
     allocate_tiles,
     allocate_words,
     opaque_zero,
+    operand_layout,
     publish,
+    release,
     slot,
     wait_for,
+    wait_until_free,
 )
 from headway.latent.kernels.gather import (
     copy_queries,
@@ -29,64 +33,69 @@ from headway.latent.kernels.gather import (
     take_tile,
 )
 from headway.latent.kernels.instructions import log2
-from headway.latent.kernels.schedule import find_segment, keys_hidden, reciprocal, store_lse, store_output
+from headway.latent.kernels.schedule import (
+    find_segment,
+    keys_hidden,
+    locate_queries,
+    reciprocal,
+    store_lse,
+    store_output,
+)
 from headway.latent.kernels.unpack import unpack_rows
 
-PIECES = gl.constexpr(4)
+PIECES, WIDTH = gl.constexpr(4), gl.constexpr(128)
 # A row's top may lag this far behind its largest score, in base 2, so that most tiles rescale nothing.
 _SLACK = gl.constexpr(4.0)
 _ONE = gl.constexpr(0x3F800000)  # a float's bits: a warp finds the least of 32 integers in one instruction
 
 
 class Stages(NamedTuple):
-    """Two tiles of keys, and what goes with their weights: each row's factors for its sums and its output.
+    """A ring of pieces of latents, and for two tiles the rotary values and each row's factor for its sums.
 
-    A tile's latents arrive in pieces, the rotary values with the last, and each piece has a barrier in `filled`. Then
-    `weighted` flips, and `empty` when both halves of the output have taken the tile in.
+    A tile is `PIECES` pieces, and its rotary values arrive with the last. Then `weighted` flips. Each piece is free as
+    soon as it has been summed, and the rotary values' place, which the weights have taken, when all have: `summed`.
+    `norms` are a segment's factors for its output, and come with `normed`.
     """
 
     latents: Any
+    ring: Any
     ropes: Any
     shrinks: Any
-    norms: Any
-    filled: Any
     weighted: Any
-    empty: Any
+    summed: Any
+    norms: Any
+    normed: Any
 
 
 @gluon.jit
-def _piece(tile, INDEX: gl.constexpr, COUNT: gl.constexpr):
-    return tile.slice(512 // COUNT * INDEX, 512 // COUNT, 1)
-
-
-@gluon.jit
-def _wait_until_empty(stages, n):
-    wait_for(stages.empty, n + 2)  # the phase of tile `n - 2`, which for the first two counts as past
+def _wait_until_summed(stages, n):
+    wait_for(stages.summed, n + 2)  # the phase of tile `n - 2`, which for the first two counts as past
 
 
 @gluon.jit
 def _copy_tile(cache, tile, stages, n, FORM: gl.constexpr):
-    _wait_until_empty(stages, n)
     for i in gl.static_range(PIECES):
-        copy_words(cache, cache.latent, tile, 512 // PIECES * i, _piece(slot(stages.latents, n), i, PIECES), FORM)
+        wait_until_free(stages.ring, PIECES * n + i)
+        copy_words(cache, cache.latent, tile, WIDTH * i, slot(stages.latents, PIECES * n + i), FORM)
         if i == PIECES - 1:
+            _wait_until_summed(stages, n)
             copy_words(cache, cache.rope, tile, 0, slot(stages.ropes, n), FORM)
-        async_copy.mbarrier_arrive(slot(stages.filled[i], n), increment_count=False)
+        async_copy.mbarrier_arrive(slot(stages.ring.full, PIECES * n + i), increment_count=False)
 
 
 @gluon.jit
 def _unpack_tile(cache, tile, stages, n, FORM: gl.constexpr):
     """Each piece is unpacked while the next is on its way from L2."""
-    WIDTH: gl.constexpr = 512 // PIECES
     ahead = read_values(cache, tile, 0, WIDTH, FORM)
-    _wait_until_empty(stages, n)
     for i in gl.static_range(PIECES):
         read, ahead = ahead, read_values(cache, tile, WIDTH * (i + 1), WIDTH if i < PIECES - 1 else 64, FORM)
-        _piece(slot(stages.latents, n), i, PIECES).store(unpack_rows(read, stages.latents.dtype))
+        wait_until_free(stages.ring, PIECES * n + i)
+        slot(stages.latents, PIECES * n + i).store(unpack_rows(read, stages.latents.dtype))
         if i == PIECES - 1:
+            _wait_until_summed(stages, n)
             slot(stages.ropes, n).store(unpack_rows(ahead, stages.latents.dtype))
         barrier()
-        mbarrier.arrive(slot(stages.filled[i], n))
+        mbarrier.arrive(slot(stages.ring.full, PIECES * n + i))
 
 
 @gluon.jit
@@ -106,28 +115,56 @@ def _load(queries, cache, batch, runs, stages, FORM: gl.constexpr, CUT: gl.const
 
 
 @gluon.jit
-def _scores(stages, q, n):
-    """Each piece is multiplied as it lands, which takes most of a tile's load off its time in a slot."""
+def _fetch_queries(queries, sequence, first_row, q):
+    """Start filling `q`, and give the first pieces, for which it has no room, in registers."""
+    OPERAND: gl.constexpr = operand_layout(64)
+    HELD: gl.constexpr = PIECES - q[0].shape[0]
+    for i in gl.static_range(HELD, PIECES):
+        copy_queries(queries, queries.latent, sequence, first_row, WIDTH * i, q[0].index(i - HELD))
+    copy_queries(queries, queries.rope, sequence, first_row, 0, q[1].index(0))
+    async_copy.commit_group()
+    rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, OPERAND))
+    lines = gl.multiple_of(locate_queries(queries.latent, sequence, rows), 16)[:, None]
+    held = ()  # type: tuple[Any, ...]
+    for i in gl.static_range(HELD):
+        columns = WIDTH * i + gl.arange(0, WIDTH, gl.SliceLayout(0, OPERAND))
+        held += (gl.load(lines + columns[None, :], (rows < queries.count * queries.heads)[:, None], 0.0),)
+    return held
+
+
+@gluon.jit
+def _scores(stages, held, q, n, owed):
+    """Each piece is multiplied as it lands, which takes most of a tile's load off its time in the ring.
+
+    The tile before may still be `owed` its signal.
+    """
+    HELD: gl.constexpr = len(held)
     s = gl.zeros([64, 64], gl.float32, accumulator_layout(64))
     for i in gl.static_range(PIECES):
-        wait_for(stages.filled[i], n)
+        wait_for(stages.ring.full, PIECES * n + i)
         fence_async_shared()
-        keys = _piece(slot(stages.latents, n), i, PIECES).permute((1, 0))
-        s = warpgroup_mma(_piece(q[0].index(opaque_zero(n)), i, PIECES), keys, s, use_acc=i > 0, is_async=True)
+        if i < HELD:
+            piece = held[i]
+        else:
+            piece = q[0].index(i - HELD + opaque_zero(n))
+        s = warpgroup_mma(piece, slot(stages.latents, PIECES * n + i).permute((1, 0)), s, use_acc=i > 0, is_async=True)
+    if owed is not None:
+        mbarrier.arrive(slot(stages.weighted, n - 1), pred=owed)
     return warpgroup_mma(q[1].index(opaque_zero(n)), slot(stages.ropes, n).permute((1, 0)), s)
 
 
 @gluon.jit
 def _weigh(queries, CACHE_SCALE, batch, results, runs, stages, q, FORM: gl.constexpr, CUT: gl.constexpr):
     LAYOUT: gl.constexpr = accumulator_layout(64)
+    # A tile's sums may wait for the next one's scores, and then overlap its softmax. That pays only if quantised.
+    LATE: gl.constexpr = FORM.format != "plain"
     cache_scale = gl.load(CACHE_SCALE) if FORM.format == "fp8" else 1.0
     run, first_row = my_run(queries, batch, runs, CUT)
-    rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
     lanes = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))
     sequence, n = run.sequence, 0
     while n < run.count:
-        copy_queries(queries, sequence, first_row, q[0].index(0), q[1].index(0))
-        async_copy.commit_group()
+        late = first_row + opaque_zero(n)  # or the rows' addresses are found early, and spill
+        held, rows = _fetch_queries(queries, sequence, late, q), late + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
         segment = find_segment(batch, results, run, sequence, n, CUT)
         hidden = keys_hidden(queries, rows)
         async_copy.wait_group(0)
@@ -136,7 +173,7 @@ def _weigh(queries, CACHE_SCALE, batch, results, runs, stages, q, FORM: gl.const
         top = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
         total = gl.zeros_like(top)
         for tile in range(segment.first, segment.stop):
-            s = _scores(stages, q, n) * (queries.scale * cache_scale)
+            s = _scores(stages, held, q, n, tile > segment.first if LATE else None) * (queries.scale * cache_scale)
             left = segment.length - tile * 64
             if left < 64 + queries.count:
                 s = gl.where(lanes[None, :] < (left - hidden)[:, None], s, float("-inf"))
@@ -147,28 +184,30 @@ def _weigh(queries, CACHE_SCALE, batch, results, runs, stages, q, FORM: gl.const
             # Every warp must be done with the rotary keys before the weights take their place.
             barrier()
             slot(stages.shrinks, n).store(shrink)
-            if tile == segment.stop - 1:
-                slot(stages.norms, n).store(reciprocal(total * shrink + gl.sum(p, 1)) * cache_scale)
             publish(slot(stages.ropes, n), p)
-            mbarrier.arrive(slot(stages.weighted, n))
+            mbarrier.arrive(slot(stages.weighted, n), pred=tile == segment.stop - 1 if LATE else True)
             top, total = new_top, total * shrink + gl.sum(p, 1)
             n += 1
+        slot(stages.norms, sequence - run.sequence).store(reciprocal(total) * cache_scale)
+        barrier()
+        mbarrier.arrive(slot(stages.normed, sequence - run.sequence))
+        rows = first_row + opaque_zero(n) + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
         store_lse(queries, results, sequence, segment.slot, rows, top + log2(total))
         sequence += 1
 
 
 @gluon.constexpr_function
 def _sector_layout():
-    """An accumulator `[64, 256]` after neighbouring lanes trade values, so that four lanes store a whole sector."""
-    registers = [[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64], [0, 128]]
+    """An accumulator `[64, 128]` after neighbouring lanes trade values, so that four lanes store a whole sector."""
+    registers = [[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64]]
     return gl.DistributedLinearLayout(
-        registers, [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 256]
+        registers, [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 128]
     )
 
 
 @gluon.jit
 def _accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, HALF: gl.constexpr):
-    # An instruction of 256 columns would need more registers than the kernel starts with.
+    """Sum pieces `HALF` and `HALF + 2`, so that the first two of a tile are the first to be free."""
     LAYOUT: gl.constexpr = accumulator_layout(128)
     ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
     SECTORS: gl.constexpr = _sector_layout()
@@ -177,21 +216,30 @@ def _accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, HALF: 
     sequence, n = run.sequence, 0
     while n < run.count:
         segment = find_segment(batch, results, run, sequence, n, CUT)
-        acc = gl.zeros([64, 256], gl.float32, LAYOUT)
-        norms = gl.zeros([64], gl.float32, ROWS)
+        early, late = gl.zeros([64, WIDTH], gl.float32, LAYOUT), gl.zeros([64, WIDTH], gl.float32, LAYOUT)
         for _ in range(segment.first, segment.stop):
             wait_for(stages.weighted, n)
             if gl.min(slot(stages.shrinks, n).load(IN_EACH_WARP).to(gl.int32, bitcast=True), 0) < _ONE:
-                acc *= slot(stages.shrinks, n).load(ROWS)[:, None]
-            norms = slot(stages.norms, n).load(ROWS)
-            acc = warpgroup_mma(slot(stages.ropes, n), _piece(slot(stages.latents, n), HALF, 2), acc)
+                shrinks = slot(stages.shrinks, n).load(ROWS)[:, None]
+                early, late = early * shrinks, late * shrinks
+            piece, weights = PIECES * n + HALF, slot(stages.ropes, n)
+            early_pending = warpgroup_mma(weights, slot(stages.latents, piece), early, is_async=True)
+            late_pending = warpgroup_mma(weights, slot(stages.latents, piece + 2), late, is_async=True)
+            early = warpgroup_mma_wait(1, deps=[early_pending])
             barrier()
-            mbarrier.arrive(slot(stages.empty, n))
+            release(stages.ring, piece)
+            late = warpgroup_mma_wait(0, deps=[late_pending])
+            barrier()
+            release(stages.ring, piece + 2)
+            mbarrier.arrive(slot(stages.summed, n))
             n += 1
-        out = gl.convert_layout((acc * norms[:, None]).to(results.out.dtype.element_ty), SECTORS)
+        wait_for(stages.normed, sequence - run.sequence)
+        norms = slot(stages.norms, sequence - run.sequence).load(ROWS)
         rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, SECTORS))[:, None]
-        columns = 256 * HALF + gl.arange(0, 256, gl.SliceLayout(0, SECTORS))[None, :]
-        store_output(queries, results, sequence, segment.slot, rows, columns, out, 512)
+        for i in gl.static_range(2):
+            out = gl.convert_layout(((late if i else early) * norms[:, None]).to(results.out.dtype.element_ty), SECTORS)
+            columns = WIDTH * (HALF + 2 * i) + gl.arange(0, WIDTH, gl.SliceLayout(0, SECTORS))[None, :]
+            store_output(queries, results, sequence, segment.slot, rows, columns, out, 512)
         sequence += 1
 
 
@@ -204,19 +252,18 @@ def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: g
     """
     dtype: gl.constexpr = results.out.dtype.element_ty
     prefetch_batch(batch, FORM)
-    filled = ()  # type: tuple[Any, ...]
-    for _ in gl.static_range(PIECES):
-        filled += (allocate_barriers(2, 128 if FORM.format == "plain" else 1),)  # each thread's `cp.async` arrives
+    HELD: gl.constexpr = 2 if FORM.format == "plain" else 0  # pieces of q in registers, whose room goes to the ring
     stages = Stages(
-        allocate_tiles(dtype, 2, 64, 512),
+        allocate_tiles(dtype, 2 * PIECES + HELD, 64, WIDTH),
+        allocate_ring(2 * PIECES + HELD, 128 if FORM.format == "plain" else 1, 1),  # each thread's `cp.async` arrives
         allocate_tiles(dtype, 2, 64, 64),
         allocate_words(gl.float32, 2, 64),
-        allocate_words(gl.float32, 2, 64),
-        filled,
         allocate_barriers(2, 1),
         allocate_barriers(2, 2),
+        allocate_words(gl.float32, 4, 64),  # the scorer is at most three segments ahead
+        allocate_barriers(4, 1),
     )
-    q = allocate_tiles(dtype, 1, 64, 512), allocate_tiles(dtype, 1, 64, 64)
+    q = allocate_tiles(dtype, PIECES - HELD, 64, WIDTH), allocate_tiles(dtype, 1, 64, 64)
     gl.warp_specialize(
         [
             (_weigh, (queries, cache.scales.data, batch, results, runs, stages, q, FORM, CUT)),
@@ -225,5 +272,5 @@ def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: g
             (_accumulate, (queries, batch, results, runs, stages, CUT, gl.constexpr(1))),
         ],
         [4, 4, 4],
-        [64 if FORM.format == "plain" else 96, 160, 160],
+        [56 if FORM.format == "plain" else 96, 160, 160],
     )

@@ -2,9 +2,10 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
 
-from headway.dense.paged.kernels.results import locate_note, store_part, store_result
-from headway.dense.paged.kernels.schedule import ceil_div, find_run, find_span, find_strip, keys_seen, look_up, read
+from headway.dense.paged.kernels.results import store_part, store_result
+from headway.dense.paged.kernels.schedule import find_run, find_span, find_strip, keys_seen, look_up, read
 from headway.dense.paged.kernels.tiles import fit_queries, load_keys, load_rows, locate_rows, widen
 from headway.device.softmax import soft_cap, softmax_step
 
@@ -76,22 +77,19 @@ def paged_decode(Q, K, V, batch, scoring, results, FORM: tl.constexpr, CUT: tl.c
 
     The next tiles of K and V are in flight while it works on one, and the page ids of those after them.
     """
+    if CUT.overlap:
+        gdc_launch_dependents()
     strip = find_strip(batch, CUT)
     run = find_run(batch, strip, FORM, CUT)
-    sequence, first, left, parts = run.sequence, run.tile, run.count, 0
+    sequence, first, left = run.sequence, run.tile, run.count
     while left > 0:
         span = find_span(batch, strip, sequence, FORM, CUT)
         stop = tl.minimum(span.tiles, first + left)
         sums = _attend(Q, K, V, batch, scoring, strip, sequence, span, first, stop, FORM, CUT)
         if CUT.split and stop - first < span.tiles:
             store_part(results, 2 * tl.program_id(0) + (first == 0).to(tl.int32), sums, FORM)
-            parts = tl.where(first == 0, 1 + ceil_div(span.tiles - stop, run.quota), 0)
         else:
             store_result(results, batch, sequence, strip.kv_head, strip.first_row + tl.arange(0, CUT.rows), sums, FORM)
         sequence += 1
         left -= stop - first
         first *= 0
-    if CUT.split:
-        note = locate_note(results, FORM)
-        tl.store(note, sequence - 1)
-        tl.store(note + 1, parts)

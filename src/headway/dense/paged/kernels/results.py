@@ -2,8 +2,7 @@
 
 A program leaves at most two parts: in slot `2 * program` the end or the middle of a sequence that an earlier run
 began, and in the next slot the beginning of one. Scratch holds `[slots, part_rows, v_width]` sums of values, then
-`[slots, part_rows, 2]` top scores and sums of weights. Last comes each program's *note*, two int32: the sequence that
-it began, and how many parts that has, or 0 if it began none that it did not finish.
+`[slots, part_rows, 2]` top scores and sums of weights.
 """
 
 import triton
@@ -19,12 +18,6 @@ def locate_part(results, slots, rows, FORM: tl.constexpr):
     """Pointers to the rows' sums of values, and to their top scores. A row counts from its strip's first."""
     index, count = slots * results.part_rows + rows, 2 * tl.num_programs(0) * results.part_rows
     return results.scratch + index * FORM.v_width, results.scratch + count * FORM.v_width + 2 * index
-
-
-@triton.jit
-def locate_note(results, FORM: tl.constexpr):
-    end = locate_part(results, 2 * tl.num_programs(0), 0, FORM)[1]
-    return end.to(tl.pointer_type(tl.int32)) + 2 * tl.program_id(0)
 
 
 @triton.jit

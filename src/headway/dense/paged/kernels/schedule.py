@@ -44,7 +44,8 @@ class Run(NamedTuple):
 
 @triton.jit
 def ceil_div(a, b):
-    return (a + b - 1) // b
+    """For values that are not negative, which spares the signs' fix-ups."""
+    return (tl.cast(a + b - 1, tl.uint32) // tl.cast(b, tl.uint32)).to(tl.int32)
 
 
 @triton.jit
@@ -63,7 +64,7 @@ def find_strip(batch, CUT: tl.constexpr):
 
 @triton.jit
 def _clamp(x, low, high):
-    return tl.minimum(tl.maximum(x.to(tl.int64), low), high)
+    return tl.minimum(tl.maximum(x, low), high)
 
 
 @triton.jit
@@ -75,12 +76,12 @@ def keys_seen(batch, positions, length):
 
 @triton.jit
 def find_span(batch, strip, sequences, FORM: tl.constexpr, CUT: tl.constexpr):
-    length = _clamp(read(batch.kv_lengths, sequences, 0), 0, batch.capacity)
+    length = _clamp(read(batch.kv_lengths, sequences, 0), 0, batch.capacity).to(tl.int32)
     queries = batch.queries
     if FORM.q_lengths:
         queries = _clamp(read(batch.q_lengths, sequences, 0), 0, batch.queries).to(tl.int32)
     if FORM.offset == "tensor":
-        offset = _clamp(read(batch.offsets, sequences, 0), -FAR, FAR)
+        offset = _clamp(read(batch.offsets, sequences, 0).to(tl.int64), -FAR, FAR)
     elif FORM.offset == "int":
         offset = batch.offset.to(tl.int64)
     else:
@@ -91,7 +92,7 @@ def find_span(batch, strip, sequences, FORM: tl.constexpr, CUT: tl.constexpr):
     )
     start = keys_seen(batch, offset + first, length)[0]
     end = tl.where(first <= last, keys_seen(batch, offset + last, length)[1], 0)
-    return Span(start, end, tl.maximum(ceil_div(end - start, CUT.keys), 1), length, queries, offset)
+    return Span(start, end, tl.maximum(ceil_div(tl.maximum(end - start, 0), CUT.keys), 1), length, queries, offset)
 
 
 @triton.jit
@@ -110,12 +111,13 @@ def find_run(batch, strip, FORM: tl.constexpr, CUT: tl.constexpr):
     number = tl.program_id(0) // strip.count
     if CUT.split:
         total = 0
-        for first in tl.range(0, batch.size, CUT.lanes, num_stages=1):
+        extent = batch.size if CUT.many else CUT.lanes
+        for first in tl.range(0, extent, CUT.lanes, num_stages=1):
             total += tl.sum(_tiles_of(batch, strip, first, FORM, CUT), 0)
         quota = ceil_div(total, tl.num_programs(0) // strip.count)
         begin = number * quota
         sequence, tile, passed = 0, begin, 0
-        for first in tl.range(0, batch.size, CUT.lanes, num_stages=1):
+        for first in tl.range(0, extent, CUT.lanes, num_stages=1):
             tiles = _tiles_of(batch, strip, first, FORM, CUT)
             behind = tl.where(passed + tl.cumsum(tiles, 0) <= begin, tiles, 0)
             sequence += tl.sum(tl.minimum(behind, 1), 0)
