@@ -36,8 +36,8 @@ class Depths(NamedTuple):
     """Of the rings: of row tiles, and of items' keys and values. A kernel `with_dq` finds that too."""
 
     rows: int
-    keys: int
-    values: int
+    k: int
+    v: int
     with_dq: bool
 
 
@@ -211,8 +211,8 @@ def hopper_backward(
     WIDE: gl.constexpr = KEYS == 64
     shared = Shared(
         allocate_items(2, batch.terms),
-        allocate_tiles(K.dtype, (2 if WIDE else 1) * P.keys, KEYS, K.block_shape[3]),
-        allocate_tiles(V.dtype, 2 * P.values, 64, V.block_shape[3]),
+        allocate_tiles(K.dtype, (2 if WIDE else 1) * P.k, KEYS, K.block_shape[3]),
+        allocate_tiles(V.dtype, 2 * P.v, 64, V.block_shape[3]),
         allocate_words(gl.int32, P.rows, 8 if gl.constexpr(len(batch.terms)) else 4),
         allocate_tiles(Q.dtype, P.rows, ROWS, Q.block_shape[3]),
         allocate_tiles(DOUT.dtype, P.rows, ROWS, DOUT.block_shape[3]),
@@ -222,8 +222,8 @@ def hopper_backward(
         allocate_words(gl.int32, 2 * P.rows, ROWS) if F.ranges else (),
         allocate_tiles(K.dtype, 2 if WIDE else 3 if P.with_dq else 1, KEYS if WIDE or P.with_dq else 8, ROWS),
         allocate_ring(2, 1, 2),
-        allocate_ring(P.keys, 1, 2),
-        allocate_ring(P.values, 1, 2),
+        allocate_ring(P.k, 1, 2),
+        allocate_ring(P.v, 1, 2),
         allocate_barriers(3, 2),
         allocate_ring(P.rows, 2, 2),
     )
