@@ -137,7 +137,8 @@ def _load(Q, K, V, DOUT, LSE, DELTA, BIAS, TAKEN, shared, batch, order, conteste
     ROWS: gl.constexpr = shared.q.shape[1]
     KEYS: gl.constexpr = shared.k.shape[1]
     item, m, n, sources = gl.program_id(0), 0, gl.to_tensor(CYCLE), (Q, DOUT, LSE, DELTA, BIAS)
-    while item < count_items(order, F):
+    more = gl.to_tensor(True)  # every program has a first item, and to test for it would cost a register
+    while more:
         work = locate(item, order, batch, KEYS, True, F)
         if F.listed:  # each query head may have its own tiles
             count = 0
@@ -158,6 +159,7 @@ def _load(Q, K, V, DOUT, LSE, DELTA, BIAS, TAKEN, shared, batch, order, conteste
         else:
             n = _send_rows(sources, shared, batch, work, walk, 0, n, F)
         item, m, n = next_item(item, TAKEN, contested), m + 1, CYCLE + n % CYCLE
+        more = item < count_items(order, F)
     post(shared.item_ring, shared.items, m, (0,))
 
 
