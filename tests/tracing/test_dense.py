@@ -187,4 +187,4 @@ def test_bad_input_is_named(call, words):
 def test_hidden_rows_visit_nothing(backend):
     q = torch.empty(1, 1024, 1, 64, dtype=torch.float16, device="meta")
     trace = headway.trace(q, q, q, window=(200, 0), q_lengths=torch.tensor([256]), backend=backend)
-    assert max(tile.q[0] for program in trace.programs for tile in program.tiles) == 192
+    assert max(tile.q[1] for program in trace.programs for tile in program.tiles) == 256

@@ -95,7 +95,8 @@ def _p_and_ds(
     at = Place(work, step.head, rows[None, :], first_key, gl.arange(0, 64, BY_ROW)[:, None], bias)
     s, gain = modify(s, at, terms, True, F)
     if step.masked != 0:
-        s = mask_rows(s, first_key + gl.arange(0, 64, BY_ROW), step.row, gl.arange(0, ROWS, BY_COLUMN), work, F)
+        keys = gl.arange(0, 64, BY_ROW) ^ opaque_zero(n)  # found here, so that they hold no register between masks
+        s = mask_rows(s, first_key + keys, step.row, gl.arange(0, ROWS, BY_COLUMN), work, F)
         if F.ranges:
             s = _hide_outside_ranges(s, at, terms, shared, n)
         if F.bias_tiles:

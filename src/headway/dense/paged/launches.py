@@ -147,7 +147,9 @@ def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
     scoring = Scoring(problem.scale, problem.options.softcap or 1.0, *tables)
     values = (_values(name, getattr(inputs, name), layout) for name in ("q", "k_cache", "v_cache"))
     args = (*values, batch, scoring, results, form, cut)
-    decode = Launch(paged_decode, device, (programs,), args, num_stages=1)
+    # With fp8 and no limit, ptxas may spill to make room for a third program, which the plan never starts.
+    registers = {"maxnreg": 255} if inputs.k_cache.dtype in FP8 else {}
+    decode = Launch(paged_decode, device, (programs,), args, num_stages=1, **registers)
     if not cut.split:
         return [decode]
     merged = MergeForm(*(getattr(form, name) for name in MergeForm._fields))
