@@ -3,7 +3,7 @@ import torch
 
 import headway
 from headway.dense.options import named_settings
-from headway.dense.plan import plan
+from headway.dense.plan import _quickest, plan
 from headway.dense.problem import describe
 from headway.device.card import A100, H100, Card
 from tests.dense.harness import HOPPER, draw
@@ -96,3 +96,11 @@ def test_explain_names_the_kernels_and_tiles():
     chosen = headway.explain(*draw()[:3], causal=True)
     assert chosen.backend == ("hopper" if HOPPER else "triton")
     assert f"{chosen.forward.kernel}: {chosen.forward.rows} rows x {chosen.forward.keys} keys" in str(chosen)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [(None, None), ("bias", torch.float32), ("mask", torch.bool)])
+def test_a_growing_cache_is_weighed_once_in_128_tokens(name, dtype):
+    before = _quickest.cache_info().misses
+    for keys in range(1025, 1025 + 256):
+        planned(H100, 3, 1, keys, **{name: torch.empty(3, 1, 1, keys, dtype=dtype, device="meta")} if name else {})
+    assert _quickest.cache_info().misses - before == 2

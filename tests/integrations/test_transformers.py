@@ -185,6 +185,14 @@ def test_a_plain_batch_takes_no_mask(use_cache, calls):
         assert call.kwargs["causal"] and call.kwargs["window"] == (3, None) and not {"mask", "bias"} & set(call.kwargs)
 
 
+def test_a_mask_of_all_ones_costs_no_mask_in_training_or_generation(calls):
+    model, ids = load("llama", "headway"), tokens(2, 9)
+    model(ids, attention_mask=torch.ones_like(ids))
+    model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=2, max_new_tokens=2)
+    assert {call.args[0].shape[2] for call in calls.call_args_list if call.kwargs.get("layout") == "bhsd"} == {1}
+    assert not any({"mask", "bias"} & set(call.kwargs) for call in calls.call_args_list)
+
+
 def test_a_jump_in_the_positions_starts_no_document(calls):
     inputs = {"input_ids": tokens(1, 4), "position_ids": ints([0, 1, 7, 8]).long()}
     assert_close(*([load("llama", kind)(**inputs).logits] for kind in ("headway", "eager")), 1e-4)

@@ -150,12 +150,21 @@ def _quickest(problem: Problem, card: Card, backend: str) -> tuple[Tiling, ...]:
     return forward, *backward
 
 
+def _rounded(problem: Problem) -> Problem:
+    """A cache that grows brings a new length with every token, and weighing the tilings takes half a millisecond."""
+    if problem.kv_size <= 512:
+        return problem
+    keys, extras = cdiv(problem.kv_size, 128) * 128, dict(problem.extras)
+    for name in extras.keys() & {"bias", "mask"}:
+        shape, dtype, device = extras[name]
+        if shape[-1:] == (problem.kv_size,):
+            extras[name] = (*shape[:-1], keys), dtype, device
+    return problem._replace(kv_size=keys, extras=tuple(extras.items()))
+
+
 def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tuple[str, str], ...]) -> Plan:
-    # A cache that grows brings a new length with every token, and weighing the tilings takes half a millisecond.
-    alike = problem._replace(kv_size=cdiv(problem.kv_size, 128) * 128) if problem.kv_size > 512 else problem
-    forward, *backward = (
-        tilings.tiling(problem, card, Shape(*x[:5]), x.splits) for x in _quickest(alike, card, backend)
-    )
+    quickest = _quickest(_rounded(problem), card, backend)
+    forward, *backward = (tilings.tiling(problem, card, Shape(*x[:5]), x.splits) for x in quickest)
     width, v_width = tilings.widths(problem, backend)
     of_bias = tilings.hopper_dbias(problem, card) if backend == "hopper" else None
     if problem.has("bias") and of_bias is None:

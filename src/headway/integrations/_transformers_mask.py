@@ -22,10 +22,14 @@ class LayerMask:
 
     ndim = 4
 
-    def __init__(self, request: Request, pattern: Pattern | None, dtype: torch.dtype) -> None:
+    def __init__(self, request: Request, pattern: Pattern | None, dtype: torch.dtype, may_wait: bool) -> None:
         self.shape = torch.Size((request["batch_size"], 1, request["q_length"], request["kv_length"]))
         self.dtype, self.device, self._request = dtype, request["device"], request
         self._offsets, self._padding = (request["q_offset"], request["kv_offset"]), request["attention_mask"]
+        self.padded = self._padding is not None
+        # Tokenizers give a mask even where nothing is padded. One wait for the GPU then buys the plain kernels.
+        if self.padded and may_wait and not masking_utils.is_tracing(self._padding) and not self._padding.is_meta:
+            self._padding = None if self._padding.all() else self._padding
         self._segments = None if pattern is None else pattern.segments
         self._dense: Tensor | None = None
         self._packed: tuple[Tensor, dict[str, Any]] | None = None
@@ -73,10 +77,6 @@ class LayerMask:
             hiding = {} if ids is None else self._hiding(both(self._segments, (ids, ids)))
             self._packed = source, self.options | hiding
         return self._packed[1]
-
-    @property
-    def padded(self) -> bool:
-        return self._padding is not None
 
     def dense(self) -> Tensor:
         if self._dense is None:
@@ -167,4 +167,6 @@ def make_mask(
         "device": torch.device(device),
     }
     two_sided = allow_is_bidirectional_skip is not None  # the makers of causal masks leave it out
-    return LayerMask(request, recognise(request, two_sided, local_size), dtype)
+    # Neither is allowed where every step must fit one compiled graph.
+    may_wait = bool(allow_is_bidirectional_skip or hints.get("allow_is_causal_skip"))
+    return LayerMask(request, recognise(request, two_sided, local_size), dtype, may_wait)
