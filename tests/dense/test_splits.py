@@ -76,7 +76,7 @@ def test_each_kernel_among_the_candidates(backend):
     ("plan", "error", "message"),
     [
         (3, TypeError, "plan must be what explain returned"),
-        ("fast", ValueError, r"plan names 'fast'.* can take: portable_forward:64x\d+/N"),
+        ("fast", ValueError, r"plan names 'fast'.* can take: portable_forward:\d+x\d+/N"),
         ("portable_dq:64x64/0", ValueError, "With N from 1 to 64"),
         ("portable_dq:64x64/1+portable_dq:64x64/2", ValueError, "two kernels for one job"),
     ],
