@@ -44,7 +44,18 @@ def poisoned_empty():
 
 @pytest.fixture(autouse=True)
 def shared_card():
-    """Workers share the GPU, so none keeps the gigabytes that its last test left cached."""
+    """Workers share the GPU, so none keeps the gigabytes that its last test left cached.
+
+    An illegal address would fail every later test in the process, so the worker ends, and xdist starts another.
+    """
     yield
-    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+    if not torch.cuda.is_initialized():
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)
+        pytest.exit(f"the GPU's context is spoilt: {error}", 1)
+    if torch.cuda.memory_reserved() > 1 << 30:
         torch.cuda.empty_cache()

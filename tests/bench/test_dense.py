@@ -10,6 +10,7 @@ import pytest
 import torch
 from rich.console import Console
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.torch_version import TorchVersion
 
 import headway
 from headway.bench.dense import compiled, runner
@@ -229,3 +230,9 @@ def test_pytorchs_kernels_run_beside_ours(mask):
         assert result.failure is None
         assert result.timing.note is None
         assert result.peak_bytes >= 3 * 4 * 256 * 64 * 2
+
+
+def test_a_packed_backward_that_writes_out_of_bounds_is_never_called(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0"))
+    with pytest.raises(RuntimeError, match="writes out of bounds"):
+        PEER["cudnn"].set_up(Inputs(tiny("lengths"), CPU)).run(BOTH)

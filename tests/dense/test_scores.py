@@ -109,8 +109,9 @@ def test_float64_passes_gradcheck():
 
 
 def test_the_rule_fails_each_option_that_is_left_out():
-    problem, options = draw(1, 30, dim=16), {"bias": normal(30) / 8, "softcap": 5.0, "sinks": normal(2)}
-    options |= {"alibi_slopes": normal(2) / 100, "dropout": 0.1, "dropout_seed": ints(1, dtype=torch.int64)}
+    problem, options = draw(1, 30, dim=16, dtype=torch.float16), {"bias": normal(30) / 8, "softcap": 5.0}
+    options |= {"sinks": normal(2), "alibi_slopes": ints(1, -1) / 100}
+    options |= {"dropout": 0.1, "dropout_seed": ints(1, dtype=torch.int64)}
     for name in options.keys() - {"dropout_seed"}:
         results = run("reference", *problem, **{key: x for key, x in options.items() if key != name})
         assert not any(verdicts(results, *problem, **options)[result].ok for result in ("out", "dq", "dv")), name

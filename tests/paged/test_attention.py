@@ -123,7 +123,7 @@ def test_an_fp8_q_gives_bfloat16():
 
 
 def test_the_check_fails_on_zeros_and_on_a_mask_off_by_one():
-    case = draw([4000], queries=2)
+    case = draw([4000], queries=2, dtype=torch.float16)  # one key in 4000 is less than a rounding of bf16
     out, lse = case.check("reference")
     assert set(case.failures(torch.zeros_like(out), lse)) == {"out"}
     assert "out" in case.failures(*case.attend("reference", q_offset=3997))

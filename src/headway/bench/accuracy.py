@@ -6,6 +6,7 @@ tolerance both passes peaked rows and fails an output of zeros over a long seque
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -114,7 +115,9 @@ def _truth(x: _Rows) -> Results:
         out = p * x.keep @ x.v
     results = {"out": out.detach(), "lse": lse.detach()}
     if x.dout is not None:
-        grads = torch.autograd.grad((out, lse), list(leaves.values()), (x.dout.double(), x.dlse.double()))
+        with warnings.catch_warnings():  # PyTorch tells of the context that it gives to autograd's new thread
+            warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
+            grads = torch.autograd.grad((out, lse), list(leaves.values()), (x.dout.double(), x.dlse.double()))
         results |= zip((f"d{name}" for name in leaves), grads, strict=True)
     return results
 

@@ -4,8 +4,10 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
+from multiprocessing import connection
 from typing import TypeVar
 
 import torch
@@ -14,7 +16,7 @@ from headway.bench.failure import Failure
 
 T = TypeVar("T")
 
-WARM_UP_SECONDS, TASK_SECONDS = 900, 600
+WARM_UP_SECONDS, TASK_SECONDS, EXIT_SECONDS = 900, 600, 3
 # What a process takes before it has any tensor: PyTorch and the compilers on the host, a context on the GPU.
 HOST_BYTES, CONTEXT_BYTES = 3 << 30, 1 << 30
 
@@ -37,10 +39,18 @@ def follow_parent() -> None:
 
 
 def _stop(pool: ProcessPoolExecutor) -> None:
-    """Without asking: a worker may be stuck in a kernel. Its memory on the GPU is free on return."""
-    for process in list((pool._processes or {}).values()):
+    """Idle workers get a moment to give back their locks. One may be stuck in a kernel, so the rest are killed.
+
+    Their memory on the GPU is free on return.
+    """
+    processes, deadline = list((pool._processes or {}).values()), time.monotonic() + EXIT_SECONDS
+    manager = pool._executor_manager_thread
+    pool.shutdown(wait=False, cancel_futures=True)
+    for process in processes:
+        connection.wait([process.sentinel], max(0, deadline - time.monotonic()))
         process.kill()
-    pool.shutdown(cancel_futures=True)
+    if manager is not None:
+        manager.join()
 
 
 def workers_for(device: torch.device, task_bytes: int) -> int:

@@ -175,7 +175,7 @@ def _check_extra(problem: Problem, name: str, x: Meta) -> None:
     pairs = (sequences, heads, *((None, None) if problem.packed else (problem.q_size, problem.kv_size)))
     floats = (torch.float32, *(HALVES if problem.dtype in FP8 else (problem.dtype,) * (problem.dtype != torch.float32)))
     if name in INDICES:
-        _check_meta(name, x, (sequences + (name in INDICES[:2]),), (torch.int32, torch.int64), device)
+        _check_meta(name, x, (sequences + int(name in INDICES[:2]),), (torch.int32, torch.int64), device)
     elif name == "mask":
         if x[1].is_floating_point:
             raise TypeError(f"mask must have dtype torch.bool, got {x[1]}. Pass values to add to the scores as bias")

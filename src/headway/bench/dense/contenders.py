@@ -149,21 +149,23 @@ def _by_document(inputs: Inputs, attend: Callable[..., Tensor]) -> Setup:
     return Setup(padded, inputs.bshd)
 
 
+def _packed_cudnn(q: Tensor, k: Tensor, v: Tensor, *sequences: Any, causal: bool, scale: float | None) -> Any:
+    """The operator behind `torch.nn.attention.varlen`, which has no switch for cuDNN. Only a backward needs the LSE."""
+    if q.requires_grad and torch.__version__ < "2.13":  # it sizes its sums of dQ by the head, and not by the length
+        raise RuntimeError("before torch 2.13, its packed backward writes out of bounds")
+    operator = torch.ops.aten._cudnn_attention_forward
+    return operator(q, k, v, None, *sequences, q.requires_grad, 0.0, causal, scale=scale)[0]
+
+
 def _cudnn(inputs: Inputs) -> Setup:
-    w, operator = inputs.workload, torch.ops.aten._cudnn_attention_forward
+    w = inputs.workload
+    attend = functools.partial(_packed_cudnn, causal=w.mask == "causal", scale=w.scale)
     if inputs.terms.documents:
-        return _by_document(
-            inputs, lambda q, k, v, cu, n: operator(q, k, v, None, cu, cu, n, n, q.requires_grad, 0.0, True)[0]
-        )
+        return _by_document(inputs, lambda q, k, v, cu, n: attend(q, k, v, cu, cu, n, n))
     if w.mask != "lengths":
         return _sdpa(SDPBackend.CUDNN_ATTENTION, inputs, inputs.bhsd)
     sequences = (*inputs.cu_seqlens, w.q_len, max(w.lengths))
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        # The operator behind `torch.nn.attention.varlen`, which has no switch for cuDNN. Only a backward needs the LSE.
-        return operator(q, k, v, None, *sequences, q.requires_grad, scale=w.scale)[0]
-
-    return Setup(attend, inputs.packed)
+    return Setup(lambda q, k, v: attend(q, k, v, *sequences), inputs.packed)
 
 
 def _cudnn_at_mean_length(inputs: Inputs) -> Setup:
