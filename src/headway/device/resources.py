@@ -3,11 +3,12 @@
 import re
 import subprocess
 import tempfile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
 from triton.backends.nvidia.compiler import get_ptxas
+
+from headway.device.assembler import assemble
 
 
 class Resources(NamedTuple):
@@ -17,19 +18,9 @@ class Resources(NamedTuple):
     serialised_wgmma: bool
 
 
-def _assemble(compiled: Any) -> str:
-    ptx, ptxas = compiled.asm["ptx"], get_ptxas(compiled.metadata.target.arch).path
-    arch = re.findall(r"\.target (sm_\w+)", ptx)[0]
-    with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder, "kernel.ptx")
-        source.write_text(ptx)
-        command = [ptxas, "-v", f"--gpu-name={arch}", source, "-o", source.with_suffix(".o")]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stderr
-
-
 def resources(compiled: Any, log: str = "") -> Resources:
     """Triton keeps no `log` of ptxas. Without one, this assembles the kernel's PTX once more."""
-    log = log or _assemble(compiled)
+    log = log or assemble(compiled, get_ptxas(compiled.metadata.target.arch).path)[1]
     return Resources(
         compiled.metadata.shared,
         int(re.findall(r"Used (\d+) registers", log)[0]),

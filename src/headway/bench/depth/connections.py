@@ -59,9 +59,13 @@ def _compilable_mix(sources: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
 def _flash_attn_res() -> Connect:
     package = importlib.import_module("flash_attn_res")
     phase_1, phase_2 = package.phase_1_batched_attention_triton_op, package.phase_2_online_softmax_merge_triton_op
-    # At a model's width, one warp cannot hold this kernel's tiles: it spills kilobytes, and compiles for minutes.
-    backward = importlib.import_module("flash_attn_res.kernels.phase_1").phase_1_batched_attention_backward_kernel
-    package.set_autotune_configs(backward, [config for config in backward.configs if config.num_warps > 1])
+    # These kernels have no loop, so configurations that differ only in their stages give the same code. At a model's
+    # width, one warp cannot hold the backward's tiles: it spills kilobytes, and compiles for minutes.
+    kernels = importlib.import_module("flash_attn_res.kernels.phase_1")
+    for name, fewest_warps in (("forward", 1), ("backward", 2)):
+        kernel = getattr(kernels, f"phase_1_batched_attention_{name}_kernel")
+        distinct = {config.num_warps: config for config in kernel.configs if config.num_warps >= fewest_warps}
+        package.set_autotune_configs(kernel, distinct.values())
 
     def connect(model: Transformer, x: Tensor) -> Tensor:
         queries, size, sources = model.residuals.queries * model.residuals.gains, model.residuals.block_size, [x]

@@ -20,7 +20,7 @@ from headway.bench.records import Result
 from headway.bench.timing import Timing, turns
 from headway.bench.workers import Sandbox
 
-ROUNDS = 3
+ROUNDS = 7
 _trainer = functools.cache(Trainer)
 
 

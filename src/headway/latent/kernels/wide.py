@@ -73,9 +73,12 @@ def _wait_until_summed(stages, n):
 
 
 @gluon.jit
-def _copy_tile(cache, tile, stages, n, FORM: gl.constexpr):
+def _copy_tile(cache, tile, stages, n, paced, FORM: gl.constexpr):
+    """If it is `paced`, no more than one tile is in flight."""
     for i in gl.static_range(PIECES):
         wait_until_free(stages.ring, PIECES * n + i)
+        if paced:
+            wait_for(stages.ring.full, PIECES * (n - 1) + i)
         copy_words(cache, cache.latent, tile, WIDTH * i, slot(stages.latents, PIECES * n + i), FORM)
         if i == PIECES - 1:
             _wait_until_summed(stages, n)
@@ -107,7 +110,8 @@ def _load(queries, cache, batch, runs, stages, FORM: gl.constexpr, CUT: gl.const
     for n in range(run.count):
         last, at = take_tile(batch, at, FORM, CUT)
         if FORM.format == "plain":
-            _copy_tile(cache, tile, stages, n, FORM)
+            # With one tile of rows, memory is the limit, and it is quicker with fewer requests.
+            _copy_tile(cache, tile, stages, n, (n > 0) & (queries.count * queries.heads <= CUT.rows), FORM)
         else:
             prefetch_tile(cache, later, FORM)
             _unpack_tile(cache, tile, stages, n, FORM)

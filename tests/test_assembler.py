@@ -1,0 +1,46 @@
+"""A binary that ptxas 12.8 gets wrong is found, and made again."""
+
+import pytest
+import torch
+import triton as installed
+from triton.backends.nvidia.compiler import get_ptxas
+
+from headway.dense.paged.launches import launches_for
+from headway.dense.paged.plan import plan_for
+from headway.dense.paged.problem import Inputs, Options, describe
+from headway.device.assembler import has_unset_descriptor, sound_binary
+from headway.device.build import build
+from headway.device.card import H100
+from tests.compiling import TRITONS, compile_all
+from tests.paged.test_plans import meta
+
+# Instructions as cuobjdump shows them.
+LOW = (0x000000020C0E7890, 0x000FE2000FF1E03F)  # UIADD3 UR14, UP0, UR12, 0x2, URZ
+CLEAR = (0x0000003F000C7C82, 0x000FE20008000000)  # UMOV UR12, URZ
+HIGH = (0x400000400C0F7890, 0x000FE400087FE43F)  # UIADD3.X UR15, UR12, 0x40000040, URZ, UP0, !UPT
+OTHER_HIGH = (0x400000400D117890, 0x000FE400087FE43F)  # the same from UR13
+
+
+@pytest.mark.parametrize(
+    ("code", "wrong"), [((LOW, HIGH), True), ((LOW, CLEAR, HIGH), False), ((LOW, OTHER_HIGH), False)]
+)
+def test_the_search(code, wrong):
+    assert has_unset_descriptor(b"".join(x.to_bytes(8, "little") for pair in code for x in pair)) == wrong
+
+
+def launches():
+    """Keys and values of an fp8 cache are widened into one piece of shared memory, in two layouts."""
+    q, cache, each = meta(torch.float16, 1, 3, 20, 32), meta(torch.float8_e5m2, 1, 1, 20, 32), meta(torch.int32, 1)
+    inputs = Inputs(q, cache, cache, each, q_offset=each, v_descale=meta(torch.float32))
+    call = describe(inputs, Options("bhsd", 20, 0, None, -0.1, 50.0, torch.float32))
+    (decode,) = launches_for(call, plan_for(call, H100))
+    compiled = build(decode.variant, 90)
+    if installed.__version__.startswith("3.6.") and get_ptxas(90).version == "12.8":
+        assert has_unset_descriptor(compiled.asm["cubin"]), "this variant no longer shows the fault: find another"
+    assert not has_unset_descriptor(sound_binary(compiled))
+    yield "decode", decode, 90
+
+
+@pytest.mark.parametrize("triton", TRITONS)
+def test_the_binary_that_is_loaded_is_sound(triton):
+    assert compile_all(launches, triton)["decode"].shared_bytes <= H100.shared_bytes
