@@ -1,11 +1,13 @@
 """Run the Hopper kernels' own source on the CPU, against a model of the instructions that they use.
 
 It checks their logic: which tiles and messages go where, the arithmetic, and that every wait ends. Each partition of a
-program is a coroutine that runs until it must wait. Copies and products finish at once and layouts mean nothing here,
-so only a GPU can show a missing fence, a wrong layout or a race.
+program is a coroutine that runs until it must wait, or is held up at random. A load spoils its tile at once, and lands
+later. Products finish at once, a partition's warps are one, and layouts mean nothing here, so only a GPU can show a
+missing fence, a wrong layout or a race between warps.
 """
 
 import math
+import random
 import types
 
 import torch
@@ -68,13 +70,13 @@ class Descriptor:
 
 
 class Hopper(Machine):
-    def __init__(self, buffers):
+    def __init__(self, buffers, delays):
         def flat(x):
             return x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize - x.storage_offset(),), (1,))
 
         super().__init__({name: flat(x.view(torch.uint8) if name == "turned" else x) for name, x in buffers.items()})
         self.buffers |= {name: x.view(torch.int32) for name, x in self.buffers.items() if name == "taken"}
-        self.counts, self.changes = {}, 0
+        self.counts, self.changes, self.delays, self.loads = {}, 0, delays, []
 
     def __getattr__(self, name):
         return (lambda *args, **kwargs: None) if name.endswith("Layout") else super().__getattr__(name)
@@ -146,9 +148,12 @@ class Hopper(Machine):
         return Memory(torch.full(shape, math.nan if dtype.is_floating() else -99).to(FROM_TRITON[dtype.name]), dtype)
 
     def tma_load(self, descriptor, at, arrived, tile):
-        window = descriptor.window(at)
+        tile.data.fill_(math.nan)
+        self.loads.append((descriptor.window(at), tile, arrived))
+
+    def _land(self, window, tile, arrived):
         tile.data.zero_()[: window.shape[0], : window.shape[1]] = window
-        self._settle(arrived, 0, -descriptor.block_type.nbytes)
+        self._settle(arrived, 0, -tile.data.numel() * window.itemsize)
 
     def tma_store(self, descriptor, at, tile):
         window = descriptor.window(at)
@@ -172,15 +177,24 @@ class Hopper(Machine):
         flipped = [phase + 1, self.counts[barrier.data.data_ptr()], 0]
         barrier.data[:] = torch.tensor([phase, pending, bytes] if pending or bytes else flipped)
 
+    def _dawdle(self):
+        """Now and then for so long that the other partitions get as far as they can."""
+        for _ in range(self.delays.choice((0, 0, 0, 0, 1, 3, 40))):
+            self.changes += 1
+            self.scheduler.switch()
+
     def arrive(self, barrier):
         self._settle(barrier, 1, 0)
+        self._dawdle()
 
     def expect(self, barrier, bytes):
         self._settle(barrier, 1, bytes)
 
     def wait(self, barrier, parity):
+        self._dawdle()
         while int(barrier.data[0]) % 2 == int(parity):
             self.scheduler.switch()
+        self._dawdle()
 
     def warp_specialize(self, partitions, warps, registers):
         import greenlet
@@ -192,18 +206,20 @@ class Hopper(Machine):
             for partition in running:
                 partition.switch()
             running = [partition for partition in running if not partition.dead]
+            if self.loads and (self.changes == before[0] or self.delays.random() < 0.2):
+                self._land(*self.loads.pop(self.delays.randrange(len(self.loads))))
             assert (self.changes, len(running)) != before, "every partition waits for another: a GPU would hang"
+        assert not self.loads, "a program ended with a load in flight"
 
 
-def _run(launch, buffers):
-    machine = Hopper(buffers)
-    for program in range(launch.grid[0]):
-        machine.run(launch, program)
-
-
-def install(monkeypatch):
+def install(monkeypatch, seed=0):
     """Let `backend="hopper"` serve CPU tensors. Until `monkeypatch` is undone, the model runs every kernel."""
-    plan_for, to = passes.plan_for, Block.to
+    plan_for, to, delays = passes.plan_for, Block.to, random.Random(seed)
+
+    def run(launch, buffers):
+        machine = Hopper(buffers, delays)
+        for program in range(launch.grid[0]):
+            machine.run(launch, program)
 
     def convert(x, dtype, bitcast=False):
         if bitcast and dtype.primitive_bitwidth == 32:
@@ -214,5 +230,5 @@ def install(monkeypatch):
     monkeypatch.setattr(Block, "type", types.SimpleNamespace(layout=None), raising=False)
     monkeypatch.setattr(Block, "permute", lambda x, *order: Block(x.data.permute(order), x.dtype), raising=False)
     monkeypatch.setattr(api, "card_of", lambda device: CARD)
-    monkeypatch.setattr(Launch, "__call__", _run)
+    monkeypatch.setattr(Launch, "__call__", run)
     monkeypatch.setattr(passes, "plan_for", lambda p: plan(p, CARD) if p.options.backend == "hopper" else plan_for(p))
