@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
-from multiprocessing import connection
 from typing import TypeVar
 
 import torch
@@ -44,13 +43,11 @@ def _stop(pool: ProcessPoolExecutor) -> None:
     Their memory on the GPU is free on return.
     """
     processes, deadline = list((pool._processes or {}).values()), time.monotonic() + EXIT_SECONDS
-    manager = pool._executor_manager_thread
     pool.shutdown(wait=False, cancel_futures=True)
     for process in processes:
-        connection.wait([process.sentinel], max(0, deadline - time.monotonic()))
+        process.join(max(0, deadline - time.monotonic()))
         process.kill()
-    if manager is not None:
-        manager.join()
+        process.join()
 
 
 def workers_for(device: torch.device, task_bytes: int) -> int:
