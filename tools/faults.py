@@ -37,6 +37,9 @@ FAULTS = {
     "anchor-overflow": Fault("dense/kernels/hopper_attend.py", "peak > _TOO_LARGE", "peak < 0", "dense/test_splits.py"),
     "barrier": Fault("dense/kernels/hopper_attend.py", "release(shared.v_ring, last)", "pass"),
     "last-dq": Fault("dense/kernels/hopper_gradients.py", "shared, m, end - 1, ME", "shared, m, start, ME"),
+    "early-store": Fault(
+        "dense/kernels/hopper_gradients.py", "wait_for(shared.ring.empty, end - 1)", "pass", "dense/test_scores.py"
+    ),
     "32-bit-offset": Fault("dense/kernels/views.py", "entry * view.entry", "(entry * view.entry).to(tl.int32)"),
     "hidden-nan": Fault("dense/kernels/portable_forward.py", "keys < work.kv.length if", "keys < work.kv.size if"),
     "lse-gradient": Fault("dense/kernels/delta.py", " - dlse, live", ", live", "dense/test_options.py"),
