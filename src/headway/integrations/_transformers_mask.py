@@ -26,10 +26,11 @@ class LayerMask:
         self.shape = torch.Size((request["batch_size"], 1, request["q_length"], request["kv_length"]))
         self.dtype, self.device, self._request = dtype, request["device"], request
         self._offsets, self._padding = (request["q_offset"], request["kv_offset"]), request["attention_mask"]
-        self.padded = self._padding is not None
+        self.has_attention_mask = self._padding is not None
         # Tokenizers give a mask even where nothing is padded. One wait for the GPU then buys the plain kernels.
-        if self.padded and may_wait and not masking_utils.is_tracing(self._padding) and not self._padding.is_meta:
-            self._padding = None if self._padding.all() else self._padding
+        padding = self._padding if may_wait else None
+        if padding is not None and not (masking_utils.is_tracing(padding) or padding.is_meta) and padding.all():
+            self._padding = None
         self._segments = None if pattern is None else pattern.segments
         self._dense: Tensor | None = None
         self._packed: tuple[Tensor, dict[str, Any]] | None = None

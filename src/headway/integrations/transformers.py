@@ -87,7 +87,7 @@ def _visibility(
         if extras.get("cu_seq_lens_q") is not None:
             return mask.within(extras["cu_seq_lens_q"], lambda x: _documents(x, shape[0], shape[2]))
         positions = extras.get("position_ids")
-        if positions is not None and positions.shape[1:] == shape[2:3] and not mask.padded:
+        if positions is not None and positions.shape[1:] == shape[2:3] and not mask.has_attention_mask:
             return mask.within(positions, _restarts)
         return mask.options
     if mask is not None:
