@@ -70,6 +70,8 @@ class Descriptor:
 
 
 class Hopper(Machine):
+    idle = 0
+
     def __init__(self, buffers, delays):
         def flat(x):
             return x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize - x.storage_offset(),), (1,))
@@ -77,6 +79,7 @@ class Hopper(Machine):
         super().__init__({name: flat(x.view(torch.uint8) if name == "turned" else x) for name, x in buffers.items()})
         self.buffers |= {name: x.view(torch.int32) for name, x in self.buffers.items() if name == "taken"}
         self.counts, self.changes, self.delays, self.loads = {}, 0, delays, []
+        self.scheduler = types.SimpleNamespace(switch=self._land_one)  # for a kernel of one partition
 
     def __getattr__(self, name):
         return (lambda *args, **kwargs: None) if name.endswith("Layout") else super().__getattr__(name)
@@ -118,9 +121,10 @@ class Hopper(Machine):
     def join(self, a, b):
         return Block(torch.stack([a.data, b.data], -1), a.dtype)
 
-    def atomic_add(self, pointer, value, sem):
-        before = self.load(pointer)
-        self.store(pointer, before + value)
+    def atomic_add(self, pointer, value, mask=None, sem=None):
+        mask = True if mask is None else mask
+        before = self.load(pointer, mask)
+        self.store(pointer, before + value, mask)
         return before
 
     def inline_asm_elementwise(self, text, constraints, args, dtype, is_pure, pack):
@@ -154,6 +158,12 @@ class Hopper(Machine):
     def _land(self, window, tile, arrived):
         tile.data.zero_()[: window.shape[0], : window.shape[1]] = window
         self._settle(arrived, 0, -tile.data.numel() * window.itemsize)
+
+    def _land_one(self):
+        self.idle = 0 if self.loads else self.idle + 1
+        assert self.idle < 10_000, "a wait for what no one has sent: a GPU would hang"
+        if self.loads and self.delays.random() < 0.05:
+            self._land(*self.loads.pop(self.delays.randrange(len(self.loads))))
 
     def tma_store(self, descriptor, at, tile):
         window = descriptor.window(at)
@@ -191,6 +201,7 @@ class Hopper(Machine):
         self._settle(barrier, 1, bytes)
 
     def wait(self, barrier, parity):
+        self.idle = 0
         self._dawdle()
         while int(barrier.data[0]) % 2 == int(parity):
             self.scheduler.switch()
@@ -199,7 +210,7 @@ class Hopper(Machine):
     def warp_specialize(self, partitions, warps, registers):
         import greenlet
 
-        self.scheduler = greenlet.getcurrent()
+        alone, self.scheduler = self.scheduler, greenlet.getcurrent()
         running = [greenlet.greenlet(lambda f=f, args=args: f(*args)) for f, args in partitions]
         while running:
             before = (self.changes, len(running))
@@ -209,7 +220,7 @@ class Hopper(Machine):
             if self.loads and (self.changes == before[0] or self.delays.random() < 0.2):
                 self._land(*self.loads.pop(self.delays.randrange(len(self.loads))))
             assert (self.changes, len(running)) != before, "every partition waits for another: a GPU would hang"
-        assert not self.loads, "a program ended with a load in flight"
+        self.scheduler = alone
 
 
 def install(monkeypatch, seed=0):
@@ -220,6 +231,7 @@ def install(monkeypatch, seed=0):
         machine = Hopper(buffers, delays)
         for program in range(launch.grid[0]):
             machine.run(launch, program)
+            assert not machine.loads, "a program ended with a load in flight"
 
     def convert(x, dtype, bitcast=False):
         if bitcast and dtype.primitive_bitwidth == 32:

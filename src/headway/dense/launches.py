@@ -37,7 +37,7 @@ class Launches(Operands):
         rows, sizes = problem.entries * problem.heads * problem.q_size, {}
         if backward:
             sizes["delta"] = rows
-            if len(plan.backward) == 1:  # the last tile may overhang
+            if plan.backward[-1].by_keys:  # the last tile may overhang
                 sizes["sums"] = cdiv((rows + plan.backward[0].rows) * plan.width, _ROW_TILE) * _ROW_TILE
             if any(tiling.contested for tiling in plan.backward):
                 sizes["taken"] = 2
@@ -53,17 +53,19 @@ class Launches(Operands):
         problem, tiling = self.problem, self.plan.forward
         assert tiling is not None
         lse = LSE if tiling.splits == 1 else Pointer("lse_parts", torch.float32, 4)
-        if tiling.on_hopper:
+        if tiling.kernel == "hopper_short_forward":
+            main: tuple[Launch, ...] = (hopper_launches.short_forward(self, tiling, lse),)
+        elif tiling.on_hopper:
             main = hopper_launches.forward(self, tiling, lse)
         else:
             main = (self._portable(portable_forward, tiling, *self.views("q", "k", "v", "out"), lse),)
         if tiling.splits == 1:
             return main
         split, rows = self.split(tiling), 2 * _ROW_TILE // _DEPTH // self.plan.v_width
-        features = Features(False, False, True, sinks=self.features.sinks)
+        features = Features(False, False, True, sinks=self.features.sinks, overlap=self.plan.overlap)
         terms = self.work(tiling)[0].terms if features.sinks else None
         args = (split, *self.views("out"), LSE, terms, problem.heads, problem.q_size, rows, _DEPTH, self.widths)
-        return *main, Launch(merge_parts, problem.device, (cdiv(split.rows, rows),), (*args, features), num_warps=4)
+        return *main, self._small(merge_parts, cdiv(split.rows, rows), *args, features)
 
     def backward(self, given: Collection[str] = ()) -> tuple[Launch, ...]:
         """`given` names the buffers that a call may lack: "dlse", "dbias" and "dsinks"."""
@@ -71,7 +73,11 @@ class Launches(Operands):
         dlse = Pointer("dlse" if has_dlse else None, torch.float32, 4)
         sums, (counters, contested) = SUMS if "sums" in scratch else None, taken("taken" in scratch)
         args = (*self.views("out", "dout"), dlse, DELTA, sums, counters, int(has_dlse), contested, self.features.sinks)
-        steps = [self._by_rows(delta_rows, *args), self._dkdv(kernels[0]), self._dq(kernels[-1])]
+        steps = [self._by_rows(delta_rows, *args)]
+        if kernels[0].kernel == "hopper_short_backward":
+            steps.append(hopper_launches.short_backward(self, kernels[0]))
+        else:
+            steps += self._dkdv(kernels[0]), self._dq(kernels[-1])
         steps += [self._sum_parts(tiling) for tiling in kernels if tiling.splits > 1]
         if "dbias" in given:
             steps.append(self._dbias())
@@ -84,11 +90,12 @@ class Launches(Operands):
     def _dkdv(self, tiling: Tiling) -> Launch:
         if tiling.on_hopper:
             return hopper_launches.dkdv(self, tiling)
-        return self._portable(portable_dkdv, tiling, *self._inputs(), *self.views("dk", "dv"))
+        sums = SUMS if tiling.kernel == "portable_backward" else None
+        return self._portable(portable_dkdv, tiling, *self._inputs(), *self.views("dk", "dv"), sums)
 
     def _dq(self, tiling: Tiling) -> Launch:
         if tiling.by_keys:
-            return self._by_rows(dq_from_sums, SUMS, *self.views("dq"), self.problem.scale)
+            return self._by_rows(dq_from_sums, SUMS, *self.views("dq"), self.problem.scale, tiling.on_hopper)
         if tiling.on_hopper:
             return hopper_launches.dq(self, tiling)
         return self._portable(portable_dq, tiling, *self._inputs(), *self.views("dq"))
@@ -110,8 +117,8 @@ class Launches(Operands):
             results: tuple[Any, ...] = (*self.views("dk", "dv"), problem.kv_heads, problem.kv_size)
         else:
             results = (*self.views("dq"), None, problem.heads, problem.q_size)
-        args = (split, *results, rows, _DEPTH, self.widths)
-        return Launch(sum_parts, problem.device, (cdiv(split.rows, rows),), args, num_warps=4)
+        args = (split, *results, rows, _DEPTH, self.widths, self.plan.overlap)
+        return self._small(sum_parts, cdiv(split.rows, rows), *args)
 
     def _inputs(self) -> tuple[Any, ...]:
         """Of a portable backward kernel."""
@@ -127,5 +134,8 @@ class Launches(Operands):
     def _by_rows(self, kernel: Any, *first_args: Any) -> Launch:
         problem, rows = self.problem, _ROW_TILE // self.plan.width
         count = problem.entries * problem.heads * problem.q_size
-        args = (*first_args, count, problem.heads, problem.q_size, rows, self.widths)
-        return Launch(kernel, problem.device, (cdiv(count, rows),), args, num_warps=4)
+        args = (*first_args, count, problem.heads, problem.q_size, rows, self.widths, self.plan.overlap)
+        return self._small(kernel, cdiv(count, rows), *args)
+
+    def _small(self, kernel: Any, programs: int, *args: Any) -> Launch:
+        return Launch(kernel, self.problem.device, (programs,), args, num_warps=4, launch_pdl=self.plan.overlap)

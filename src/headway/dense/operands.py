@@ -37,7 +37,7 @@ class Operands:
 
     def features_of(self, tiling: Tiling) -> Features:
         """The sinks join a split forward's rows only once those are whole."""
-        features = self.features
+        features = self.features._replace(overlap=self.plan.overlap)
         if tiling.on_hopper:
             features = launch_terms.on_hopper(self.problem, features, self.bias if tiling.bias_tiles else None)
         return features if tiling.splits == 1 else features._replace(split=True, sinks=False)
@@ -54,7 +54,7 @@ class Operands:
     def split(self, tiling: Tiling) -> Split:
         count, columns = self.parts(tiling)
         first, second = (Pointer(name, torch.float32) for name in [*columns, None][:2])
-        return Split(tiling.splits, count, first, second)
+        return Split(tiling.splits, tiling.teams, count, first, second)
 
     def work(self, tiling: Tiling) -> tuple[Batch, Order, float]:
         problem, options = self.problem, self.problem.options
@@ -86,4 +86,5 @@ class Operands:
         features = self.features_of(tiling)
         # Fused into one FMA, scaling and subtracting the top would no longer leave exactly 0 of the largest score.
         options["enable_fp_fusion"] = not features.scaled
+        options["launch_pdl"] = features.overlap
         return Launch(kernel, self.problem.device, (tiling.programs,), (*args, features), **options)

@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     v_width: int = 0
     bias_backward: Tiling | None = None
     native_fp8: bool = False
+    overlap: bool = False
     candidates: tuple[str, ...] = ()
 
     @property
@@ -85,7 +86,7 @@ def _shapes(problem: Problem, card: Card, backend: str) -> list[Shape]:
     """Every kernel that may serve."""
     if backend == "triton":
         return tilings.portable(problem, card)
-    return [*tilings.hopper_forwards(problem), *tilings.hopper_backwards(problem), *tilings.portable(problem, card)]
+    return [*tilings.hopper_forwards(problem), *tilings.hopper_backwards(problem), *tilings.hopper_shorts(problem), *tilings.portable(problem, card)]
 
 
 def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
@@ -117,7 +118,7 @@ def _pinned(problem: Problem, card: Card, shapes: list[Shape]) -> list[Tiling]:
 
 
 def _serves(kernel: str, role: str) -> bool:
-    return kernel.endswith(role) or (kernel == "hopper_backward" and role != "forward")
+    return kernel.endswith(role) or (kernel.endswith("backward") and role != "forward")
 
 
 @functools.lru_cache(1024)
@@ -169,7 +170,7 @@ def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tupl
     of_bias = tilings.hopper_dbias(problem, card) if backend == "hopper" else None
     if problem.has("bias") and of_bias is None:
         of_bias = tilings.portable_dbias(problem, max(width, v_width))
-    return Plan(backend, passed_over, forward, tuple(backward), width, v_width, of_bias, card.arch >= 89)
+    return Plan(backend, passed_over, forward, tuple(backward), width, v_width, of_bias, card.arch >= 89, card.arch >= 90)
 
 
 @functools.lru_cache(1024)

@@ -1,5 +1,6 @@
 """The tiles that each kernel may take for a problem, and the grids that follow from them."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class Tiling(NamedTuple):
     by_keys: bool = False
     splits: int = 1
     bias_tiles: bool = False
+    teams: int = 1
 
     @property
     def on_hopper(self) -> bool:
@@ -63,7 +65,7 @@ class Shape(NamedTuple):
 
     @property
     def by_keys(self) -> bool:
-        return self.kernel in ("hopper_backward", "hopper_dkdv", "portable_dkdv")
+        return self.kernel in ("hopper_backward", "hopper_dkdv", "portable_backward", "portable_dkdv")
 
 
 def widths(problem: Problem, backend: str) -> tuple[int, int]:
@@ -101,8 +103,9 @@ def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tilin
     if options.right is None or problem.packed:
         tail = 1
     items = lanes * tiles * splits
-    if not shape.kernel.startswith("hopper"):
-        return Tiling(*shape, lanes, tiles, tail, items, by_keys=by_keys, splits=splits)
+    teams = math.gcd(splits, problem.heads // problem.kv_heads) if by_keys else 1
+    if not shape.kernel.startswith("hopper") or "short" in shape.kernel:
+        return Tiling(*shape, lanes, tiles, tail, items, by_keys=by_keys, splits=splits, teams=teams)
     uneven = problem.ragged or options.left is not None or options.right is not None
     # An anchor needs a first full tile whose scores are like the rest, and all of whose weights reach the output.
     steady = not (problem.has("bias", "alibi_slopes", "mask", "mask_bits") or options.dropout)
@@ -113,7 +116,7 @@ def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tilin
         uneven or shape.kernel != "hopper_forward"
     ) and items > card.sms  # the backward's counters cost nothing
     return Tiling(
-        *shape, lanes, tiles, tail, min(items, card.sms), contested, anchored, by_keys, splits, tiles_bias(problem)
+        *shape, lanes, tiles, tail, min(items, card.sms), contested, anchored, by_keys, splits, tiles_bias(problem), teams
     )
 
 
@@ -140,6 +143,15 @@ def hopper_backwards(problem: Problem) -> list[Shape]:
     if problem.deterministic or (tiles_bias(problem) and widest <= 64):  # where dS would leave the bias no room
         return pair
     return [Shape("hopper_backward", rows, keys, 8, 2), *pair]
+
+
+def hopper_shorts(problem: Problem) -> list[Shape]:
+    width = max(widths(problem, "hopper"))
+    shapes = [Shape("hopper_short_forward", 256, 64, 4, 2), Shape("hopper_short_forward", 128, 128, 8, 3), Shape("hopper_short_forward", 384, 64, 12, 4), Shape("hopper_short_forward", 64, 128, 4, 1)]
+    for rows, stages in ((64, 2), (128, 3), (256, 4)):
+        if problem.q_size <= rows and rows * width <= 8192 and problem.heads == problem.kv_heads and not problem.packed:
+            shapes.append(Shape("hopper_short_backward", rows, 64, 4, stages))
+    return shapes
 
 
 def is_light(problem: Problem) -> bool:
@@ -176,6 +188,7 @@ def portable(problem: Problem, card: Card) -> list[Shape]:
     return [
         *(Shape("portable_forward", *x) for x in forwards),
         Shape("portable_dkdv", *dkdv),
+        Shape("portable_backward", *dkdv),
         Shape("portable_dq", *dq),
     ]
 

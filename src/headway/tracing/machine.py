@@ -19,6 +19,7 @@ from torch import Tensor
 from headway.device.arguments import Long, Pointer
 from headway.device.build import rebuild
 from headway.device.launch import Launch
+from headway.device.overlap import follow
 from headway.tracing.blocks import FLOATS, Block, data_of
 from headway.tracing.language import Language
 
@@ -139,6 +140,8 @@ class Machine(Language):
     def _global(self, value: Any) -> Any:
         if value is tl:
             return self
+        if value is follow:
+            return lambda overlap: None
         if isinstance(value, tl.constexpr):
             return value.value
         return self._function(value.fn) if inspect.isfunction(getattr(value, "fn", None)) else value

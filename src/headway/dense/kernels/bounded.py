@@ -51,8 +51,13 @@ def load_rows(tensor, work, extent, head, row, column, arrived, tile):
 
 
 @gluon.jit
-def send_rows(tensor, work, extent, row, column, staging, value):
-    """Start to store `value`, hidden rows too, through `staging`. That stays busy until `tma_store_wait`."""
-    publish(staging, value)
+def store_rows(tensor, work, extent, row, column, tile):
+    """Start to store a published `tile`, hidden rows too. It stays busy until `tma_store_wait`."""
     at = _coordinates(tensor.steps, work.entry, work.head, extent.start, extent.size, row, column)
-    tma_store(tensor.descriptor, at, staging)
+    tma_store(tensor.descriptor, at, tile)
+
+
+@gluon.jit
+def send_rows(tensor, work, extent, row, column, staging, value):
+    publish(staging, value)
+    store_rows(tensor, work, extent, row, column, staging)

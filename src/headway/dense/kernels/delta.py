@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.views import flat_row_pointers, load_rows
+from headway.device.overlap import follow
 
 
 @triton.jit
@@ -22,12 +23,14 @@ def delta_rows(
     size,
     ROWS: tl.constexpr,
     W: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """delta = <out, dout> - dlse for `ROWS` of the `count` rows of `[B, H, size]`, so that dS = P * (dP - delta).
 
     Hidden rows get garbage, unless `SINKS` will read them. It also clears these rows' part of `SUMS`, if dQ is summed
     there, and the two counters `TAKEN` from which `contested` Hopper kernels take their items.
     """
+    follow(OVERLAP)
     first = tl.program_id(0) * ROWS
     rows = first + tl.arange(0, ROWS)
     live = rows < count

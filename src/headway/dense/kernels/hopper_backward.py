@@ -10,11 +10,12 @@ from headway.dense.kernels.bounded import Bounded, load_rows
 from headway.dense.kernels.hopper_gradients import Step, own_columns, own_keys
 from headway.dense.kernels.items import allocate_items, count_items, next_item, post_item, receive_item
 from headway.dense.kernels.masking import crosses_band, plan_walk, slot_of, tile_at
-from headway.dense.kernels.parts import first_part_row, share
+from headway.dense.kernels.parts import first_part_row, heads_of, share
 from headway.dense.kernels.rows import backward_statistics, load_row_statistics
 from headway.dense.kernels.terms import entry_of
 from headway.dense.kernels.tiles import flat_row, locate, row_span
 from headway.device.hopper import barrier, fence_async_shared, mbarrier
+from headway.device.overlap import follow
 from headway.device.pipeline import (
     allocate_barriers,
     allocate_ring,
@@ -77,18 +78,14 @@ def _load_keys(tensor, tiles, ring, m, work, BY_COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def _send_rows(sources, shared, batch, work, walk, only, n, F: gl.constexpr):
-    """Send the walk's tiles as the steps from `n` on, and return the next step's number.
-
-    They are those of every query head in the group, or under a listed mask of the `only` head whose walk it is.
-    """
+def _send_rows(sources, shared, batch, work, walk, heads, n, F: gl.constexpr):
+    """Send the walk's tiles, for a range of query `heads`, as the steps from `n` on. Returns the next step's number."""
     ROWS: gl.constexpr = shared.q.shape[1]
     Q, DOUT, LSE, DELTA, BIAS = sources
     BYTES: gl.constexpr = Q.descriptor.block_type.nbytes + DOUT.descriptor.block_type.nbytes
     # Last rows first. Under a causal mask all programs then begin on the same rows, and find them and their sums in L2.
     for back in range(walk.steps.end - walk.steps.start):
         tile = tile_at(walk, walk.steps.end - 1 - back, ROWS, F)
-        heads = (only, only + 1) if F.listed else (work.head * batch.group, (work.head + 1) * batch.group)
         for head in range(heads[0], heads[1]):
             step = Step(
                 crosses_band(walk, tile, F).to(gl.int32),
@@ -140,24 +137,25 @@ def _load(Q, K, V, DOUT, LSE, DELTA, BIAS, TAKEN, shared, batch, order, conteste
     more = gl.to_tensor(True)  # every program has a first item, and to test for it would cost a register
     while more:
         work = locate(item, order, batch, KEYS, True, F)
+        first_head, heads = heads_of(work, batch, order, F)
         if F.listed:  # each query head may have its own tiles
             count = 0
-            for head in range(work.head * batch.group, (work.head + 1) * batch.group):
+            for head in range(first_head, first_head + heads):
                 steps = _walk_of(work, head, batch, order, ROWS, KEYS, F).steps
                 count += steps.end - steps.start
         else:
             walk = _walk_of(work, 0, batch, order, ROWS, KEYS, F)
-            count = batch.group * (walk.steps.end - walk.steps.start)
+            count = heads * (walk.steps.end - walk.steps.start)
         origin = (first_part_row(batch, work, order, True),) if F.split else ()
         post_item(shared.item_ring, shared.items, m, work, (count + 1,) + origin)
         _load_keys(V, shared.v, shared.v_ring, m, work, KEYS == 64)
         _load_keys(K, shared.k, shared.k_ring, m, work, KEYS == 64)
         if F.listed:
-            for head in range(work.head * batch.group, (work.head + 1) * batch.group):
+            for head in range(first_head, first_head + heads):
                 walk = _walk_of(work, head, batch, order, ROWS, KEYS, F)
-                n = _send_rows(sources, shared, batch, work, walk, head, n, F)
+                n = _send_rows(sources, shared, batch, work, walk, (head, head + 1), n, F)
         else:
-            n = _send_rows(sources, shared, batch, work, walk, 0, n, F)
+            n = _send_rows(sources, shared, batch, work, walk, (first_head, first_head + heads), n, F)
         item, m, n = next_item(item, TAKEN, contested), m + 1, CYCLE + n % CYCLE
         more = item < count_items(order, F)
     post(shared.item_ring, shared.items, m, (0,))
@@ -230,6 +228,7 @@ def hopper_backward(
         allocate_ring(P.rows, 2, 2),
     )
     fence_async_shared()
+    follow(F.overlap)
     q, k, v, dout = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2]), Bounded(DOUT, steps[3])
     if F.split:
         results = order.split.first, order.split.second, SUMS

@@ -26,6 +26,7 @@ from headway.dense.kernels.rows import backward_statistics, load_row_statistics,
 from headway.dense.kernels.terms import score_gradient
 from headway.dense.kernels.tiles import flat_row, key_span, locate
 from headway.device.hopper import fence_async_shared, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
+from headway.device.overlap import follow
 from headway.device.pipeline import (
     accumulator_layout,
     allocate_ring,
@@ -134,7 +135,7 @@ def _group(DQ, LSE, DELTA, shared, scale, terms, ME: gl.constexpr, HOLD: gl.cons
         tiles = wrap(origin + item.end, shared.k.shape[0])
         release(shared.item_ring, n)
         factor = gl.where(rows < item.work.q.length, scale, 0.0)
-        store_result(DQ, shared.dq.index(ME), dq, factor, item, own.first, 0, dq.shape[1], F)
+        store_result(DQ, shared.dq.index(ME), dq, factor, item.work, item.flat_row, own.first, 0, dq.shape[1], F)
         n += 1
         item = receive_rows(shared, n)
     tma_store_wait(0)
@@ -161,6 +162,7 @@ def hopper_dq(
         allocate_ring(P.stages, 1, 2),
     )
     fence_async_shared()
+    follow(F.overlap)
     q, k, v, dout = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2]), Bounded(DOUT, steps[3])
     dq = order.split.first if F.split else Bounded(DQ, steps[4])
     gl.warp_specialize(

@@ -28,6 +28,7 @@ from headway.dense.kernels.terms import descale
 from headway.dense.kernels.tiles import flat_row, key_span, locate
 from headway.dense.kernels.turn_values import turned_tile
 from headway.device.hopper import barrier, fence_async_shared, tma_load, tma_store_wait
+from headway.device.overlap import follow
 from headway.device.pipeline import (
     accumulator_layout,
     allocate_ring,
@@ -54,7 +55,6 @@ class Pipeline(NamedTuple):
 class Part(NamedTuple):
     """What a group owns of an item's output: `width` columns of a strip, from `column` on."""
 
-    group: int
     strip: int
     column: int
     width: int
@@ -79,8 +79,8 @@ class Shared(NamedTuple):
 @gluon.constexpr_function
 def _part(group, pipeline, v_width):
     if pipeline.strips == pipeline.groups:
-        return Part(group, group, 0, v_width)
-    return Part(group, 0, group * v_width // 2, v_width // 2)
+        return Part(group, 0, v_width)
+    return Part(0, group * v_width // 2, v_width // 2)
 
 
 @gluon.jit
@@ -183,7 +183,7 @@ def _group(OUT, LSE, shared, scale, terms, ME: gl.constexpr, P: gl.constexpr, F:
 
         rows = own.first + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(KEYS)))
         factor, lse = finish_rows(sums.top, sums.total, sums.divisor, rows < work.q.length, rate, work.head, terms, F)
-        store_result(OUT, shared.out.index(ME), sums.acc, factor, item, own.first, OWN.column, V_WIDTH, F)
+        store_result(OUT, shared.out.index(ME), sums.acc, factor, work, item.flat_row, own.first, OWN.column, V_WIDTH, F)
         if OWN.column == 0:
             gl.store(LSE + item.flat_row + rows, lse, rows < work.q.size)
         n += 1
@@ -214,6 +214,7 @@ def hopper_forward(
         allocate_ring(P.stages, 1, P.groups),
     )
     fence_async_shared()
+    follow(F.overlap)
     q, k, v = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2])
     out = order.split.first if F.split else Bounded(OUT, steps[3])
     # The loader comes first, since only that partition reads the kernel's many arguments without holding them.
@@ -226,6 +227,18 @@ def hopper_forward(
             ],
             [4, 4],
             [232, 232],
+        )
+    elif P.groups == 4:
+        gl.warp_specialize(
+            [
+                (_load, (q, k, v, BIAS, TAKEN, shared, batch, order, contested, P, F)),
+                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(0), P, F)),
+                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(1), P, F)),
+                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(2), P, F)),
+                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(3), P, F)),
+            ],
+            [4, 4, 4, 4],
+            [112, 112, 112, 112],
         )
     else:
         gl.warp_specialize(

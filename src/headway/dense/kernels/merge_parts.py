@@ -5,6 +5,7 @@ import triton.language as tl
 
 from headway.dense.kernels.rows import finish_rows
 from headway.dense.kernels.views import flat_row_pointers, store_rows, zero_rows
+from headway.device.overlap import follow
 from headway.device.softmax import softmax_step
 
 
@@ -22,6 +23,7 @@ def merge_parts(
     F: tl.constexpr,
 ):
     """A program owns `ROWS` rows of `[B, H, size]`. It reads `DEPTH` parts at once, and weighs them as keys by LSE."""
+    follow(F.overlap)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live, columns = rows < split.rows, tl.arange(0, W.v_width)
     acc = zero_rows(ROWS, W.v_width)

@@ -15,10 +15,12 @@ from headway.dense.kernels.tiles import Span, clamp
 class Split(NamedTuple):
     """Results `[count, rows, width]`, whose rows are those of all heads, end to end.
 
-    They are the output and the LSE, dK and dV, or dQ alone.
+    They are the output and the LSE, dK and dV, or dQ alone. For dK and dV the parts first divide a KV head's query
+    heads, in so many `teams`, and only then the walk.
     """
 
     count: Any
+    teams: Any
     rows: Any
     first: Any
     second: Any
@@ -40,10 +42,21 @@ def share(walk, work, order, F: tl.constexpr):
     """This program's steps. The shares are even whatever the lengths, since they divide what is really visited."""
     if F.split:
         steps = walk.steps.end - walk.steps.start
-        each, spare = steps // order.split.count, steps % order.split.count
-        start = walk.steps.start + work.part * each + tl.minimum(work.part, spare)
-        walk = between(walk, start, start + each + (work.part < spare).to(tl.int32))
+        count, part = order.split.count // order.split.teams, work.part // order.split.teams
+        each, spare = steps // count, steps % count
+        start = walk.steps.start + part * each + tl.minimum(part, spare)
+        walk = between(walk, start, start + each + (part < spare).to(tl.int32))
     return walk
+
+
+@triton.jit
+def heads_of(work, batch, order, F: tl.constexpr):
+    """The first of the query heads that a program with keys visits, and their count."""
+    if F.split:
+        count = batch.group // order.split.teams
+        return work.head * batch.group + work.part % order.split.teams * count, count
+    else:
+        return work.head * batch.group, batch.group
 
 
 @triton.jit

@@ -4,19 +4,34 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.masking import plan_walk, tile_at
-from headway.dense.kernels.parts import first_part_row, share, store_part
+from headway.dense.kernels.parts import first_part_row, heads_of, share, store_part
 from headway.dense.kernels.portable_scores import scores_by_key
-from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics
+from headway.dense.kernels.rows import backward_statistics, clear_rows
 from headway.dense.kernels.terms import drop_and_boost, score_gradient
 from headway.dense.kernels.tiles import flat_row, locate, nth_tile, row_span, tile_count
 from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
-from headway.device.softmax import weights
+from headway.device.overlap import follow
+from headway.device.softmax import LOG2E, weights
+
+
+@triton.jit
+def _statistics(LSE, DELTA, flat_rows, live):
+    """Copies make this load as large as the program. Every thread would repeat a smaller one for all its columns."""
+    ROWS: tl.constexpr = flat_rows.shape[0]
+    which = tl.arange(0, 256 // ROWS)[None, :]
+    pointers = tl.where(which % 2 == 0, LSE, DELTA) + flat_rows[:, None]
+    both = tl.load(pointers) if live is None else tl.load(pointers, live[:, None], 0.0)
+    for _ in tl.static_range(3):
+        if both.shape[1] > 2:
+            both = tl.split(both.reshape(ROWS, 2, both.shape[1] // 2).permute(0, 2, 1))[0]
+    return tl.split(both)
 
 
 @triton.jit
 def _visit(dk, dv, fixed, band, ROWS: tl.constexpr, MASKED: tl.constexpr, W: tl.constexpr, F: tl.constexpr):
-    k, v, Q, DOUT, LSE, DELTA, batch, order, work, scale = fixed
-    for head in range(work.head * batch.group, (work.head + 1) * batch.group):
+    k, v, Q, DOUT, LSE, DELTA, SUMS, batch, order, work, scale = fixed
+    first_head, heads = heads_of(work, batch, order, F)
+    for head in range(first_head, first_head + heads):
         walk = share(plan_walk(band, work, head, work.first, batch.terms, ROWS, F), work, order, F)
         for i in range(tile_count(walk.steps, MASKED)):
             tile = tile_at(walk, nth_tile(walk.steps, i, MASKED), ROWS, F)
@@ -25,13 +40,22 @@ def _visit(dk, dv, fixed, band, ROWS: tl.constexpr, MASKED: tl.constexpr, W: tl.
             q = load_rows(row_pointers(Q, work.entry, head, at), live if MASKED else None, W.dim, W.width, F.fp8)
             dout = row_pointers(DOUT, work.entry, head, at)
             dout = load_rows(dout, live if MASKED else None, W.v_dim, W.v_width, F.fp8)
-            lse, delta = load_row_statistics(LSE, DELTA, flat_row(batch, work, head, rows), live)
-            level, delta = backward_statistics(lse, delta, F)
+            flat_rows = flat_row(batch, work, head, rows)
+            lse, delta = _statistics(LSE, DELTA, flat_rows, live if MASKED else None)
+            if MASKED or F.bias:
+                level, delta = backward_statistics(tl.where(live, lse, float("-inf")), delta, F)
+            else:  # every row sees these keys
+                level = lse if F.scaled else lse * LOG2E
             s, gain, place = scores_by_key(q, k, work, head, walk, tile, scale, batch.terms, MASKED, F)
             p = weights(s, level[None, :], scale, F.scaled)
             dv = product(drop_and_boost(p, place, batch.terms, F), dout, dv)
             ds = score_gradient(p, product(v, dout.T), delta[None, :], place, batch.terms, F)
-            dk = product(ds * gain if F.capped else ds, q, dk)
+            ds = (ds * gain if F.capped else ds).to(q.dtype)
+            dk = product(ds, q, dk)
+            if SUMS is not None:
+                columns = tl.arange(0, W.width)[None, :]
+                cells = SUMS + flat_rows.to(tl.int64)[:, None] * W.width + columns
+                tl.atomic_add(cells, product(ds.T, k), live[:, None] if MASKED else None, sem="relaxed")
     return dk, dv
 
 
@@ -45,6 +69,7 @@ def portable_dkdv(
     DELTA,
     DK,
     DV,
+    SUMS,
     batch,
     order,
     scale,
@@ -55,14 +80,16 @@ def portable_dkdv(
 ):
     """A program owns `KEYS` keys of one KV head, and streams past them the rows of each query head in its group.
 
-    Tiles are transposed, `[keys, rows]`, so that P and dS are left operands as they stand.
+    Tiles are transposed, `[keys, rows]`, so that P and dS are left operands as they stand. Each tile's share of
+    dQ may be added to `SUMS`.
     """
+    follow(F.overlap)
     work = locate(tl.program_id(0), order, batch, KEYS, True, F)
     keys = work.first + tl.arange(0, KEYS)
     seen, stored = keys < work.kv.length, keys < work.kv.size
     k, v = load_keys(K, V, work, work.head, keys, seen, W, F)
     dk, dv = zero_rows(KEYS, W.width), zero_rows(KEYS, W.v_width)
-    band, fixed = row_span(work, work.first, ROWS, KEYS), (k, v, Q, DOUT, LSE, DELTA, batch, order, work, scale)
+    band, fixed = row_span(work, work.first, ROWS, KEYS), (k, v, Q, DOUT, LSE, DELTA, SUMS, batch, order, work, scale)
     dk, dv = _visit(dk, dv, fixed, band, ROWS, True, W, F)
     if not F.listed:
         dk, dv = _visit(dk, dv, fixed, band, ROWS, False, W, F)

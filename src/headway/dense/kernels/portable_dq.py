@@ -10,6 +10,7 @@ from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row
 from headway.dense.kernels.terms import score_gradient
 from headway.dense.kernels.tiles import flat_row, key_span, locate, nth_tile, tile_count
 from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
+from headway.device.overlap import follow
 from headway.device.softmax import weights
 
 
@@ -45,6 +46,7 @@ def portable_dq(
     F: tl.constexpr,
 ):
     """A program owns `ROWS` rows of one head, and visits the tiles that the forward would."""
+    follow(F.overlap)
     work = locate(tl.program_id(0), order, batch, ROWS, False, F)
     rows = work.first + tl.arange(0, ROWS)
     live, at = rows < work.q.length, work.q.start + rows

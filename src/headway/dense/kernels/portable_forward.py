@@ -10,6 +10,7 @@ from headway.dense.kernels.rows import clear_rows, finish_rows
 from headway.dense.kernels.terms import descale, drop
 from headway.dense.kernels.tiles import flat_row, key_span, locate, nth_tile, tile_count
 from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
+from headway.device.overlap import follow
 from headway.device.softmax import softmax_step
 
 
@@ -33,6 +34,7 @@ def portable_forward(
     Q, K, V, OUT, LSE, batch, order, scale, ROWS: tl.constexpr, KEYS: tl.constexpr, W: tl.constexpr, F: tl.constexpr
 ):
     """A program owns `ROWS` rows of one head, and streams their keys past them."""
+    follow(F.overlap)
     work = locate(tl.program_id(0), order, batch, ROWS, False, F)
     rows = work.first + tl.arange(0, ROWS)
     live, stored = rows < work.q.length, rows < work.q.size

@@ -154,18 +154,18 @@ def by_row(values, tile):
 
 @gluon.jit
 def store_result(
-    OUT, staging, acc, factor, item, first_row, COLUMN: gl.constexpr, WIDTH: gl.constexpr, F: gl.constexpr
+    OUT, staging, acc, factor, work, origin, first_row, COLUMN: gl.constexpr, WIDTH: gl.constexpr, F: gl.constexpr
 ):
     """Store 64 rows times their factors, which are 0 for hidden ones, from `COLUMN` of a head of `WIDTH`.
 
-    A split tile's go to its part. Others go through `staging`, half at a time if it is too narrow for all.
+    A split tile's go to its part, from `origin`. Others go through `staging`, half at a time if it is too narrow.
     """
-    work, factor = item.work, gl.convert_layout(factor, gl.SliceLayout(1, acc.type.layout))
+    factor = gl.convert_layout(factor, gl.SliceLayout(1, acc.type.layout))
     if F.split:
         rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, acc.type.layout))
         columns = COLUMN + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
         out = clear_rows(acc * factor[:, None], rows < work.q.length)
-        store_part(OUT, item.flat_row + rows, columns, out, rows < work.q.size, WIDTH)
+        store_part(OUT, origin + rows, columns, out, rows < work.q.size, WIDTH)
     else:
         if first_row + 64 > work.q.length:
             acc = clear_rows(acc, factor != 0)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.views import flat_row_pointers, store_rows
+from headway.device.overlap import follow
 
 
 @triton.jit
@@ -18,8 +19,9 @@ def _sum(parts, split, pointers, rows, DEPTH: tl.constexpr, DIM: tl.constexpr, W
 
 
 @triton.jit
-def sum_parts(split, FIRST, SECOND, heads, size, ROWS: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr):
+def sum_parts(split, FIRST, SECOND, heads, size, ROWS: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr):
     """A program owns `ROWS` rows of `[B, heads, size]`, of dQ or of both dK and dV. It reads `DEPTH` parts at once."""
+    follow(OVERLAP)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     _sum(split.first, split, flat_row_pointers(FIRST, rows, heads, size), rows, DEPTH, W.dim, W.width)
     if SECOND is not None:

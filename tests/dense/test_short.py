@@ -1,0 +1,74 @@
+"""The Hopper kernels for few keys and for few rows, pinned whatever the planner would take."""
+
+import pytest
+import torch
+
+import headway
+from tests.dense.harness import assert_accurate, check_packed, draw, every_kernel, ints, on_hopper, run
+from tests.dense.test_scores import normal
+
+
+def candidates(kernel, backend, q, k, v, parts=1):
+    names = headway.explain(q, k, v, backend=backend).candidates
+    chosen = [f"{name[:-1]}{parts}" for name in names if name.startswith(kernel) and name.endswith("/1")]
+    assert chosen
+    return chosen
+
+
+def check_each(kernel, backend, problem, parts=1, **options):
+    """With NaN past the lengths."""
+    hidden = [x.clone() for x in problem]
+    for x, name in zip(hidden, ("q_lengths", "kv_lengths", "kv_lengths", "q_lengths"), strict=False):
+        for entry, length in enumerate(options.get(name, ())):
+            x[entry, length:] = torch.nan
+    for plan in candidates(kernel, backend, *problem[:3], parts):
+        assert_accurate(run(backend, *hidden, plan=plan, **options), *problem, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize(("kv_len", "dim", "v_dim"), [(100, 32, 32), (620, 40, 64), (200, 128, 96)])
+def test_forward_with_keys_that_stay_and_that_stream(backend, kv_len, dim, v_dim, parts):
+    problem = draw(3, 300, kv_len, heads=2, kv_heads=1, dim=dim, v_dim=v_dim)
+    lengths = {"q_lengths": ints(300, 70, 200), "kv_lengths": ints(kv_len, 90, 0)}
+    check_each("hopper_short_forward", backend, problem, parts, **lengths)
+
+
+@on_hopper
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (70, 9), "scale": -0.1}, {"window": (400, 0)}])
+@pytest.mark.parametrize("kv_len", [120, 700])
+def test_forward_strips_that_see_different_keys(backend, kv_len, options):
+    check_each("hopper_short_forward", backend, draw(1, 290, kv_len, heads=1, dim=32), **options)
+
+
+@on_hopper
+def test_forward_packed(backend):
+    problem = draw(1, 400, 300, heads=1, dim=32)
+    for plan in candidates("hopper_short_forward", backend, *problem[:3]):
+        check_packed(backend, *problem, [2, 2, 300, 390], [0, 30, 290, 300], {"plan": plan}, causal=True)
+
+
+@on_hopper
+@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize(("q_len", "dim", "v_dim"), [(250, 32, 20), (100, 64, 64), (9, 96, 128)])
+def test_backward_with_lengths(backend, q_len, dim, v_dim, parts):
+    problem = (*draw(3, q_len, 450, heads=1, dim=dim, v_dim=v_dim), normal(3, 1, q_len))
+    lengths = {"q_lengths": ints(q_len, 5, 0), "kv_lengths": ints(450, 70, 200)}
+    check_each("hopper_short_backward", backend, problem, parts, **lengths)
+
+
+@on_hopper
+@pytest.mark.parametrize("parts", [1, 2])
+def test_backward_clears_the_keys_on_both_sides_of_a_window(backend, parts):
+    problem = draw(1, 130, 600, heads=2, dim=32)
+    check_each("hopper_short_backward", backend, problem, parts, window=(100, 3), q_offset=250, scale=-0.2)
+
+
+@every_kernel
+@pytest.mark.parametrize("parts", [1, 2, 4, 6])
+def test_the_parts_of_a_backward_divide_a_groups_heads(backend, parts):
+    kernel = "hopper_backward" if backend == "hopper" else "portable_backward"
+    problem = draw(1, 150, 70, heads=8, kv_heads=2, dim=16)
+    plan = headway.explain(*problem[:3], backend=backend, plan=candidates(kernel, backend, *problem[:3], parts)[0])
+    assert plan.backward[0].teams == {6: 2}.get(parts, parts)
+    check_each(kernel, backend, problem, parts, causal=True)
