@@ -66,6 +66,15 @@ def check_parameters(launch, compiled):
     assert (compiled.metadata.tmem_size or 0) <= 512, f"{launch.kernel} needs more tensor memory than an SM has"
 
 
+def check_barriers(compiled):
+    """Each keeps its bytes to the end of the kernel, as `headway.device.pipeline.keep_barriers` explains."""
+    body = re.sub(r" loc\(.*", "", compiled.asm["ttgir"]).split("tt.func public")[1]
+    made = re.findall(r"(%\S+) = ttg.local_alloc : \(\) -> !ttg.memdesc<\d+x1xi64", body)
+    ending = re.search(r"(\s+ttg.local_dealloc .*)*\s+tt.return", body)[0]
+    assert set(made) <= set(re.findall(r"local_dealloc (%\S+)", ending)), compiled.name
+    assert made or "init_barrier" not in body, f"the barriers of {compiled.name} were not found"
+
+
 if __name__ == "__main__":
     import triton
 
@@ -79,5 +88,7 @@ if __name__ == "__main__":
         kernels[name] = None
         if isinstance(arch, int):
             check_parameters(launch, compiled)
+            if launch.kernel.is_gluon():
+                check_barriers(compiled)
             kernels[name] = resources(compiled, log.getvalue())
     print(json.dumps({"triton": triton.__file__, "kernels": kernels}))

@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from headway.dense import api, passes
 from headway.dense.kernels import dq_sums
 from headway.dense.plan import plan
-from headway.device import hopper
+from headway.device import hopper, pipeline
 from headway.device.arguments import Tiles
 from headway.device.card import H100
 from headway.device.launch import Launch
@@ -93,6 +93,8 @@ class Hopper(Machine):
         for name in hopper.__all__:
             if value is getattr(hopper, name):
                 return getattr(self, name)
+        if value is pipeline.keep_barriers:
+            return self.barrier
         return self.add_to_sums if value is dq_sums.add_to_sums else super()._global(value)
 
     # Gluon's language, without layouts.
@@ -121,10 +123,9 @@ class Hopper(Machine):
     def join(self, a, b):
         return Block(torch.stack([a.data, b.data], -1), a.dtype)
 
-    def atomic_add(self, pointer, value, mask=None, sem=None):
-        mask = True if mask is None else mask
-        before = self.load(pointer, mask)
-        self.store(pointer, before + value, mask)
+    def atomic_add(self, pointer, value, sem):
+        before = self.load(pointer)
+        self.store(pointer, before + value)
         return before
 
     def inline_asm_elementwise(self, text, constraints, args, dtype, is_pure, pack):

@@ -67,7 +67,7 @@ def test_backward_clears_the_keys_on_both_sides_of_a_window(backend, parts):
 @every_kernel
 @pytest.mark.parametrize("parts", [1, 2, 4, 6])
 def test_the_parts_of_a_backward_divide_a_groups_heads(backend, parts):
-    kernel = "hopper_backward" if backend == "hopper" else "portable_backward"
+    kernel = "hopper_backward" if backend == "hopper" else "portable_dkdv"
     problem = draw(1, 150, 70, heads=8, kv_heads=2, dim=16)
     plan = headway.explain(*problem[:3], backend=backend, plan=candidates(kernel, backend, *problem[:3], parts)[0])
     assert plan.backward[0].teams == {6: 2}.get(parts, parts)

@@ -74,7 +74,7 @@ def forward(call: Operands, tiling: Tiling, lse: Pointer) -> tuple[Launch, ...]:
         args = (*call.views("v"), Pointer("turned", torch.uint8), *call.work(turned)[:2], turned.keys, call.widths)
         before.append(call.launch(turn_values, turned, *args, num_warps=4))
     args = (q, k, v, out, steps, _bias(call, tiling, 64, tiling.keys), lse, *taken(tiling.contested))
-    hold_q = HOLD[0] and plan.width <= (64 if call.features.ranges else 128)
+    hold_q = plan.width <= (32 if groups > 2 and not call.features.fp8 else 64 if call.features.ranges else 128)
     pipeline = Pipeline(strips, groups, tiling.stages, tiling.anchored, hold_q)
     return *before, _launch(call, hopper_forward, tiling, *args, *call.work(tiling), pipeline)
 
@@ -86,7 +86,6 @@ def short_forward(call: Operands, tiling: Tiling, lse: Pointer) -> Launch:
     return call.launch(hopper_short_forward, tiling, *args, depths, num_warps=4, maxnreg=depths.registers)
 
 
-HOLD = [True]
 REGS = [255]
 
 

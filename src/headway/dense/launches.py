@@ -90,12 +90,11 @@ class Launches(Operands):
     def _dkdv(self, tiling: Tiling) -> Launch:
         if tiling.on_hopper:
             return hopper_launches.dkdv(self, tiling)
-        sums = SUMS if tiling.kernel == "portable_backward" else None
-        return self._portable(portable_dkdv, tiling, *self._inputs(), *self.views("dk", "dv"), sums)
+        return self._portable(portable_dkdv, tiling, *self._inputs(), *self.views("dk", "dv"))
 
     def _dq(self, tiling: Tiling) -> Launch:
         if tiling.by_keys:
-            return self._by_rows(dq_from_sums, SUMS, *self.views("dq"), self.problem.scale, tiling.on_hopper)
+            return self._by_rows(dq_from_sums, SUMS, *self.views("dq"), self.problem.scale)
         if tiling.on_hopper:
             return hopper_launches.dq(self, tiling)
         return self._portable(portable_dq, tiling, *self._inputs(), *self.views("dq"))

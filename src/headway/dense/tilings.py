@@ -65,7 +65,7 @@ class Shape(NamedTuple):
 
     @property
     def by_keys(self) -> bool:
-        return self.kernel in ("hopper_backward", "hopper_dkdv", "portable_backward", "portable_dkdv")
+        return self.kernel in ("hopper_backward", "hopper_dkdv", "portable_dkdv")
 
 
 def widths(problem: Problem, backend: str) -> tuple[int, int]:
@@ -188,7 +188,6 @@ def portable(problem: Problem, card: Card) -> list[Shape]:
     return [
         *(Shape("portable_forward", *x) for x in forwards),
         Shape("portable_dkdv", *dkdv),
-        Shape("portable_backward", *dkdv),
         Shape("portable_dq", *dq),
     ]
 

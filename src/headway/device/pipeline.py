@@ -57,6 +57,20 @@ def allocate_ring(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.const
 
 
 @gluon.jit
+def keep_barriers(shared):
+    """Every kernel ends with this, on nested tuples that hold all its barriers.
+
+    Triton would give a barrier's bytes to something else after its last use. But an SM caches barriers, and when the GPU
+    turns to another process it writes them back over whatever lies there: results are then wrong, or the kernel hangs.
+    """
+    if isinstance(shared, gl.tuple):
+        for i in gl.static_range(gl.constexpr(len(shared))):
+            keep_barriers(shared[i])
+    elif shared.dtype == gl.int64:
+        shared._keep_alive()
+
+
+@gluon.jit
 def slot(slots, n):
     """The member of `slots` that serves tile `n`."""
     return slots.index((gl.to_tensor(n).to(gl.uint32) % slots.shape[0]).to(gl.int32))

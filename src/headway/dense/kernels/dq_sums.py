@@ -1,7 +1,7 @@
-"""The float32 buffer in which a backward of one kernel sums dQ, and the kernel that turns it into the gradient.
+"""The float32 buffer in which the Hopper backward sums dQ, and the kernel that turns it into the gradient.
 
-It holds the rows of `[B, H, Lq]` end to end. Hopper's is blocked, by 8 rows and 16 columns. A block is stored in the
-order in which a warp's registers hold it, so that one instruction adds 512 contiguous bytes. As axes, from the slowest:
+It holds the rows of `[B, H, Lq]` end to end, in blocks of 8 rows by 16 columns. A block is stored in the order in
+which a warp's registers hold it, so that one instruction adds 512 contiguous bytes. As axes, from the slowest:
 
     row // 8, column // 16, row % 8, column % 8 // 2, column % 16 // 8, column % 2
 """
@@ -39,13 +39,12 @@ def add_to_sums(SUMS, dq, first_row, live_rows, COLUMN: gl.constexpr, WIDTH: gl.
 
 
 @triton.jit
-def dq_from_sums(SUMS, DQ, scale, BLOCKED: tl.constexpr, count, heads, size, ROWS: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr):
+def dq_from_sums(SUMS, DQ, scale, count, heads, size, ROWS: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr):
     """A program scales and rounds `ROWS` of the `count` rows of `[B, H, size]`."""
     follow(OVERLAP)
     first = tl.program_id(0) * ROWS
     sums = tl.load(SUMS + first.to(tl.int64) * W.width + tl.arange(0, ROWS * W.width))
-    dq = (sums * scale).to(DQ.base.dtype.element_ty)
-    if BLOCKED:
-        dq = dq.reshape(ROWS // 8, W.width // 16, 8, 4, 2, 2).permute(0, 2, 1, 4, 3, 5)
+    dq = (sums * scale).to(DQ.base.dtype.element_ty).reshape(ROWS // 8, W.width // 16, 8, 4, 2, 2)
+    dq = dq.permute(0, 2, 1, 4, 3, 5).reshape(ROWS, W.width)
     rows = first + tl.arange(0, ROWS)
-    store_rows(flat_row_pointers(DQ, rows, heads, size), dq.reshape(ROWS, W.width), rows < count, W.dim)
+    store_rows(flat_row_pointers(DQ, rows, heads, size), dq, rows < count, W.dim)

@@ -20,6 +20,7 @@ from headway.device.pipeline import (
     allocate_barriers,
     allocate_ring,
     allocate_tiles,
+    keep_barriers,
     allocate_words,
     claim,
     post,
@@ -243,3 +244,4 @@ def hopper_backward(
         [4, 4],
         [240, 240],
     )
+    keep_barriers(shared)

@@ -18,6 +18,7 @@ from headway.device.pipeline import (
     accumulator_layout,
     allocate_ring,
     allocate_tiles,
+    keep_barriers,
     allocate_words,
     claim,
     post,
@@ -184,3 +185,4 @@ def hopper_dbias(Q, K, V, DOUT, steps, BIAS, DBIAS, LSE, DELTA, shape, batch, sc
         [4, 4],
         [232, 232],
     )
+    keep_barriers(shared)

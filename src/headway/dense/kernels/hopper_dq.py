@@ -31,6 +31,7 @@ from headway.device.pipeline import (
     accumulator_layout,
     allocate_ring,
     allocate_tiles,
+    keep_barriers,
     claim,
     finish_first,
     opaque_zero,
@@ -174,3 +175,4 @@ def hopper_dq(
         [4, 4],
         [232, 232],
     )
+    keep_barriers(shared)

@@ -33,6 +33,7 @@ from headway.device.pipeline import (
     accumulator_layout,
     allocate_ring,
     allocate_tiles,
+    keep_barriers,
     allocate_words,
     claim,
     post,
@@ -251,3 +252,4 @@ def hopper_forward(
             [4, 4, 4],
             [160, 160, 160],
         )
+    keep_barriers(shared)

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.dense.kernels.bounded import Bounded, load_rows, send_rows, store_rows
-from headway.dense.kernels.key_ring import allocate_keys, fetch_keys
+from headway.dense.kernels.slots import Source, allocate_slots, fetch
 from headway.dense.kernels.masking import plan_walk
 from headway.dense.kernels.parts import first_part_row, share
 from headway.dense.kernels.row_items import store_result
@@ -28,6 +28,7 @@ from headway.device.pipeline import (
     accumulator_layout,
     allocate_barriers,
     allocate_tiles,
+    keep_barriers,
     allocate_words,
     finish_first,
     opaque_zero,
@@ -49,6 +50,17 @@ class Strips(NamedTuple):
     delta: Any
     full: Any
     ds: Any
+
+
+class Keys(NamedTuple):
+    k: Any
+    v: Any
+
+
+@gluon.jit
+def _fetch_keys(sources, ring, tile, n):
+    fetch(sources.k, 64 * tile, ring.k, n)
+    fetch(sources.v, 64 * tile, ring.v, n)
 
 
 @gluon.jit
@@ -74,11 +86,11 @@ def _load_strips(Q, DOUT, LSE, DELTA, strips, batch, work, F: gl.constexpr):
 @gluon.jit
 def _step(gradients, strips, ring, n, first_key, masked, work, scale, I: gl.constexpr, F: gl.constexpr):
     """Add what passes between strip `I` and the ring's tile `n` to dQ, dK and dV."""
-    WIDTH: gl.constexpr = ring.k.shape[2]
+    WIDTH: gl.constexpr = strips.q.shape[2]
     BY_COLUMN: gl.constexpr = gl.SliceLayout(0, accumulator_layout(64))
     dq, dk, dv = gradients
-    k, q, dout = slot(ring.k, n), strips.q.index(I + opaque_zero(n)), strips.dout.index(I + opaque_zero(n))
-    s_pending, dp_pending = start_product(k, q.permute((1, 0))), start_product(slot(ring.v, n), dout.permute((1, 0)))
+    k, q, dout = slot(ring.k.tiles, n), strips.q.index(I + opaque_zero(n)), strips.dout.index(I + opaque_zero(n))
+    s_pending, dp_pending = start_product(k, q.permute((1, 0))), start_product(slot(ring.v.tiles, n), dout.permute((1, 0)))
     level = strips.level.index(I).load(BY_COLUMN)
     s = scores(warpgroup_mma_wait(1, deps=[s_pending]), scale, F)
     if masked:
@@ -141,19 +153,20 @@ def hopper_short_backward(
         allocate_barriers(1, 1),
         allocate_tiles(Q.dtype, 2, 64, 64),
     )
-    ring = allocate_keys(K, V, STAGES)
+    ring = Keys(allocate_slots(K, STAGES, 0), allocate_slots(V, STAGES, 0))
     fence_async_shared()
     barrier()
     follow(F.overlap)
 
     work = locate(gl.program_id(0), order, batch, 64 * STRIPS, False, F)
-    source = (Bounded(K, steps[1]), Bounded(V, steps[2]), work, work.head)
+    K, V = Bounded(K, steps[1]), Bounded(V, steps[2])
+    sources = Keys(Source(K, work, work.kv, work.head), Source(V, work, work.kv, work.head))
     DK, DV = Bounded(DK, steps[5]), Bounded(DV, steps[6])
     walk = plan_walk(key_span(work, 0, 64 * STRIPS, 64), work, work.head, 0, batch.terms, 64, F)
     span = share(walk, work, order, F).steps
     count = span.end - span.start
     for n in range(gl.minimum(count, STAGES - LAG)):
-        fetch_keys(source, ring, span.start + n, n)
+        _fetch_keys(sources, ring, span.start + n, n)
     _load_strips(Bounded(Q, steps[0]), Bounded(DOUT, steps[3]), LSE, DELTA, strips, batch, work, F)
 
     zeros = gl.zeros([64, WIDTH], gl.float32, accumulator_layout(WIDTH))
@@ -163,9 +176,9 @@ def hopper_short_backward(
         if n + STAGES - LAG < count:
             tma_store_wait(2 * LAG - 2)
             barrier()
-            fetch_keys(source, ring, tile + STAGES - LAG, n + STAGES - LAG)
-        wait_for(ring.k_full, n)
-        wait_for(ring.v_full, n)
+            _fetch_keys(sources, ring, tile + STAGES - LAG, n + STAGES - LAG)
+        wait_for(ring.k.full, n)
+        wait_for(ring.v.full, n)
         dk, dv, masked = zeros, zeros, needs_mask(span, tile)
         for i in gl.static_range(STRIPS):
             dq, dk, dv = _step((dqs[i], dk, dv), strips, ring, n, 64 * tile, masked, work, scale, i, F)
@@ -173,8 +186,8 @@ def hopper_short_backward(
         if 64 * tile + 64 > work.kv.length:
             seen = 64 * tile + places < work.kv.length
             dk, dv = clear_rows(dk, seen), clear_rows(dv, seen)
-        send_rows(DV, work, work.kv, 64 * tile, 0, slot(ring.v, n), dv)  # its barrier follows every warp's reads of K
-        send_rows(DK, work, work.kv, 64 * tile, 0, slot(ring.k, n), dk * scale)
+        send_rows(DV, work, work.kv, 64 * tile, 0, slot(ring.v.tiles, n), dv)  # its barrier follows every warp's reads of K
+        send_rows(DK, work, work.kv, 64 * tile, 0, slot(ring.k.tiles, n), dk * scale)
 
     out = order.split.first if F.split else Bounded(DQ, steps[4])
     first_row = first_part_row(batch, work, order, False) if F.split else 0
@@ -183,3 +196,4 @@ def hopper_short_backward(
         store_result(out, strips.q.index(i), dqs[i], factor, work, first_row, 64 * i, 0, WIDTH, F)
     _clear_unseen(DK, DV, zeros, strips.dout.index(0), work, walk.band, order, F)
     tma_store_wait(0)
+    keep_barriers((strips, ring))

@@ -28,34 +28,30 @@ def _statistics(LSE, DELTA, flat_rows, live):
 
 
 @triton.jit
-def _visit(dk, dv, fixed, band, ROWS: tl.constexpr, MASKED: tl.constexpr, W: tl.constexpr, F: tl.constexpr):
-    k, v, Q, DOUT, LSE, DELTA, SUMS, batch, order, work, scale = fixed
-    first_head, heads = heads_of(work, batch, order, F)
-    for head in range(first_head, first_head + heads):
-        walk = share(plan_walk(band, work, head, work.first, batch.terms, ROWS, F), work, order, F)
-        for i in range(tile_count(walk.steps, MASKED)):
-            tile = tile_at(walk, nth_tile(walk.steps, i, MASKED), ROWS, F)
-            rows = tile * ROWS + tl.arange(0, ROWS)
-            live, at = rows < work.q.length, work.q.start + rows
-            q = load_rows(row_pointers(Q, work.entry, head, at), live if MASKED else None, W.dim, W.width, F.fp8)
-            dout = row_pointers(DOUT, work.entry, head, at)
-            dout = load_rows(dout, live if MASKED else None, W.v_dim, W.v_width, F.fp8)
-            flat_rows = flat_row(batch, work, head, rows)
-            lse, delta = _statistics(LSE, DELTA, flat_rows, live if MASKED else None)
-            if MASKED or F.bias:
-                level, delta = backward_statistics(tl.where(live, lse, float("-inf")), delta, F)
-            else:  # every row sees these keys
-                level = lse if F.scaled else lse * LOG2E
-            s, gain, place = scores_by_key(q, k, work, head, walk, tile, scale, batch.terms, MASKED, F)
-            p = weights(s, level[None, :], scale, F.scaled)
-            dv = product(drop_and_boost(p, place, batch.terms, F), dout, dv)
-            ds = score_gradient(p, product(v, dout.T), delta[None, :], place, batch.terms, F)
-            ds = (ds * gain if F.capped else ds).to(q.dtype)
-            dk = product(ds, q, dk)
-            if SUMS is not None:
-                columns = tl.arange(0, W.width)[None, :]
-                cells = SUMS + flat_rows.to(tl.int64)[:, None] * W.width + columns
-                tl.atomic_add(cells, product(ds.T, k), live[:, None] if MASKED else None, sem="relaxed")
+def _visit(dk, dv, fixed, band, heads, ROWS: tl.constexpr, MASKED: tl.constexpr, W: tl.constexpr, F: tl.constexpr):
+    """The full or the masked tiles, of `count` query heads from `head` that all have the same walk."""
+    k, v, Q, DOUT, LSE, DELTA, batch, order, work, scale = fixed
+    head, count = heads
+    walk = share(plan_walk(band, work, head, work.first, batch.terms, ROWS, F), work, order, F)
+    tiles = tile_count(walk.steps, MASKED)
+    i = tiles * 0
+    for _ in range(count * tiles):  # one loop, so that its loads run on from head to head
+        tile = tile_at(walk, nth_tile(walk.steps, i, MASKED), ROWS, F)
+        rows = tile * ROWS + tl.arange(0, ROWS)
+        live, at = rows < work.q.length if MASKED else None, work.q.start + rows
+        q = load_rows(row_pointers(Q, work.entry, head, at), live, W.dim, W.width, F.fp8)
+        dout = load_rows(row_pointers(DOUT, work.entry, head, at), live, W.v_dim, W.v_width, F.fp8)
+        lse, delta = _statistics(LSE, DELTA, flat_row(batch, work, head, rows), live)
+        if MASKED or F.bias:
+            level, delta = backward_statistics(tl.where(rows < work.q.length, lse, float("-inf")), delta, F)
+        else:  # every row sees these keys
+            level = lse if F.scaled else lse * LOG2E
+        s, gain, place = scores_by_key(q, k, work, head, walk, tile, scale, batch.terms, MASKED, F)
+        p = weights(s, level[None, :], scale, F.scaled)
+        dv = product(drop_and_boost(p, place, batch.terms, F), dout, dv)
+        ds = score_gradient(p, product(v, dout.T), delta[None, :], place, batch.terms, F)
+        dk = product(ds * gain if F.capped else ds, q, dk)
+        head, i = tl.where(i + 1 < tiles, head, head + 1), tl.where(i + 1 < tiles, i + 1, 0)
     return dk, dv
 
 
@@ -69,7 +65,6 @@ def portable_dkdv(
     DELTA,
     DK,
     DV,
-    SUMS,
     batch,
     order,
     scale,
@@ -80,8 +75,7 @@ def portable_dkdv(
 ):
     """A program owns `KEYS` keys of one KV head, and streams past them the rows of each query head in its group.
 
-    Tiles are transposed, `[keys, rows]`, so that P and dS are left operands as they stand. Each tile's share of
-    dQ may be added to `SUMS`.
+    Tiles are transposed, `[keys, rows]`, so that P and dS are left operands as they stand.
     """
     follow(F.overlap)
     work = locate(tl.program_id(0), order, batch, KEYS, True, F)
@@ -89,10 +83,14 @@ def portable_dkdv(
     seen, stored = keys < work.kv.length, keys < work.kv.size
     k, v = load_keys(K, V, work, work.head, keys, seen, W, F)
     dk, dv = zero_rows(KEYS, W.width), zero_rows(KEYS, W.v_width)
-    band, fixed = row_span(work, work.first, ROWS, KEYS), (k, v, Q, DOUT, LSE, DELTA, SUMS, batch, order, work, scale)
-    dk, dv = _visit(dk, dv, fixed, band, ROWS, True, W, F)
-    if not F.listed:
-        dk, dv = _visit(dk, dv, fixed, band, ROWS, False, W, F)
+    band, fixed = row_span(work, work.first, ROWS, KEYS), (k, v, Q, DOUT, LSE, DELTA, batch, order, work, scale)
+    heads = heads_of(work, batch, order, F)
+    if F.listed:  # each head may have its own tiles
+        for head in range(heads[0], heads[0] + heads[1]):
+            dk, dv = _visit(dk, dv, fixed, band, (head, 1), ROWS, True, W, F)
+    else:
+        dk, dv = _visit(dk, dv, fixed, band, heads, ROWS, True, W, F)
+        dk, dv = _visit(dk, dv, fixed, band, heads, ROWS, False, W, F)
     if F.split:
         at = first_part_row(batch, work, order, True) + keys
         store_part(order.split.first, at, tl.arange(0, W.width), clear_rows(dk * scale, seen), stored, W.width)

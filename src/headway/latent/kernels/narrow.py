@@ -11,6 +11,7 @@ from headway.device.hopper import barrier, mbarrier
 from headway.device.pipeline import (
     allocate_ring,
     allocate_tiles,
+    keep_barriers,
     allocate_words,
     post,
     slot,
@@ -184,3 +185,4 @@ def decode_narrow(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT:
         [4, 4, 8],
         [P.score_registers, P.score_registers, P.value_registers],
     )
+    keep_barriers(rings)

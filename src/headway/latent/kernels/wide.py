@@ -13,6 +13,7 @@ from headway.device.pipeline import (
     allocate_barriers,
     allocate_ring,
     allocate_tiles,
+    keep_barriers,
     allocate_words,
     opaque_zero,
     operand_layout,
@@ -278,3 +279,4 @@ def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: g
         [4, 4, 4],
         [56 if FORM.format == "plain" else 96, 160, 160],
     )
+    keep_barriers(stages)
