@@ -12,6 +12,7 @@ GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
 BACKENDS = ["hopper"] * (HOPPER or not GPU) + ["triton", "reference"]
+SHORT = [pytest.param("hopper", id="short", marks=pytest.mark.short)] * (HOPPER or not GPU)
 KERNELS = BACKENDS[:-1]
 # Triton's interpreter cannot multiply bf16.
 HALF = torch.bfloat16 if GPU else torch.float16
@@ -19,6 +20,9 @@ HALF = torch.bfloat16 if GPU else torch.float16
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 on_hopper = pytest.mark.parametrize("backend", BACKENDS[:-2])
 every_kernel = pytest.mark.parametrize("backend", KERNELS)
+# For calls that the short kernels can serve.
+every_plain_backend = pytest.mark.parametrize("backend", SHORT + BACKENDS)
+every_plain_kernel = pytest.mark.parametrize("backend", SHORT + KERNELS)
 
 
 def ints(*values, dtype=torch.int32):

@@ -117,9 +117,6 @@ class Hopper(Machine):
     def broadcast_to(self, x, *shape):
         return Block(x.data.expand(shape), x.dtype)
 
-    def split(self, x):
-        return x[..., 0], x[..., 1]
-
     def join(self, a, b):
         return Block(torch.stack([a.data, b.data], -1), a.dtype)
 
@@ -241,7 +238,6 @@ def install(monkeypatch, seed=0):
 
     monkeypatch.setattr(Block, "to", convert)
     monkeypatch.setattr(Block, "type", types.SimpleNamespace(layout=None), raising=False)
-    monkeypatch.setattr(Block, "permute", lambda x, *order: Block(x.data.permute(order), x.dtype), raising=False)
     monkeypatch.setattr(api, "card_of", lambda device: CARD)
     monkeypatch.setattr(Launch, "__call__", run)
     monkeypatch.setattr(passes, "plan_for", lambda p: plan(p, CARD) if p.options.backend == "hopper" else plan_for(p))

@@ -33,6 +33,12 @@ def problem_of(backend, dim, kind):
         return describe(q, q, v, *named_settings(q, options, (cu, cu, None, None)))
     dtypes = {"float32": torch.float32, "e4m3": torch.float8_e4m3fn}
     q, ids = meta(4, 8192, 8, dim, dtype=dtypes.get(kind, torch.bfloat16)), meta(1, 8192, dtype=torch.int32)
+    if kind.startswith("short"):
+        q = meta(64, 8192 // dim, 64, dim, dtype=torch.bfloat16)
+        pins = f"hopper_short_forward:256x128/1+hopper_short_kv_backward:64x{8192 // dim}/1"
+        if kind == "short rows":
+            pins = f"hopper_short_forward:64x64/1+hopper_short_q_backward:{8192 // dim}x64/1"
+        return describe(q, q, q, *named_settings(q, {"plan": pins}))
     mask = Mask.from_segments(ids, ids) if kind == "documents" else None
     bias = meta(8192, 8192, dtype=q.dtype) if kind == "bias" else None
     options = {"backend": backend, "mask": mask, "bias": bias, "deterministic": kind == "main deterministic"}
@@ -59,6 +65,7 @@ def launches(backend, arch, cases):
     [
         pytest.param("hopper", 90, [(32, "main"), (64, "main")], id="hopper narrow"),
         pytest.param("hopper", 90, [(128, "main"), (256, "main")], id="hopper wide"),
+        pytest.param("hopper", 90, [(32, "short keys"), (128, "short rows")], id="hopper short"),
         pytest.param("hopper", 90, [(192, "rare"), (64, "documents")], id="hopper rare"),
         pytest.param("hopper", 90, [(128, "main deterministic"), (64, "bias"), (128, "bias")], id="hopper pair"),
         pytest.param("hopper", 90, [(128, "e4m3"), (512, "e4m3"), (512, "wide")], id="hopper fp8 and 512"),
@@ -71,4 +78,4 @@ def test_kernels_fit(triton, backend, arch, cases):
     for name, cost in compile_all(launches, triton, backend, arch, cases).items():
         assert cost.shared_bytes <= CARDS[arch].shared_bytes, (name, cost)
         assert not cost.serialised_wgmma, (name, cost)
-        assert not (name.startswith("main") and cost.spilled_bytes), (name, cost)
+        assert not (name.startswith(("main", "short")) and cost.spilled_bytes), (name, cost)

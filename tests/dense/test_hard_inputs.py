@@ -14,6 +14,8 @@ from tests.dense.harness import (
     draw,
     every_backend,
     every_kernel,
+    every_plain_backend,
+    every_plain_kernel,
     ints,
     run,
 )
@@ -22,7 +24,7 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16][: 1 + 
 LONG = 700 if GPU else 300
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_hidden_data_reaches_nothing(backend, poison):
     clean, q_lengths, kv_lengths = draw(3, 140, heads=1), (70, 140, 1), (129, 5, 140)
@@ -40,7 +42,7 @@ def test_hidden_data_reaches_nothing(backend, poison):
         assert not results["dk"][i, kv_lengths[i] :].any() and not results["dv"][i, kv_lengths[i] :].any()
 
 
-@every_backend
+@every_plain_backend
 def test_rows_outside_every_sequence_are_zero(backend):
     problem = draw(1, 300, heads=1)
     for x in problem:
@@ -48,7 +50,7 @@ def test_rows_outside_every_sequence_are_zero(backend):
     check_packed(backend, *problem, [10, 75, 150], [10, 20, 150], causal=True)
 
 
-@every_backend
+@every_plain_backend
 def test_nan_in_one_sequence_spares_its_neighbours(backend):
     problem = draw(1, 150, heads=1)
     for x in problem:
@@ -57,7 +59,7 @@ def test_nan_in_one_sequence_spares_its_neighbours(backend):
     assert results["out"][:, 30:45].isnan().all()
 
 
-@every_backend
+@every_plain_backend
 def test_hidden_rows_stay_zero_beside_a_visible_nan(backend):
     q, k, v, dout = draw(1, 70, heads=1)
     q[:, 0] = k[:, 0] = v[:, 0] = dout[:, 0] = torch.nan
@@ -72,7 +74,7 @@ def with_scores(added, dtype):
     return q, k, v, dout
 
 
-@every_backend
+@every_plain_backend
 @DTYPES
 @pytest.mark.parametrize(
     "added",
@@ -109,20 +111,28 @@ def test_overflow_in_some_items_of_a_persistent_grid(backend, options):
         assert_accurate({name: x[at] for name, x in results.items()}, q[at], k[at], v[at], dout[at], **options)
 
 
-@every_backend
+@every_plain_backend
 @DTYPES
 def test_peaked_rows(backend, dtype):
     q, k, v, dout = draw(1, 70, 4096 if GPU else 300, dtype=dtype)
     check(backend, q * 8, k, v, dout)
 
 
-@every_backend
+@every_kernel
+@pytest.mark.parametrize("dim", [256, 512])
+def test_a_row_with_one_key_passes_its_scores_no_gradient(backend, dim):
+    """dP comes from the tensor cores, and delta must cancel it."""
+    q, k, v, dout = draw(64 if GPU else 1, 1, heads=2, dim=dim)
+    check(backend, q, k, v * 4, dout, bias=torch.zeros(1, 1, device=DEVICE))
+
+
+@every_plain_backend
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1e-44])
 def test_scales_that_are_not_positive(backend, scale):
     check(backend, *draw(1, 140, 300, heads=1), scale=scale, causal=True)
 
 
-@every_backend
+@every_plain_backend
 def test_rows_that_see_no_key(backend):
     problem = draw(1, 200, 60, heads=1)
     dlse = torch.zeros(1, 1, 200, device=DEVICE)
@@ -133,7 +143,7 @@ def test_rows_that_see_no_key(backend):
     assert (results["lse"][..., :140] == -torch.inf).all()
 
 
-@every_backend
+@every_plain_backend
 def test_empty_sequences(backend):
     cu = [0, 0, 1208, 2048, 2048] if GPU else [0, 0, 151, 256, 256]
     check_packed(backend, *draw(1, cu[-1], heads=1), cu, cu, causal=True)
@@ -158,7 +168,7 @@ def off_alignment(x):
     return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize("kind", ["fused", "expanded dout", "expanded heads", "off alignment", "transposed", "stepped"])
 def test_views(backend, kind):
     q, k, v, dout = problem = draw(2, 70)
@@ -175,7 +185,7 @@ def test_views(backend, kind):
         assert torch.equal(results["out"], run(backend, *(x.contiguous() for x in views), causal=True)["out"])
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize(
     ("dim", "v_dim"), [(n, n) for n in (1, 40, 59, 72, 80, 96, 111, 160)] + [(192, 128), (24, 64), (64, 256)]
 )
@@ -183,7 +193,7 @@ def test_odd_head_sizes(backend, dim, v_dim):
     check(backend, *draw(1, 200 if GPU else 40, heads=2, kv_heads=1, dim=dim, v_dim=v_dim), causal=True)
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize("length", [1, 2, 3, 63, 65, 127, 129])
 def test_odd_lengths(backend, length):
     check(backend, *draw(2, length, heads=1), causal=True)
@@ -199,7 +209,7 @@ def test_many_rounds_of_the_grid(backend, dim, causal):
 
 
 @pytest.mark.gpu
-@every_backend
+@every_plain_backend
 def test_batch_beyond_the_grid_limit(backend):
     check(backend, *draw(65536, 3, heads=1))
 
@@ -227,7 +237,7 @@ def test_packed_gradient_with_a_row_stride_past_32_bits(backend):
 
 
 @pytest.mark.large
-@every_kernel
+@every_plain_kernel
 def test_keys_past_32_bits(backend):
     q, _, _, dout = draw(33, 70, 1, heads=8, dim=128)
     k, v = (torch.randn(33, 65536, 8, 128, dtype=HALF, device=DEVICE) for _ in range(2))
@@ -237,7 +247,7 @@ def test_keys_past_32_bits(backend):
 
 
 @pytest.mark.xdist_group("large")
-@every_kernel
+@every_plain_kernel
 @pytest.mark.parametrize("axis", [0, 1, 2], ids=["entries", "rows", "heads"])
 def test_a_stride_past_32_bits(backend, axis):
     """Only the rows that are used are touched, so on the CPU the rest takes no memory."""
@@ -251,7 +261,7 @@ def test_a_stride_past_32_bits(backend, axis):
     check(backend, *(x.new_empty(0).set_(memory, 512 * i, x.shape, strides).copy_(x) for i, x in enumerate(problem)))
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize("dim", [59, 64])
 def test_callers_buffers_are_filled_and_nothing_beside_them(backend, dim):
     q, k, v, dout = draw(2, 70, dim=dim)

@@ -16,14 +16,15 @@ from tests.dense.harness import (
     differentiate,
     draw,
     every_backend,
-    every_kernel,
+    every_plain_backend,
+    every_plain_kernel,
     ints,
     run,
     visibility,
 )
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize(
     "options",
     [
@@ -48,7 +49,7 @@ def test_masks(backend, options):
     assert_accurate(run(backend, *problem, **options), *problem, **truth)
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("dim", [32, 128, 256])
 def test_dtypes(backend, dtype, dim):
@@ -71,7 +72,7 @@ def test_grouped_heads(backend, kv_heads):
     check(backend, *draw(2, 70, 140, heads=4, kv_heads=kv_heads), causal=True)
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_lengths_and_offsets(backend, dtype):
     q_lengths, kv_lengths = ints(70, 0, 33, 64, dtype=dtype), ints(200, 90, 0, 128, dtype=dtype)
@@ -80,7 +81,7 @@ def test_lengths_and_offsets(backend, dtype):
     check(backend, *problem, q_lengths=q_lengths, kv_lengths=kv_lengths, causal=True, q_offset=kv_lengths - 70)
 
 
-@every_kernel
+@every_plain_kernel
 def test_a_band_that_ends_at_each_place_beside_a_tiles_corner(backend):
     """One key too many in a tile's corner is too small an error for the rule. Here every result is an exact count."""
     options = {"window": (128, 64), "q_offset": ints(126, 127, 128, 129, 130)}
@@ -98,7 +99,7 @@ def test_lengths_do_not_move_the_diagonal(backend):
     check(backend, *draw(2, 140, heads=1), kv_lengths=ints(50, 139), causal=True)
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_lengths_and_offsets_out_of_range_are_clamped(backend, dtype):
     problem, limits = draw(3, 70, heads=1), torch.iinfo(dtype)
@@ -120,7 +121,7 @@ def test_heads_first_layout(backend):
     assert_accurate({n: x if n == "lse" else x.transpose(1, 2) for n, x in results.items()}, *problem, causal=True)
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (20, 3)}, {"causal": True, "q_offset": 0}], ids=str
 )
@@ -142,7 +143,7 @@ def test_wrong_hints_change_nothing(backend, hint):
     check_packed(backend, *draw(1, 150, heads=1), [0, 140, 150], [0, 140, 150], hints, causal=True)
 
 
-@every_backend
+@every_plain_backend
 @pytest.mark.parametrize("cu", [(-5, 40, 10**9), (60, 10, 30), (2**31 - 1, -(2**31), 7)], ids=str)
 def test_nonsense_boundaries_write_nothing_outside(backend, cu):
     q, k, v, dout = (x[0] for x in draw(1, 70, heads=1))
@@ -154,7 +155,7 @@ def test_nonsense_boundaries_write_nothing_outside(backend, cu):
     assert (arena[:, :100] == 7).all() and (arena[:, 170:] == 7).all()
 
 
-@every_backend
+@every_plain_backend
 def test_lse_gradient(backend):
     q, k, v, dout = draw(2, 70, 140)
     dlse = torch.randn(2, 70, 2, device=DEVICE, generator=torch.Generator(DEVICE).manual_seed(1)).mT

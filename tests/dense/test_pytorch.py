@@ -266,11 +266,16 @@ def test_a_device_that_is_not_current(backend):
 
 @pytest.mark.gpu
 @every_kernel
-def test_new_shapes_compile_nothing(backend):
-    check(backend, *draw(2, 128, dim=128))
+def test_new_shapes_compile_nothing_under_one_plan(backend):
+    first = draw(2, 128, heads=4, kv_heads=2, dim=128)
+    pinned = {"plan": headway.explain(*first[:3], backend=backend)}
+    run(backend, *first, **pinned)
     compiled = build.build.cache_info().misses
-    check(backend, *draw(1, 1, 17, heads=1, dim=128), causal=True)
-    check(backend, *draw(3, 33, 1, heads=6, kv_heads=3, dim=128), kv_lengths=ints(1, 0, 1))
+    for problem, options in (
+        (draw(1, 1, 17, heads=1, dim=128), {"causal": True}),
+        (draw(3, 333, 1, heads=6, kv_heads=3, dim=128), {"kv_lengths": ints(1, 0, 1)}),
+    ):
+        assert_accurate(run(backend, *problem, **pinned, **options), *problem, **options)
     assert build.build.cache_info().misses == compiled
 
 

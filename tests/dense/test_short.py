@@ -51,17 +51,33 @@ def test_forward_packed(backend):
 @on_hopper
 @pytest.mark.parametrize("parts", [1, 3])
 @pytest.mark.parametrize(("q_len", "dim", "v_dim"), [(250, 32, 20), (100, 64, 64), (9, 96, 128)])
-def test_backward_with_lengths(backend, q_len, dim, v_dim, parts):
+def test_backward_over_few_rows_with_lengths(backend, q_len, dim, v_dim, parts):
     problem = (*draw(3, q_len, 450, heads=1, dim=dim, v_dim=v_dim), normal(3, 1, q_len))
     lengths = {"q_lengths": ints(q_len, 5, 0), "kv_lengths": ints(450, 70, 200)}
-    check_each("hopper_short_backward", backend, problem, parts, **lengths)
+    check_each("hopper_short_q_backward", backend, problem, parts, **lengths)
 
 
 @on_hopper
 @pytest.mark.parametrize("parts", [1, 2])
 def test_backward_clears_the_keys_on_both_sides_of_a_window(backend, parts):
     problem = draw(1, 130, 600, heads=2, dim=32)
-    check_each("hopper_short_backward", backend, problem, parts, window=(100, 3), q_offset=250, scale=-0.2)
+    check_each("hopper_short_q_backward", backend, problem, parts, window=(100, 3), q_offset=250, scale=-0.2)
+
+
+@on_hopper
+@pytest.mark.parametrize("parts", [1, 3, 4])
+@pytest.mark.parametrize(("kv_len", "dim", "v_dim"), [(250, 32, 20), (77, 64, 64), (9, 96, 128)])
+def test_backward_over_few_keys_with_lengths(backend, kv_len, dim, v_dim, parts):
+    problem = (*draw(3, 330, kv_len, heads=2, kv_heads=1, dim=dim, v_dim=v_dim), normal(3, 2, 330))
+    lengths = {"q_lengths": ints(330, 70, 200), "kv_lengths": ints(kv_len, 5, 0)}
+    check_each("hopper_short_kv_backward", backend, problem, parts, **lengths)
+
+
+@on_hopper
+@pytest.mark.parametrize("parts", [1, 4])
+def test_backward_clears_the_rows_on_both_sides_of_a_window(backend, parts):
+    problem = draw(1, 600, 130, heads=4, kv_heads=2, dim=32)
+    check_each("hopper_short_kv_backward", backend, problem, parts, window=(100, 3), q_offset=-200, scale=-0.2)
 
 
 @every_kernel

@@ -167,3 +167,12 @@ def test_a_batch_of_65536():
     q, k, v = (normal(65536, n, 1, 16, dtype=HALF, seed=i) for i, n in enumerate((1, 8, 8)))
     out, expected = (headway.paged_attention(q, k, v, lengths, backend=backend) for backend in BACKENDS)
     torch.testing.assert_close(out, expected, rtol=2e-2, atol=2e-2)
+
+
+@every_backend
+@pytest.mark.parametrize("dim", [64, 256])
+def test_the_lse_of_peaked_rows_in_float32(backend, dim):
+    """Summed one term after another, a score of 40 is off by several times what a matrix product's is."""
+    case = draw([40, 7, 100], heads=8, dim=dim, dtype=torch.float32)
+    case.q *= 16
+    case.check(backend)

@@ -14,10 +14,12 @@ from tests.paged import harness as paged
 SIZE = 10 if dense.GPU else 1
 
 
-def _dense(backend, rows, keys, dim, heads=1 + SIZE, **options):
+def _dense(backend, rows, keys, dim, heads=1 + SIZE, pinned=None, **options):
     q, k, v, dout = dense.draw(1 + SIZE // 3, rows, keys, heads, dim=dim)
     options |= {"backend": backend}
-    summed_in_any_order = len(headway.explain(q, k, v, **options).backward) == 1
+    if backend == "hopper" and pinned:
+        options["plan"] = pinned
+    summed_in_any_order = headway.explain(q, k, v, **options).backward[0].kernel == "hopper_backward"
 
     def call():
         out, lse = headway.functional.forward(q, k, v, **options)
@@ -66,12 +68,19 @@ def _dense_of(*sizes, **options):
     return lambda backend: _dense(backend, *sizes, **options)
 
 
+_SHORT = "hopper_short_forward:{}+hopper_short_{}_backward:{}"
 # Each takes a back end, and returns the call.
 ON_HOPPER = {
-    **{f"dense {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, causal=True) for dim in (32, 64, 128, 256, 512)},
+    **{f"dense {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, causal=True) for dim in (32, 64, 128, 512)},
+    "dense 256": _dense_of(70 * SIZE, 70 * SIZE, 256, pinned="hopper_backward:64x64/1", causal=True),
     "dense deterministic": _dense_of(70 * SIZE, 70 * SIZE, 128, window=(200, 0), deterministic=True),
     "dense few queries": _dense_of(9, 200 * SIZE**2, 64, 1),
     "dense few keys": _dense_of(200 * SIZE**2, 9, 64, 1),
+    "dense short keys": _dense_of(70 * SIZE, 200, 32, pinned=_SHORT.format("256x128/1", "kv", "64x256/1")),
+    "dense short rows": _dense_of(100, 70 * SIZE, 64, pinned=_SHORT.format("64x128/2", "q", "128x64/1")),
+    "dense short wide rows": _dense_of(9, 70 * SIZE, 128, pinned=_SHORT.format("64x64/1", "q", "64x64/2")),
+    "dense short wide keys": _dense_of(70 * SIZE, 9, 128, pinned=_SHORT.format("64x128/1", "kv", "64x64/2")),
+    "dense four groups": _dense_of(70 * SIZE, 70 * SIZE, 64, pinned="hopper_forward:256x64/1", causal=True),
     "dense options": _with_options,
     "dense learned bias": _with_a_learned_bias,
     "dense fp8": _fp8,

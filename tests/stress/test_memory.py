@@ -13,7 +13,15 @@ import headway
 from headway.check import patches
 from headway.device.launch import Launch
 from tests.compiling import compiled_for
-from tests.dense.harness import DEVICE, GPU, HALF, KERNELS, draw, every_kernel, ints
+from tests.dense.harness import (
+    DEVICE,
+    GPU,
+    HALF,
+    KERNELS,
+    draw,
+    every_plain_kernel,
+    ints,
+)
 from tests.dense.test_splits import split
 from tests.latent.harness import BACKENDS as LATENT_BACKENDS
 from tests.paged.harness import normal
@@ -39,16 +47,18 @@ def assert_no_nan(*results):
     assert not any(x.isnan().any() for x in results)
 
 
-@every_kernel
+@every_plain_kernel
 @pytest.mark.parametrize("parts", [1, 2])
 @pytest.mark.parametrize("packed", [False, True])
 def test_wild_lengths_offsets_and_boundaries(guarded, backend, packed, parts):
     problem = draw(1 if packed else 3, 70, heads=1, dim=32)
     q, k, v, dout = (guarded(x[0] if packed else x) for x in problem)
+    # A packed call has no short backward.
+    plan = split(parts, backend, *(draw(1, 300, heads=1, dim=32) if packed else problem)[:3])
     for seed in range(0, 500 if GPU else 5, 5):
         names = ["q_lengths", "kv_lengths", "q_offset"][2 * packed :] + ["cu_seqlens_q", "cu_seqlens_k"] * packed
         options = {name: guarded(wild(seed + i, 3 + name.startswith("cu"))) for i, name in enumerate(names)}
-        options |= {"causal": True, "backend": backend, "plan": split(parts, backend, *problem[:3])}
+        options |= {"causal": True, "backend": backend, "plan": plan}
         out, lse = headway.functional.forward(q, k, v, **options)
         # Sequences that overlap leave each other's LSE, under which weights could overflow.
         assert_no_nan(out, lse, *headway.functional.backward(dout, q, k, v, out, lse.clamp(min=9), **options))

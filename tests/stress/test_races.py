@@ -1,6 +1,7 @@
 """Kernels give the same bits every time, on a card that is busy with other work."""
 
 import contextlib
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -38,6 +39,17 @@ def differing_results(call):
 @pytest.mark.parametrize(("name", "backend"), CASES)
 def test_every_repeat_is_bitwise_the_same(name, backend):
     assert differing_results(CALLS[name](backend)) == 0
+
+
+def _share_the_card(name):
+    return differing_results(CALLS[name]("hopper"))
+
+
+@pytest.mark.skipif(not HOPPER, reason="needs sm_90")
+def test_repeats_survive_the_cards_turning_to_another_process():
+    """It stops kernels anywhere, and writes their barriers back. This backward has some that it never uses."""
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        assert pool.map_async(_share_the_card, ["dense 256"] * 2, 1).get(300) == [0, 0]
 
 
 def test_one_bit_that_differs_once_is_counted():

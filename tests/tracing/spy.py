@@ -57,4 +57,5 @@ class Spy:
             size = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
             if (inside := offsets[(offsets >= 0) & (offsets < size)]).size:
                 whole = addresses.size == pointers.data.size
+                inside = np.unique(inside) if name in ("lse", "delta") else inside  # dK/dV reads copies of these
                 self._note(Event(name, int(inside.min()), int(inside.max()), inside.size * x.itemsize, whole))

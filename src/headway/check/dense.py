@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import headway
-from headway.check import definition, masks
+from headway.check import definition, masks, plans
 from headway.check.definition import Options
 from headway.check.dice import (
     ALIGNED,
@@ -26,12 +26,16 @@ from headway.check.dice import (
 # Every problem here takes the LSE, which Hopper's fp8 kernel does not give.
 _NOT_ON_HOPPER = ("fp8", "fp32", "out_dtype")
 _FEATURES = ("wide", "window", "mask", "bias", "dropout", "softcap", "alibi", "sinks", "deterministic", "split")
+_SHAPING = ("backend", "mask", "bias", "softcap", "alibi_slopes", "dropout", "deterministic")
 _OF_KEYS = ("k", "v", "dk", "dv")
 Tensors = dict[str, Tensor]
 
 
 class Variant(NamedTuple):
-    """`terms` is the dtype of a bias, slopes and sinks. `bias` is its storage, or "by_row" for one that has no keys."""
+    """`terms` is the dtype of a bias, slopes and sinks. `bias` is its storage, or "by_row" for one that has no keys.
+
+    `kernels` picks among the plan's candidates, unless it is None.
+    """
 
     dtype: torch.dtype
     dim: int
@@ -44,6 +48,7 @@ class Variant(NamedTuple):
     indices: torch.dtype
     negative_scale: bool
     packed: bool
+    kernels: int | None
 
     @classmethod
     def draw(cls, dice: Dice, index: int, packed: bool = False) -> "Variant":
@@ -66,6 +71,7 @@ class Variant(NamedTuple):
             indices=torch.int64 if dice.chance(0.15) else torch.int32,
             negative_scale=dice.chance(0.1),
             packed=packed,
+            kernels=dice.maybe(0.8, *range(60)),
         )
 
     def run(self, dice: Dice) -> Iterator[Verdicts]:
@@ -176,8 +182,8 @@ class _Problem:
                 clean["dlse"] = dice.normal(*by_rows) * rows[..., None]
         defined, given = self._terms(clean["q"], clean["k"], rows, keys)
 
-        if "split" in variant.features and dice.backend != "reference":
-            given["plan"] = self._split_plan(clean, given)
+        if ("split" in variant.features or variant.kernels is not None) and dice.backend != "reference":
+            given["plan"] = self._plan(clean, given)
         packing = _Packing(self) if variant.packed else None
         hidden = {name: poisoned(x, keys if name in _OF_KEYS else rows) for name, x in clean.items()}
         if "sinks" in given and "dlse" in clean:  # a hidden row's LSE is its sink, which its gradient does reach
@@ -225,12 +231,13 @@ class _Problem:
             given["bias"] = dice.stored(bias, "contiguous" if variant.bias == "by_row" else variant.bias)
         return defined, given | {"backend": dice.backend} | ({} if variant.packed else {"layout": self.layout})
 
-    def _split_plan(self, tensors: Tensors, options: Options) -> str:
-        """The planner's kernels, each in a number of parts that it would not choose."""
-        shaping = {name: x for name, x in options.items() if name in ("backend", "mask", "bias", "deterministic")}
+    def _plan(self, tensors: Tensors, options: Options) -> str:
+        """Kernels, and numbers of parts, that the planner might not choose."""
+        shaping = {name: x for name, x in options.items() if name in _SHAPING}
         chosen = headway.explain(tensors["q"], tensors["k"], tensors["v"], **shaping)
-        tilings = filter(None, (chosen.forward, *chosen.backward))
-        plan = "+".join(tiling._replace(splits=1 + self.dice.count(9)).name for tiling in tilings)
+        names = plans.pick(chosen, self.variant.kernels, self.variant.packed)
+        split = "split" in self.variant.features
+        plan = "+".join(f"{name}/{1 + self.dice.count(9) if split else 1}" for name in names)
         self.dice.tell(plan=plan)
         return plan
 

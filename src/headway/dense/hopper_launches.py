@@ -11,8 +11,9 @@ from headway.dense.kernels.hopper_backward import Depths, hopper_backward
 from headway.dense.kernels.hopper_dbias import hopper_dbias
 from headway.dense.kernels.hopper_dq import hopper_dq
 from headway.dense.kernels.hopper_forward import Pipeline, hopper_forward
-from headway.dense.kernels.hopper_short_backward import hopper_short_backward
-from headway.dense.kernels.hopper_short_forward import hopper_short_forward, Depths as ShortDepths
+from headway.dense.kernels.hopper_short_q_backward import hopper_short_q_backward
+from headway.dense.kernels.hopper_short_forward import hopper_short_forward
+from headway.dense.kernels.hopper_short_kv_backward import hopper_short_kv_backward
 from headway.dense.kernels.turn_values import turn_values
 from headway.dense.launch_terms import bias_strides
 from headway.dense.operands import DELTA, LSE, SUMS, Operands, taken
@@ -74,25 +75,28 @@ def forward(call: Operands, tiling: Tiling, lse: Pointer) -> tuple[Launch, ...]:
         args = (*call.views("v"), Pointer("turned", torch.uint8), *call.work(turned)[:2], turned.keys, call.widths)
         before.append(call.launch(turn_values, turned, *args, num_warps=4))
     args = (q, k, v, out, steps, _bias(call, tiling, 64, tiling.keys), lse, *taken(tiling.contested))
-    hold_q = plan.width <= (32 if groups > 2 and not call.features.fp8 else 64 if call.features.ranges else 128)
+    crowded = groups > 2 and not call.features.fp8
+    hold_q = plan.width <= (32 if crowded else 64 if call.features.ranges else 128)
     pipeline = Pipeline(strips, groups, tiling.stages, tiling.anchored, hold_q)
     return *before, _launch(call, hopper_forward, tiling, *args, *call.work(tiling), pipeline)
 
 
+def _short(call: Operands, kernel: Any, tiling: Tiling, *args: Any) -> Launch:
+    """Registers are shared out among the programs on an SM."""
+    strips, registers = (tiling.keys if tiling.by_keys else tiling.rows) // 64, 512 // tiling.residents // 8 * 8
+    args = (*args, *call.work(tiling), strips, tiling.stages)
+    return call.launch(kernel, tiling, *args, num_warps=4, maxnreg=min(255, registers))
+
+
 def short_forward(call: Operands, tiling: Tiling, lse: Pointer) -> Launch:
-    groups, blocks = tiling.warps // 4, (("q", 64), ("k", tiling.keys), ("v", tiling.keys), ("out", 64))
-    depths = ShortDepths(groups, 1 if tiling.rows == 64 * groups else 2, tiling.stages, REGS[0] // 8 * 8)
-    args = (*_bounded(call, *((*block, call.plan.width) for block in blocks)), lse, tiling.rows, *call.work(tiling))
-    return call.launch(hopper_short_forward, tiling, *args, depths, num_warps=4, maxnreg=depths.registers)
-
-
-REGS = [255]
+    blocks = (("q", 64), ("k", tiling.keys), ("v", tiling.keys), ("out", 64))
+    tensors = _bounded(call, *((*block, call.plan.width) for block in blocks))
+    return _short(call, hopper_short_forward, tiling, *tensors, lse)
 
 
 def short_backward(call: Operands, tiling: Tiling) -> Launch:
     tensors = _bounded(call, *((name, 64, call.plan.width) for name in ("q", "k", "v", "dout", "dq", "dk", "dv")))
-    args = (*tensors, LSE, DELTA, *call.work(tiling), tiling.rows // 64, tiling.stages)
-    return call.launch(hopper_short_backward, tiling, *args, num_warps=4, maxnreg=REGS[0])
+    return _short(call, hopper_short_kv_backward if tiling.by_keys else hopper_short_q_backward, tiling, *tensors, LSE, DELTA)
 
 
 def _depths(call: Operands, tiling: Tiling) -> Depths:

@@ -34,6 +34,7 @@ def features(problem: Problem, bias: BiasLayout | None, native_fp8: bool) -> Fea
         listed=problem.masked and not ranges,
         capped=capped,
         bias=bias is not None,
+        bias_scales=bias is not None and not (capped or fp8 or problem.has("alibi_slopes")),
         bias_by_key=bias is not None and bias_strides(problem, bias)[3] == 1,
         short_bias=pointer(problem, "bias").dtype == torch.float16,
         alibi=problem.has("alibi_slopes"),

@@ -37,7 +37,7 @@ class Launches(Operands):
         rows, sizes = problem.entries * problem.heads * problem.q_size, {}
         if backward:
             sizes["delta"] = rows
-            if plan.backward[-1].by_keys:  # the last tile may overhang
+            if plan.backward[0].kernel == "hopper_backward":  # the last tile may overhang
                 sizes["sums"] = cdiv((rows + plan.backward[0].rows) * plan.width, _ROW_TILE) * _ROW_TILE
             if any(tiling.contested for tiling in plan.backward):
                 sizes["taken"] = 2
@@ -53,7 +53,7 @@ class Launches(Operands):
         problem, tiling = self.problem, self.plan.forward
         assert tiling is not None
         lse = LSE if tiling.splits == 1 else Pointer("lse_parts", torch.float32, 4)
-        if tiling.kernel == "hopper_short_forward":
+        if tiling.short:
             main: tuple[Launch, ...] = (hopper_launches.short_forward(self, tiling, lse),)
         elif tiling.on_hopper:
             main = hopper_launches.forward(self, tiling, lse)
@@ -74,7 +74,7 @@ class Launches(Operands):
         sums, (counters, contested) = SUMS if "sums" in scratch else None, taken("taken" in scratch)
         args = (*self.views("out", "dout"), dlse, DELTA, sums, counters, int(has_dlse), contested, self.features.sinks)
         steps = [self._by_rows(delta_rows, *args)]
-        if kernels[0].kernel == "hopper_short_backward":
+        if kernels[0].short:
             steps.append(hopper_launches.short_backward(self, kernels[0]))
         else:
             steps += self._dkdv(kernels[0]), self._dq(kernels[-1])

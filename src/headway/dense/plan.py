@@ -1,7 +1,9 @@
 """From a problem and a card to kernels and tiles, by a model of their time. Nothing here measures or compiles."""
 
 import functools
+import math
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,16 +17,15 @@ from headway.device.card import Card
 from headway.device.sizes import cdiv
 
 _MAX_SPLITS = 64
-# The model is rough, and a split or another kernel costs memory or a second variant to compile. So its time is first
-# raised by this share, and by so many microseconds.
-_DOUBT, _DOUBT_TIME = 1.05, 2.0
+# The model is rough, and a split or a second kernel costs memory or more to compile. So it must win by this factor.
+_DOUBT = 1.02
 
 
 class Plan(NamedTuple):
     """The back end that serves a call, its kernels, and why each other back end does not.
 
-    The kernels hold a head of q in `width` columns, and one of v in `v_width`. In a plan from `explain`,
-    `candidates` name the tilings worth trying, each of which `plan=` takes.
+    The kernels hold a head of q in `width` columns, and one of v in `v_width`. With `overlap`, each begins while the
+    one before ends. In a plan from `explain`, `candidates` name the tilings worth trying, each of which `plan=` takes.
     """
 
     backend: str
@@ -86,18 +87,19 @@ def _shapes(problem: Problem, card: Card, backend: str) -> list[Shape]:
     """Every kernel that may serve."""
     if backend == "triton":
         return tilings.portable(problem, card)
-    return [*tilings.hopper_forwards(problem), *tilings.hopper_backwards(problem), *tilings.hopper_shorts(problem), *tilings.portable(problem, card)]
+    hopper = tilings.hopper_forwards(problem) + tilings.hopper_backwards(problem) + tilings.hopper_shorts(problem)
+    return hopper + tilings.portable(problem, card)
 
 
 def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
     """The tiling whole, and split in ways that leave each part a step or more, and the card a few rounds."""
-    whole = tilings.tiling(problem, card, shape)
-    steps = problem.q_size // shape.rows if shape.by_keys else problem.kv_size // shape.keys
-    filling = card.sms // max(1, whole.items)
-    counts = sorted({2, 3, 4, 6, 8, 16, 32, min(filling, _MAX_SPLITS)})
-    return [whole] + [
-        tilings.tiling(problem, card, shape, n) for n in counts if 1 < n <= steps and n * whole.items <= 12 * card.sms
-    ]
+    whole, room = tilings.tiling(problem, card, shape), card.sms * shape.residents
+    group, steps = 1, problem.kv_size // shape.keys
+    if shape.by_keys:
+        group, steps = problem.heads // problem.kv_heads, cdiv(problem.q_size, shape.rows)
+    counts = sorted({2, 3, 4, 6, 8, 16, 32, group, room // max(1, whole.items)})
+    counts = [n for n in counts if 1 < n <= min(_MAX_SPLITS, steps * math.gcd(n, group))]
+    return [whole] + [tilings.tiling(problem, card, shape, n) for n in counts if n * whole.items <= 12 * room]
 
 
 def _pinned(problem: Problem, card: Card, shapes: list[Shape]) -> list[Tiling]:
@@ -128,27 +130,24 @@ def _quickest(problem: Problem, card: Card, backend: str) -> tuple[Tiling, ...]:
     pinned = _pinned(problem, card, shapes)
 
     def cost(tiling: Tiling) -> float:
-        time = duration(problem, card, tiling, width, v_width)
-        return time * _DOUBT + _DOUBT_TIME if tiling.splits > 1 else time
+        return duration(problem, card, tiling, width, v_width) * (_DOUBT if tiling.splits > 1 else 1)
 
-    def choose(role: str, *kernels: str) -> Tiling | None:
-        """The pinned tiling, or else the quickest of the first of these kernels that can serve."""
-        every = [tiling for tiling in pinned if _serves(tiling.kernel, role)]
-        kernel = next((kernel for kernel in kernels if any(shape.kernel == kernel for shape in shapes)), None)
-        every = every or [x for shape in shapes if shape.kernel == kernel for x in _with_splits(problem, card, shape)]
-        return min(every, key=cost, default=None)
+    def choose(fits: Callable[[str], bool]) -> tuple[Tiling, ...]:
+        """The quickest of the kernels that fit, if any does. Hopper's are quicker than the portable ones."""
+        fitting = [shape for shape in shapes if fits(shape.kernel)]
+        fitting = [shape for shape in fitting if shape.kernel.startswith("hopper")] or fitting
+        every = [tiling for shape in fitting for tiling in _with_splits(problem, card, shape)]
+        return (min(every, key=cost),) if every else ()
 
-    forward = choose("forward", "hopper_forward", "portable_forward")
-    dkdv, dq = choose("dkdv", "hopper_dkdv", "portable_dkdv"), choose("dq", "hopper_dq", "portable_dq")
-    assert forward is not None and dkdv is not None and dq is not None
-    if problem.options.backend is None and tilings.is_light(problem):
-        forward = min(forward, choose("forward", "portable_forward") or forward, key=cost)
-    backward = tuple(dict.fromkeys((dkdv, dq)))
+    def for_role(role: str) -> tuple[Tiling, ...]:
+        return tuple(x for x in pinned if _serves(x.kernel, role)) or choose(lambda kernel: kernel.endswith(role))
+
+    backward = tuple(dict.fromkeys(for_role("dkdv") + for_role("dq")))
     if not any(_serves(tiling.kernel, role) for tiling in pinned for role in ("dkdv", "dq")):
-        single = choose("dkdv", "hopper_backward")
-        if single and cost(single) <= (cost(dkdv) + cost(dq)) * _DOUBT**2 + _DOUBT_TIME:
-            backward = (single,)
-    return forward, *backward
+        single = choose(lambda kernel: kernel.endswith("backward"))
+        if single and cost(*single) <= sum(map(cost, backward)) * _DOUBT:
+            backward = single
+    return for_role("forward") + backward
 
 
 def _rounded(problem: Problem) -> Problem:
@@ -165,7 +164,7 @@ def _rounded(problem: Problem) -> Problem:
 
 def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tuple[str, str], ...]) -> Plan:
     quickest = _quickest(_rounded(problem), card, backend)
-    forward, *backward = (tilings.tiling(problem, card, Shape(*x[:5]), x.splits) for x in quickest)
+    forward, *backward = (tilings.tiling(problem, card, Shape(*x[:6]), x.splits) for x in quickest)
     width, v_width = tilings.widths(problem, backend)
     of_bias = tilings.hopper_dbias(problem, card) if backend == "hopper" else None
     if problem.has("bias") and of_bias is None:

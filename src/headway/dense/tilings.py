@@ -7,7 +7,7 @@ import torch
 
 from headway.dense.problem import FP8, Problem
 from headway.device.card import Card
-from headway.device.sizes import cdiv, width_of
+from headway.device.sizes import cdiv, padded, width_of
 
 
 class Tiling(NamedTuple):
@@ -15,7 +15,8 @@ class Tiling(NamedTuple):
 
     Each of `lanes` heads has `tiles` tiles of rows, or `by_keys` of keys. The last `tail` heads run together. A tile
     makes `splits` work items, which `programs` programs share. Items are `contested` if programs take them as they come
-    free, and not in turn. A kernel with `bias_tiles` has room for the bias in shared memory.
+    free, and not in turn. A kernel with `bias_tiles` has room for the bias in shared memory. Parts of a tile of keys
+    first divide its query heads, in `teams`.
     """
 
     kernel: str
@@ -23,6 +24,7 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    residents: int
     lanes: int
     tiles: int
     tail: int
@@ -37,6 +39,10 @@ class Tiling(NamedTuple):
     @property
     def on_hopper(self) -> bool:
         return self.kernel.startswith("hopper")
+
+    @property
+    def short(self) -> bool:
+        return self.kernel.startswith("hopper_short")
 
     @property
     def items(self) -> int:
@@ -55,17 +61,22 @@ class Tiling(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """A kernel as it is compiled."""
+    """A kernel as it is compiled. So many `residents` share an SM, where the kernel is built for that."""
 
     kernel: str
     rows: int
     keys: int
     warps: int
     stages: int
+    residents: int = 1
+
+    @property
+    def persistent(self) -> bool:
+        return self.kernel.startswith("hopper") and not self.kernel.startswith("hopper_short")
 
     @property
     def by_keys(self) -> bool:
-        return self.kernel in ("hopper_backward", "hopper_dkdv", "portable_dkdv")
+        return self.kernel in ("hopper_backward", "hopper_short_kv_backward", "hopper_dkdv", "portable_dkdv")
 
 
 def widths(problem: Problem, backend: str) -> tuple[int, int]:
@@ -90,7 +101,7 @@ def _tiles(problem: Problem, size: int, block: int) -> int:
 def key_tiles(problem: Problem, kernel: str, keys: int) -> Tiling:
     """One program for each tile of keys."""
     lanes, tiles = problem.entries * problem.kv_heads, _tiles(problem, problem.kv_size, keys)
-    return Tiling(kernel, 0, keys, 4, 1, lanes, tiles, 1, lanes * tiles)
+    return Tiling(kernel, 0, keys, 4, 1, 1, lanes, tiles, 1, lanes * tiles)
 
 
 def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tiling:
@@ -104,7 +115,7 @@ def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tilin
         tail = 1
     items = lanes * tiles * splits
     teams = math.gcd(splits, problem.heads // problem.kv_heads) if by_keys else 1
-    if not shape.kernel.startswith("hopper") or "short" in shape.kernel:
+    if not shape.persistent:
         return Tiling(*shape, lanes, tiles, tail, items, by_keys=by_keys, splits=splits, teams=teams)
     uneven = problem.ragged or options.left is not None or options.right is not None
     # An anchor needs a first full tile whose scores are like the rest, and all of whose weights reach the output.
@@ -120,14 +131,31 @@ def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tilin
     )
 
 
+def is_plain(problem: Problem) -> bool:
+    """Whether scores are 16-bit products, of heads that pad to one width, under no mask but that of positions."""
+    width, v_width = widths(problem, "hopper")
+    options = problem.masked or problem.has("bias", "alibi_slopes") or problem.options.softcap or problem.options.dropout
+    return not options and problem.dtype.itemsize == 2 and width == v_width <= 256
+
+
+# By width, for plain calls. More groups hide more of the exponentials, and narrow tiles make less code.
+_PERSISTENT = {32: [(192, 128, 12, 3), (256, 64, 16, 4)], 64: [(192, 64, 12, 4), (256, 64, 16, 4)]}
+_PERSISTENT |= {128: [(128, 64, 8, 4)], 256: [(128, 64, 8, 2)]}
+# Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
+_SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
+
+
 def hopper_forwards(problem: Problem) -> list[Shape]:
+    """The persistent kernel's."""
     widest, fp8 = max(widths(problem, "hopper")), problem.dtype in FP8
+    if is_plain(problem):
+        return [Shape("hopper_forward", *x) for x in _PERSISTENT[widest]]
     if widest == 512:  # two groups share 64 rows, and divide the output's columns
         return [Shape("hopper_forward", 64, 64 if fp8 else 32, 8, 2)]
     keys, stages = (128 if widest <= 128 else 64), (4 if fp8 else 3 if widest <= 64 else 2)
     if widest == 128 and problem.has("bias"):  # a tile of the bias takes registers as well
         keys, stages = 64, 3
-    # Three groups hide more of the exponentials. A tile must lie within a mask's block.
+    # A tile must lie within a mask's block.
     groups = (2, 3) if widest <= (128 if fp8 else 32) and not (problem.masked or problem.has("bias")) else (2,)
     return [Shape("hopper_forward", 64 * n, keys, 4 * n, stages) for n in groups]
 
@@ -146,20 +174,23 @@ def hopper_backwards(problem: Problem) -> list[Shape]:
 
 
 def hopper_shorts(problem: Problem) -> list[Shape]:
-    width = max(widths(problem, "hopper"))
-    shapes = [Shape("hopper_short_forward", 256, 64, 4, 2), Shape("hopper_short_forward", 128, 128, 8, 3), Shape("hopper_short_forward", 384, 64, 12, 4), Shape("hopper_short_forward", 64, 128, 4, 1)]
-    for rows, stages in ((64, 2), (128, 3), (256, 4)):
-        if problem.q_size <= rows and rows * width <= 8192 and problem.heads == problem.kv_heads and not problem.packed:
-            shapes.append(Shape("hopper_short_backward", rows, 64, 4, stages))
+    """The kernels of one warpgroup. Some keep a whole axis on chip, which must then fit."""
+    if not is_plain(problem):
+        return []
+    width = widths(problem, "hopper")[0]
+    shapes = [Shape("hopper_short_forward", 64, keys, 4, 1, residents) for keys, residents in _SHORT[width]]
+    if width == 32 and problem.kv_size <= 256:
+        shapes.append(Shape("hopper_short_forward", 256, 128, 4, 2, 4))
+    if problem.packed:
+        return shapes
+    # A thread has room for 64 values of dQ, or of each of dK and dV.
+    rows, keys = (max(64, padded(size)) for size in (problem.q_size, problem.kv_size))
+    stages = {32: 4, 64: 3}.get(width, 2)
+    if rows * width <= 8192 and problem.heads == problem.kv_heads:
+        shapes.append(Shape("hopper_short_q_backward", rows, 64, 4, stages, 2))
+    if keys * width <= 8192:
+        shapes.append(Shape("hopper_short_kv_backward", 64, keys, 4, stages, 2))
     return shapes
-
-
-def is_light(problem: Problem) -> bool:
-    """Whether the portable forward may beat Hopper's, if tiles visit few keys: it has less code to fetch for each."""
-    plain = not (
-        problem.masked or problem.has("bias", "alibi_slopes") or problem.options.softcap or problem.options.dropout
-    )
-    return plain and problem.dtype.itemsize == 2 and max(problem.dim, problem.v_dim) <= 64
 
 
 def portable(problem: Problem, card: Card) -> list[Shape]:
@@ -179,17 +210,14 @@ def portable(problem: Problem, card: Card) -> list[Shape]:
     elif widest <= 64:
         forward, dq, dkdv = (64, 64, 4, 3), (64, 64, 4, 3), (32, 32, 4, 3)
         if wgmma:
-            forward, dkdv = (forward, (32, 128, 4, 3)) if widest <= 32 else ((128, 64, 8, 3), (32, 64, 4, 2))
+            forward, dkdv = (forward, (32, 128, 4, 3)) if widest <= 32 else ((128, 64, 8, 3), (64, 64, 4, 3))
     elif widest <= 128:
-        forward, dq, dkdv = (64, 64 if wgmma else 32, 4, 3), (64, 32, 4, 3), (32, 128 if wgmma else 64, 8, 2)
+        forward, dq, dkdv = (64, 32, 4, 3), (64, 32, 4, 3), (32, 64, 8, 2)
+        if wgmma:
+            forward, dq, dkdv = (64, 64, 4, 3), (128, 64, 8, 3), (64, 128, 8, 2)
     else:
         forward, dq, dkdv = (64, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2)
-    forwards = [forward, (128, 32, 4, 3)] if wgmma and is_light(problem) else [forward]  # the second for few keys
-    return [
-        *(Shape("portable_forward", *x) for x in forwards),
-        Shape("portable_dkdv", *dkdv),
-        Shape("portable_dq", *dq),
-    ]
+    return [Shape("portable_forward", *forward), Shape("portable_dkdv", *dkdv), Shape("portable_dq", *dq)]
 
 
 def hopper_dbias(problem: Problem, card: Card) -> Tiling | None:
@@ -199,7 +227,7 @@ def hopper_dbias(problem: Problem, card: Card) -> Tiling | None:
         return None
     step = 128 if max(problem.dim, problem.v_dim) <= 64 else 64
     lanes, tiles = sequences * heads, cdiv(rows, 128) * cdiv(keys, step)
-    return Tiling("hopper_dbias", 128, step, 8, 2, lanes, tiles, 1, min(lanes * tiles, card.sms), bias_tiles=True)
+    return Tiling("hopper_dbias", 128, step, 8, 2, 1, lanes, tiles, 1, min(lanes * tiles, card.sms), bias_tiles=True)
 
 
 def portable_dbias(problem: Problem, widest: int) -> Tiling:
@@ -207,4 +235,4 @@ def portable_dbias(problem: Problem, widest: int) -> Tiling:
     side = max(16, min(32 if problem.dtype == torch.float32 else 64, 2**14 // (widest * problem.dtype.itemsize)))
     sequences, heads, rows, keys = problem.axes("bias")
     lanes, tiles = sequences * heads, cdiv(rows, side) * cdiv(keys, side)
-    return Tiling("bias_gradient", side, side, 4, 1, lanes, tiles, 1, lanes * tiles)
+    return Tiling("bias_gradient", side, side, 4, 1, 1, lanes, tiles, 1, lanes * tiles)

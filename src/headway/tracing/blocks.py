@@ -87,6 +87,9 @@ class Block:
     def T(self) -> "Block":
         return Block(self.data.T, self.dtype)
 
+    def permute(self, *order: int) -> "Block":
+        return Block(self.data.permute(order), self.dtype)
+
     def reshape(self, *shape: Any) -> "Block":
         return Block(self.data.reshape(*shape), self.dtype)
 

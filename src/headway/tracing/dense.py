@@ -41,6 +41,8 @@ _TRAFFIC = {
     "forward": Traffic(("q",), ("out", "lse"), ("k", "v"), (1, 1)),
     "dkdv": Traffic(("k", "v"), ("dk", "dv"), ("q", "dout", *_BY_ROW), (2, 2)),
     "dq": Traffic(("q", "dout", *_BY_ROW), ("dq",), ("k", "v"), (2, 1)),
+    "few keys": Traffic(("k", "v"), ("dk", "dv"), ("q", "dout", *_BY_ROW, "dq"), (3, 2)),
+    "few rows": Traffic(("q", "dout", *_BY_ROW), ("dq",), ("k", "v", "dk", "dv"), (3, 2)),
 }
 
 
@@ -82,9 +84,10 @@ class DenseTrace(Trace):
         self._call, self._machine, self._traffic = call, Machine(call.extras), _TRAFFIC[call.pass_name]
         self._batch, self._order = self._machine.value((args["batch"], args["order"]))
         self._features, self._hopper = args["F"], tiling.on_hopper
-        self._by_keys = call.pass_name == "dkdv"
+        self._by_keys = tiling.by_keys
         self._own, self._step = (tiling.keys, tiling.rows) if self._by_keys else (tiling.rows, tiling.keys)
-        self._heads = call.problem.heads // call.problem.kv_heads if self._by_keys else 1
+        self._group = call.problem.heads // call.problem.kv_heads if self._by_keys else 1
+        self._heads = self._group // tiling.teams
         # Query heads of a group that share one walk. A listed mask may give each its own.
         self._alike = 1 if self._features.listed else self._heads
         # Each warpgroup of a Hopper kernel that owns rows has its own strip of them, and its own span.
@@ -92,8 +95,12 @@ class DenseTrace(Trace):
         # A Hopper backward whose groups divide the columns finds P and dS in each.
         self._repeats = call.plan.width // args["K"].block[3] if self._hopper and self._by_keys else 1
         if self._hopper and not self._by_keys:  # and so does the forward, at head size 512
-            self._repeats = tiling.warps * 16 // tiling.rows
+            self._repeats = cdiv(tiling.warps * 16, tiling.rows)
+        if tiling.kernel == "hopper_short_q_backward":  # all its rows visit every tile
+            self._traffic, self._strip = _TRAFFIC["few rows"], self._own
         self._sums_dq = tiling.kernel == "hopper_backward"
+        if tiling.kernel == "hopper_short_kv_backward":
+            self._traffic = _TRAFFIC["few keys"]
 
         self.problem, self.card, self.grid = str(call), describe_card(call.card), launch.grid[:1]
         self.kernel = f"{tiling.kernel}, tiles of {tiling.rows} rows x {tiling.keys} keys"
@@ -103,7 +110,7 @@ class DenseTrace(Trace):
             how = "as they come free" if tiling.contested else "in turn"
             self.notes.append(f"The grid is persistent: it takes the programs listed here as items, {how}.")
         if self._strip != self._own:
-            self.notes.append(f"Each warpgroup visits its own tiles, of {self._strip} rows.")
+            self.notes.append(f"Each strip of {self._strip} rows visits its own tiles.")
         if tiling.splits > 1:
             self.notes.append(f"Each tile is split in {tiling.splits} parts, in float32, which another kernel joins.")
         self._as_it_is = not self._hopper and tiling.splits == 1
@@ -125,13 +132,19 @@ class DenseTrace(Trace):
         )
         return work
 
+    def _first_head(self, work: tiles.Work) -> Any:
+        """Of the query heads that a program visits."""
+        if not self._by_keys:
+            return work.head
+        return self._machine.call(parts.heads_of, work, self._batch, self._order, self._features)[0]
+
     def _walks(self, work: tiles.Work, size: int, whole: bool = False) -> dict[tuple[int, int], masking.Walk]:
         """For each strip of `size` of a program's own rows or keys, by its start and the head within a group.
 
         A program of a split tile has only its share of the walk, unless the `whole` is asked for.
         """
         find, shape = (tiles.row_span, (self._step, size)) if self._by_keys else (tiles.key_span, (size, self._step))
-        call, first_head, walks = self._machine.call, work.head * self._heads, {}
+        call, first_head, walks = self._machine.call, self._first_head(work), {}
         for start in range(0, self._own, size):
             band = call(find, work, work.first + start, *shape)
             for member in range(0, self._heads, self._alike):
@@ -268,7 +281,7 @@ class DenseTrace(Trace):
                     torch.stack([program, torch.full_like(head, start), member + head, *self._tiles_at(own, at)])
                 )
         visits = torch.cat(loops, 1)
-        if self._strip != self._own:  # the groups go through the keys together
+        if self._strip != self._own and self._call.tiling.warps > 4:  # the groups go through the keys together
             visits = visits[:, visits[3].argsort(stable=True)]
         return list(visits)
 
@@ -283,7 +296,7 @@ class DenseTrace(Trace):
 
     def _list(self, ids: Sequence[int]) -> list[Program]:
         problem, traffic, work = self._call.problem, self._traffic, self._locate(torch.tensor(ids))
-        streamed_head = work.head * self._batch.group if self._by_keys else work.head // self._batch.group
+        streamed_head = self._first_head(work) if self._by_keys else work.head // self._batch.group
         own = self._offsets((*traffic.reads, *traffic.writes), work, work.head, work.first)
         streamed = self._offsets(traffic.streams, work, streamed_head, 0)
         own_size, other_size = (problem.kv_size, problem.q_size)[:: 1 if self._by_keys else -1]
@@ -304,7 +317,7 @@ class DenseTrace(Trace):
             mine = (firsts[i] + start, min(firsts[i] + start + self._strip, own_size))
             other = (first, min(first + self._step, other_size))
             q, k = (other, mine) if self._by_keys else (mine, other)
-            programs[i].tiles.append(Tile(q, k, bool(needs_mask), at, {"head": head} if self._heads > 1 else {}))
+            programs[i].tiles.append(Tile(q, k, bool(needs_mask), at, {"head": head} if self._group > 1 else {}))
         return programs
 
     def sheet_number(self, program: Program) -> int:
@@ -327,7 +340,7 @@ class DenseTrace(Trace):
         ids = torch.arange(0, count, every)
         entry, head = divmod(number, self._call.tiling.lanes // problem.entries) if listed else (number, 0)
         work = self._locate(entry * count + (ids if self._by_keys else count - 1 - ids), one_head=True)
-        work = work._replace(head=work.head + head)
+        work = work._replace(head=work.head + head, part=work.part * 0)
         sizes = (problem.kv_size, problem.q_size)[:: 1 if self._by_keys else -1]
         patches = []
         for (start, member), walk in self._walks(work, self._strip, whole=True).items():
@@ -338,7 +351,7 @@ class DenseTrace(Trace):
                 if other[0] < other[1] and mine[0] < mine[1]:
                     y, x = (other, mine) if self._by_keys else (mine, other)
                     patches.append(Patch(y, x, masked))
-        caption = f"Scores of head {head * self._heads}" if listed else "Scores of each head"
+        caption = f"Scores of head {head * self._group}" if listed else "Scores of each head"
         caption += f" of batch entry {entry}" if problem.ragged else ""
         caption += f", from one program in {every}" if every > 1 else ""
         edges = tuple(int(x.data.flatten()[0]) for x in (work.low, work.high, work.q.length, work.kv.length))

@@ -130,7 +130,9 @@ def _own_plan(problem: Problem, card: Card, pass_name: str, notes: list[str]) ->
     chosen = plan(problem, card)
     if chosen.backend == "reference":
         raise ValueError(f"no kernel serves this call: {dict(chosen.passed_over)['triton']}. {advice}")
-    if pass_name == "dq" and len(chosen.backward) == 1:
+    if pass_name in ("dkdv", "dq") and chosen.backward[0].short:
+        notes.append("One kernel finds all three gradients. It keeps the short side on chip, and streams the other.")
+    elif pass_name == "dq" and len(chosen.backward) == 1:
         if problem.options.backend is not None:
             raise ValueError(f"{_ONE_KERNEL} Trace that pass, or the backend 'triton'.")
         notes.append(f"{_ONE_KERNEL} This is the portable back end's.")

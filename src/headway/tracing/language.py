@@ -56,6 +56,9 @@ class Language:
     def where(self, condition: Any, a: Any, b: Any) -> Block:
         return Block(torch.where(data_of(condition), data_of(a), data_of(b)), pointer_type(a, b))
 
+    def split(self, x: Block) -> tuple[Block, Block]:
+        return x[..., 0], x[..., 1]
+
     def cumsum(self, x: Block, axis: int) -> Block:
         return Block(x.data.cumsum(axis))
 

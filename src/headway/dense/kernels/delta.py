@@ -8,6 +8,17 @@ from headway.device.overlap import follow
 
 
 @triton.jit
+def _dot_rows(out, dout):
+    """In a row that one key fills, this cancels against dP. Tensor cores cut their sums short, which shows in wide
+    heads, and so those take the same way."""
+    if out.shape[1] > 128 and (out.dtype == dout.dtype and out.dtype != tl.float32):
+        own = tl.arange(0, out.shape[0])
+        return tl.sum(tl.where(own[:, None] == own[None, :], tl.dot(dout, out.T), 0.0), 1)
+    else:
+        return tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
+
+
+@triton.jit
 def delta_rows(
     OUT,
     DOUT,
@@ -39,7 +50,7 @@ def delta_rows(
     if SINKS:
         dout = tl.where(out == 0, 0.0, dout)
     dlse = tl.load(DLSE + rows, live & (has_dlse != 0), 0.0)
-    tl.store(DELTA + rows, tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1) - dlse, live)
+    tl.store(DELTA + rows, _dot_rows(out, dout) - dlse, live)
     if contested != 0:
         tl.store(TAKEN + tl.arange(0, 2), 0, first == 0)
     if SUMS is not None:

@@ -10,7 +10,7 @@ from headway.dense.kernels.bounded import Bounded, load_rows
 from headway.dense.kernels.hopper_gradients import Step, own_columns, own_keys
 from headway.dense.kernels.items import allocate_items, count_items, next_item, post_item, receive_item
 from headway.dense.kernels.masking import crosses_band, plan_walk, slot_of, tile_at
-from headway.dense.kernels.parts import first_part_row, heads_of, share
+from headway.dense.kernels.parts import heads_of, origin_of, share
 from headway.dense.kernels.rows import backward_statistics, load_row_statistics
 from headway.dense.kernels.terms import entry_of
 from headway.dense.kernels.tiles import flat_row, locate, row_span
@@ -20,9 +20,9 @@ from headway.device.pipeline import (
     allocate_barriers,
     allocate_ring,
     allocate_tiles,
-    keep_barriers,
     allocate_words,
     claim,
+    keep_barriers,
     post,
     release,
     slot,
@@ -147,7 +147,7 @@ def _load(Q, K, V, DOUT, LSE, DELTA, BIAS, TAKEN, shared, batch, order, conteste
         else:
             walk = _walk_of(work, 0, batch, order, ROWS, KEYS, F)
             count = heads * (walk.steps.end - walk.steps.start)
-        origin = (first_part_row(batch, work, order, True),) if F.split else ()
+        origin = (origin_of(batch, work, order, True, F),) if F.split else ()
         post_item(shared.item_ring, shared.items, m, work, (count + 1,) + origin)
         _load_keys(V, shared.v, shared.v_ring, m, work, KEYS == 64)
         _load_keys(K, shared.k, shared.k_ring, m, work, KEYS == 64)

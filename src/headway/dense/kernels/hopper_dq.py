@@ -8,8 +8,8 @@ from triton.experimental.gluon import language as gl
 from headway.dense.kernels.bias_tiles import allocate_bias
 from headway.dense.kernels.bounded import Bounded, load_rows
 from headway.dense.kernels.items import allocate_items, count_items, next_item, post_item
-from headway.dense.kernels.masking import plan_walk, tile_at
-from headway.dense.kernels.parts import first_part_row, share
+from headway.dense.kernels.masking import key_walk, tile_at
+from headway.dense.kernels.parts import origin_of, share
 from headway.dense.kernels.row_items import (
     EXACT,
     STOP,
@@ -24,16 +24,16 @@ from headway.dense.kernels.row_items import (
 )
 from headway.dense.kernels.rows import backward_statistics, load_row_statistics, scores
 from headway.dense.kernels.terms import score_gradient
-from headway.dense.kernels.tiles import flat_row, key_span, locate
+from headway.dense.kernels.tiles import flat_row, locate
 from headway.device.hopper import fence_async_shared, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 from headway.device.overlap import follow
 from headway.device.pipeline import (
     accumulator_layout,
     allocate_ring,
     allocate_tiles,
-    keep_barriers,
     claim,
     finish_first,
+    keep_barriers,
     opaque_zero,
     operand_layout,
     post,
@@ -67,9 +67,9 @@ def _load(Q, K, V, DOUT, BIAS, TAKEN, shared, batch, order, contested, F: gl.con
     item, n, tiles = gl.program_id(0), 0, 0
     while item < count_items(order, F):
         work = locate(item, order, batch, 128, False, F)
-        walk = plan_walk(key_span(work, work.first, 128, KEYS), work, work.head, work.first, batch.terms, KEYS, F)
+        walk = key_walk(work, work.first, batch.terms, 128, KEYS, F)
         span, statistics = share(walk, work, order, F).steps, flat_row(batch, work, work.head, 0)
-        origin = first_part_row(batch, work, order, False) if F.split else statistics
+        origin = origin_of(batch, work, order, False, F)
         post_item(
             shared.item_ring, shared.items, n, work, (gl.to_tensor(EXACT), span.start, span.end, origin, statistics)
         )

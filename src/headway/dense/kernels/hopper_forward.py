@@ -10,8 +10,8 @@ from headway.dense.kernels.bounded import Bounded, load_rows
 from headway.dense.kernels.hopper_attend import attend
 from headway.dense.kernels.hopper_fp8 import attend_fp8
 from headway.dense.kernels.items import allocate_items, count_items, next_item, post_item
-from headway.dense.kernels.masking import plan_walk, tile_at
-from headway.dense.kernels.parts import first_part_row, share
+from headway.dense.kernels.masking import key_walk, tile_at
+from headway.dense.kernels.parts import origin_of, share
 from headway.dense.kernels.row_items import (
     ANCHORED,
     EXACT,
@@ -25,7 +25,7 @@ from headway.dense.kernels.row_items import (
 )
 from headway.dense.kernels.rows import finish_rows
 from headway.dense.kernels.terms import descale
-from headway.dense.kernels.tiles import flat_row, key_span, locate
+from headway.dense.kernels.tiles import locate
 from headway.dense.kernels.turn_values import turned_tile
 from headway.device.hopper import barrier, fence_async_shared, tma_load, tma_store_wait
 from headway.device.overlap import follow
@@ -33,9 +33,9 @@ from headway.device.pipeline import (
     accumulator_layout,
     allocate_ring,
     allocate_tiles,
-    keep_barriers,
     allocate_words,
     claim,
+    keep_barriers,
     post,
     release,
     slot,
@@ -108,9 +108,9 @@ def _send_item(Q, K, V, BIAS, shared, batch, order, work, mode, n, tiles, F: gl.
     """Send `work` as item `n`, after so many key `tiles`. Returns their new count."""
     STRIPS: gl.constexpr = shared.q.shape[0]
     KEYS: gl.constexpr = shared.k.shape[1]
-    walk = plan_walk(key_span(work, work.first, 64 * STRIPS, KEYS), work, work.head, work.first, batch.terms, KEYS, F)
+    walk = key_walk(work, work.first, batch.terms, 64 * STRIPS, KEYS, F)
     span, kv_head = share(walk, work, order, F).steps, work.head // batch.group
-    origin = first_part_row(batch, work, order, False) if F.split else flat_row(batch, work, work.head, 0)
+    origin = origin_of(batch, work, order, False, F)
     more = _descales(batch.terms, work, kv_head) if F.fp8 else ()
     post_item(shared.item_ring, shared.items, n, work, (mode, span.start, span.end, origin) + more)
     arrived = claim(shared.q_ring, n, STRIPS * Q.descriptor.block_type.nbytes)
@@ -184,7 +184,8 @@ def _group(OUT, LSE, shared, scale, terms, ME: gl.constexpr, P: gl.constexpr, F:
 
         rows = own.first + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(KEYS)))
         factor, lse = finish_rows(sums.top, sums.total, sums.divisor, rows < work.q.length, rate, work.head, terms, F)
-        store_result(OUT, shared.out.index(ME), sums.acc, factor, work, item.flat_row, own.first, OWN.column, V_WIDTH, F)
+        staging = shared.out.index(ME)
+        store_result(OUT, staging, sums.acc, factor, work, item.flat_row, own.first, OWN.column, V_WIDTH, F)
         if OWN.column == 0:
             gl.store(LSE + item.flat_row + rows, lse, rows < work.q.size)
         n += 1
@@ -219,37 +220,15 @@ def hopper_forward(
     q, k, v = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2])
     out = order.split.first if F.split else Bounded(OUT, steps[3])
     # The loader comes first, since only that partition reads the kernel's many arguments without holding them.
-    if P.groups == 2:
-        gl.warp_specialize(
-            [
-                (_load, (q, k, v, BIAS, TAKEN, shared, batch, order, contested, P, F)),
-                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(0), P, F)),
-                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(1), P, F)),
-            ],
-            [4, 4],
-            [232, 232],
-        )
-    elif P.groups == 4:
-        gl.warp_specialize(
-            [
-                (_load, (q, k, v, BIAS, TAKEN, shared, batch, order, contested, P, F)),
-                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(0), P, F)),
-                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(1), P, F)),
-                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(2), P, F)),
-                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(3), P, F)),
-            ],
-            [4, 4, 4, 4],
-            [112, 112, 112, 112],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_load, (q, k, v, BIAS, TAKEN, shared, batch, order, contested, P, F)),
-                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(0), P, F)),
-                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(1), P, F)),
-                (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(2), P, F)),
-            ],
-            [4, 4, 4],
-            [160, 160, 160],
-        )
+    gl.warp_specialize(
+        [
+            (_load, (q, k, v, BIAS, TAKEN, shared, batch, order, contested, P, F)),
+            (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(0), P, F)),
+            (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(1), P, F)),
+            (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(2), P, F)),
+            (_group, (out, LSE, shared, scale, batch.terms, gl.constexpr(3), P, F)),
+        ][: 1 + P.groups],
+        [4, 4, 4, 4][: P.groups],
+        [[232, 232], [160, 160, 160], [112, 112, 112, 112]][P.groups - 2],
+    )
     keep_barriers(shared)

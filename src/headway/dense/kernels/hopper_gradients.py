@@ -116,18 +116,23 @@ def _p_and_ds(
 
 
 @gluon.jit
-def _send_gradient(tensor, staging, gradient, shared, m, key, column, WIDTH: gl.constexpr, F: gl.constexpr):
-    work, extras = receive_item(shared.item_ring, shared.items, m)  # again, so that it held no registers meanwhile
-    first_key = work.first + key
+def store_keys(tensor, staging, gradient, work, origin, first_key, column, WIDTH: gl.constexpr, F: gl.constexpr):
+    """Store the dK or dV of 64 keys: through `staging`, or a split tile's to its part, from `origin`."""
     if first_key + 64 > work.kv.length:
         keys = first_key + gl.arange(0, 64, gl.SliceLayout(1, gradient.type.layout))
         gradient = clear_rows(gradient, keys < work.kv.length)
     if F.split:
         rows = first_key + gl.arange(0, 64, gl.SliceLayout(1, gradient.type.layout))
         columns = column + gl.arange(0, gradient.shape[1], gl.SliceLayout(0, gradient.type.layout))
-        store_part(tensor, extras[1] + rows, columns, gradient, rows < work.kv.size, WIDTH)
+        store_part(tensor, origin + rows, columns, gradient, rows < work.kv.size, WIDTH)
     else:
         send_rows(tensor, work, work.kv, first_key, column, staging, gradient)
+
+
+@gluon.jit
+def _send_gradient(tensor, staging, gradient, shared, m, key, column, WIDTH: gl.constexpr, F: gl.constexpr):
+    work, extras = receive_item(shared.item_ring, shared.items, m)  # again, so that it held no registers meanwhile
+    store_keys(tensor, staging, gradient, work, extras[1], work.first + key, column, WIDTH, F)
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.terms import entry_of
-from headway.dense.kernels.tiles import Span, clamp, needs_mask
+from headway.dense.kernels.tiles import Span, clamp, key_span, needs_mask
 
 BLOCK = tl.constexpr(128)
 RANK, ORDER, SLOT, COLUMNS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
@@ -54,6 +54,12 @@ def plan_walk(band, work, head, first, terms, STEP: tl.constexpr, F: tl.constexp
         return Walk(steps, band, line)
     else:
         return Walk(band, band, first)
+
+
+@triton.jit
+def key_walk(work, first, terms, ROWS: tl.constexpr, KEYS: tl.constexpr, F: tl.constexpr):
+    """The tiles of keys for `ROWS` rows from `first`."""
+    return plan_walk(key_span(work, first, ROWS, KEYS), work, work.head, first, terms, KEYS, F)
 
 
 @triton.jit

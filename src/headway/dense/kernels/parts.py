@@ -60,13 +60,13 @@ def heads_of(work, batch, order, F: tl.constexpr):
 
 
 @triton.jit
-def first_part_row(batch, work, order, BY_KEYS: tl.constexpr):
-    """Where row or key 0 of this program's sequence and head lies among the parts' rows."""
+def origin_of(batch, work, order, BY_KEYS: tl.constexpr, F: tl.constexpr):
+    """Where row or key 0 of this program's sequence and head lies: among the parts' rows, or else in the LSE."""
     if BY_KEYS:
         within = (work.entry * (batch.heads // batch.group) + work.head) * batch.kv_size + work.kv.start
     else:
         within = (work.entry * batch.heads + work.head) * batch.q_size + work.q.start
-    return work.part * order.split.rows + within
+    return work.part * order.split.rows + within if F.split else within
 
 
 @triton.jit

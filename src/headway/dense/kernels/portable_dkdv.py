@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.masking import plan_walk, tile_at
-from headway.dense.kernels.parts import first_part_row, heads_of, share, store_part
+from headway.dense.kernels.parts import heads_of, origin_of, share, store_part
 from headway.dense.kernels.portable_scores import scores_by_key
 from headway.dense.kernels.rows import backward_statistics, clear_rows
 from headway.dense.kernels.terms import drop_and_boost, score_gradient
@@ -18,12 +18,11 @@ from headway.device.softmax import LOG2E, weights
 def _statistics(LSE, DELTA, flat_rows, live):
     """Copies make this load as large as the program. Every thread would repeat a smaller one for all its columns."""
     ROWS: tl.constexpr = flat_rows.shape[0]
-    which = tl.arange(0, 256 // ROWS)[None, :]
-    pointers = tl.where(which % 2 == 0, LSE, DELTA) + flat_rows[:, None]
+    COPIES: tl.constexpr = 128 // ROWS if ROWS == 32 or ROWS == 64 else 1
+    pointers = tl.where(tl.arange(0, 2 * COPIES)[None, :] % 2 == 0, LSE, DELTA) + flat_rows[:, None]
     both = tl.load(pointers) if live is None else tl.load(pointers, live[:, None], 0.0)
-    for _ in tl.static_range(3):
-        if both.shape[1] > 2:
-            both = tl.split(both.reshape(ROWS, 2, both.shape[1] // 2).permute(0, 2, 1))[0]
+    for _ in tl.static_range(COPIES // 2):
+        both = tl.split(both.reshape(ROWS, 2, both.shape[1] // 2).permute(0, 2, 1))[0]
     return tl.split(both)
 
 
@@ -92,7 +91,7 @@ def portable_dkdv(
         dk, dv = _visit(dk, dv, fixed, band, heads, ROWS, True, W, F)
         dk, dv = _visit(dk, dv, fixed, band, heads, ROWS, False, W, F)
     if F.split:
-        at = first_part_row(batch, work, order, True) + keys
+        at = origin_of(batch, work, order, True, F) + keys
         store_part(order.split.first, at, tl.arange(0, W.width), clear_rows(dk * scale, seen), stored, W.width)
         store_part(order.split.second, at, tl.arange(0, W.v_width), clear_rows(dv, seen), stored, W.v_width)
     else:

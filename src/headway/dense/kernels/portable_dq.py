@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from headway.dense.kernels.masking import plan_walk, tile_at
-from headway.dense.kernels.parts import first_part_row, share, store_part
+from headway.dense.kernels.masking import key_walk, tile_at
+from headway.dense.kernels.parts import origin_of, share, store_part
 from headway.dense.kernels.portable_scores import scores_by_row
 from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics
 from headway.dense.kernels.terms import score_gradient
-from headway.dense.kernels.tiles import flat_row, key_span, locate, nth_tile, tile_count
+from headway.dense.kernels.tiles import flat_row, locate, nth_tile, tile_count
 from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
 from headway.device.overlap import follow
 from headway.device.softmax import weights
@@ -54,7 +54,7 @@ def portable_dq(
     dout = load_rows(row_pointers(DOUT, work.entry, work.head, at), live, W.v_dim, W.v_width, F.fp8)
     lse, delta = load_row_statistics(LSE, DELTA, flat_row(batch, work, work.head, rows), live)
     level, delta = backward_statistics(lse, delta, F)
-    walk = plan_walk(key_span(work, work.first, ROWS, KEYS), work, work.head, work.first, batch.terms, KEYS, F)
+    walk = key_walk(work, work.first, batch.terms, ROWS, KEYS, F)
     walk = share(walk, work, order, F)
     fixed = (q, dout, level, delta, K, V, work, work.head // batch.group, rows, scale, batch.terms)
     dq = zero_rows(ROWS, W.width)
@@ -63,7 +63,7 @@ def portable_dq(
     dq = _visit(dq, fixed, walk, KEYS, True, W, F)
     dq = clear_rows(dq * scale, live)
     if F.split:
-        at = first_part_row(batch, work, order, False) + rows
+        at = origin_of(batch, work, order, False, F) + rows
         store_part(order.split.first, at, tl.arange(0, W.width), dq, rows < work.q.size, W.width)
     else:
         store_rows(row_pointers(DQ, work.entry, work.head, at), dq, rows < work.q.size, W.dim)

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from headway.dense.kernels.masking import plan_walk, tile_at
-from headway.dense.kernels.parts import first_part_row, share, store_part
+from headway.dense.kernels.masking import key_walk, tile_at
+from headway.dense.kernels.parts import origin_of, share, store_part
 from headway.dense.kernels.portable_scores import scores_by_row
 from headway.dense.kernels.rows import clear_rows, finish_rows
 from headway.dense.kernels.terms import descale, drop
-from headway.dense.kernels.tiles import flat_row, key_span, locate, nth_tile, tile_count
+from headway.dense.kernels.tiles import locate, nth_tile, tile_count
 from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
 from headway.device.overlap import follow
 from headway.device.softmax import softmax_step
@@ -47,7 +47,7 @@ def portable_forward(
     kv_head, terms = work.head // batch.group, batch.terms
     if F.fp8 != 0:
         scale *= descale(terms, work, kv_head, 0) * descale(terms, work, kv_head, 1)
-    walk = plan_walk(key_span(work, work.first, ROWS, KEYS), work, work.head, work.first, terms, KEYS, F)
+    walk = key_walk(work, work.first, terms, ROWS, KEYS, F)
     walk, fixed = share(walk, work, order, F), (q, K, V, work, kv_head, rows, scale, terms)
     if not F.listed:
         state = _visit(state, fixed, walk, KEYS, False, W, F)
@@ -56,10 +56,9 @@ def portable_forward(
     if F.fp8 != 0:
         factor *= descale(terms, work, kv_head, 2)
     out = clear_rows(acc * factor[:, None], live)
+    at = origin_of(batch, work, order, False, F) + rows
     if F.split:
-        at = first_part_row(batch, work, order, False) + rows
         store_part(order.split.first, at, tl.arange(0, W.v_width), out, stored, W.v_width)
-        tl.store(LSE + at, lse, stored)
     else:
         store_rows(row_pointers(OUT, work.entry, work.head, work.q.start + rows), out, stored, W.v_dim)
-        tl.store(LSE + flat_row(batch, work, work.head, rows), lse, stored)
+    tl.store(LSE + at, lse, stored)

@@ -12,15 +12,15 @@ from headway.dense.kernels.masking import (
     crosses_band,
     hide_by_bits,
     hide_outside_ranges,
+    key_walk,
     own_ranges,
-    plan_walk,
     slot_of,
     tile_at,
 )
 from headway.dense.kernels.parts import between, store_part
 from headway.dense.kernels.rows import clear_rows
 from headway.dense.kernels.terms import Place, modify
-from headway.dense.kernels.tiles import key_span, mask_between, mask_keys
+from headway.dense.kernels.tiles import mask_between, mask_keys
 from headway.device.hopper import barrier, tma_store_wait
 from headway.device.pipeline import accumulator_layout, release, slot, wait_for
 
@@ -72,7 +72,7 @@ def receive_rows(shared, n):
 def own_rows(item, first, terms, KEYS: gl.constexpr, F: gl.constexpr):
     """A group visits only those of the item's tiles that its own rows need."""
     work = item.work
-    walk = plan_walk(key_span(work, first, 64, KEYS), work, work.head, first, terms, KEYS, F)
+    walk = key_walk(work, first, terms, 64, KEYS, F)
     if F.split:
         walk = between(walk, item.start, item.end)
     rows = first + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(KEYS, 8 if F.fp8 else 16)))

@@ -8,8 +8,8 @@ from headway.device.softmax import join_sink, level_of_lse, log_sum_exp
 
 @triton.jit
 def scores(products, scale, F: tl.constexpr):
-    """Products of queries and keys, as the softmax takes them. A bias that comes next scales them in its own FMA."""
-    if F.scaled and (F.capped or (F.alibi or (F.fp8 != 0 or not F.bias))):
+    """Products of queries and keys, as the softmax takes them."""
+    if F.scaled and not F.bias_scales:
         return products * scale
     else:
         return products

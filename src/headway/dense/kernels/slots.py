@@ -1,4 +1,4 @@
-"""Rings in a Hopper kernel that has no loader, and whose groups fetch their own tiles."""
+"""Rings in a Hopper kernel that has no loader, and whose one warpgroup fetches its own tiles."""
 
 from typing import Any, NamedTuple
 
@@ -11,11 +11,10 @@ from headway.device.pipeline import allocate_barriers, allocate_tiles, slot
 
 
 class Slots(NamedTuple):
-    """A slot's barrier in `full` flips when its tile has landed, and that in `empty` when other groups have read it."""
+    """A slot's barrier in `full` flips when its tile has landed."""
 
     tiles: Any
     full: Any
-    empty: Any
 
 
 class Source(NamedTuple):
@@ -28,9 +27,8 @@ class Source(NamedTuple):
 
 
 @gluon.jit
-def allocate_slots(X, COUNT: gl.constexpr, OTHER_READERS: gl.constexpr):
-    tiles, full = allocate_tiles(X.dtype, COUNT, X.block_shape[2], X.block_shape[3]), allocate_barriers(COUNT, 1)
-    return Slots(tiles, full, allocate_barriers(COUNT, OTHER_READERS) if OTHER_READERS > 0 else ())
+def allocate_slots(X, COUNT: gl.constexpr):
+    return Slots(allocate_tiles(X.dtype, COUNT, X.block_shape[2], X.block_shape[3]), allocate_barriers(COUNT, 1))
 
 
 @gluon.jit

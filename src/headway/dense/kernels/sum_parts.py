@@ -19,7 +19,9 @@ def _sum(parts, split, pointers, rows, DEPTH: tl.constexpr, DIM: tl.constexpr, W
 
 
 @triton.jit
-def sum_parts(split, FIRST, SECOND, heads, size, ROWS: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr):
+def sum_parts(
+    split, FIRST, SECOND, heads, size, ROWS: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr
+):
     """A program owns `ROWS` rows of `[B, heads, size]`, of dQ or of both dK and dV. It reads `DEPTH` parts at once."""
     follow(OVERLAP)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)

@@ -82,7 +82,7 @@ def _add_bias(s, at, terms, EDGE: tl.constexpr, F: tl.constexpr):
             inside &= keys < at.work.kv.length
         line = entry_of(terms.bias, at.work.sequence, at.head, at.rows)
         bias = tl.load(line + (keys if F.bias_by_key else keys * terms.bias_key), inside, 0.0).to(tl.float32)
-    s = s + bias if F.capped or (F.alibi or F.fp8 != 0) else tl.fma(s, terms.scale, bias)  # see `rows.scores`
+    s = tl.fma(s, terms.scale, bias) if F.bias_scales else s + bias
     return tl.where(bias <= terms.hiding_bias, float("-inf"), s) if F.short_bias else s
 
 

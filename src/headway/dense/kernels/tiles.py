@@ -20,6 +20,7 @@ class Features(NamedTuple):
     capped: bool = False
     native_tanh: bool = False  # the cap takes one PTX instruction, good to 11 bits or better
     bias: bool = False
+    bias_scales: bool = False  # it comes first, and so one FMA both scales the products and adds it
     bias_by_key: bool = False  # its rows are contiguous
     short_bias: bool = False  # it is float16, whose minimum is too small to hide a key by being added
     bias_tiles: bool = False  # see `bias_tiles`
@@ -117,16 +118,16 @@ def _boundary(cu_seqlens, i, count, size):
 
 
 @triton.jit
-def _find_packed(cu_seqlens, count, size, tile, block):
+def _find_packed(cu_seqlens, count, size, tile, BLOCK: tl.constexpr):
     """The sequence that owns `tile`, and the tile's index in it.
 
-    Sequence `i` owns the tiles from `start // block + i + 1` on. That leaves room for each one's partial tile, and
+    Sequence `i` owns the tiles from `start // BLOCK + i + 1` on. That leaves room for each one's partial tile, and
     needs no sum over the sequences before it.
     """
     low, high, first = count * 0 - 1, count, count * 0
     while low < high:
         middle = (low + high + 1) >> 1
-        begins = _boundary(cu_seqlens, middle, count, size) // block + middle + 1
+        begins = _boundary(cu_seqlens, middle, count, size) // BLOCK + middle + 1
         first = tl.where(begins <= tile, begins, first)
         low = tl.where(begins <= tile, middle, low)
         high = tl.where(begins <= tile, high, middle - 1)
@@ -165,8 +166,8 @@ def tile_of(w, head, first, part):
 
 
 @triton.jit
-def locate(item, order, batch, block, BY_KEYS: tl.constexpr, F: tl.constexpr):
-    """The tile of `block` rows of a query head, or keys of a KV head, that work item `item` stands for."""
+def locate(item, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, F: tl.constexpr):
+    """The tile of `BLOCK` rows of a query head, or keys of a KV head, that work item `item` stands for."""
     part = item
     if F.split:
         part, item = item // (order.lanes * order.tiles), item % (order.lanes * order.tiles)
@@ -183,8 +184,8 @@ def locate(item, order, batch, block, BY_KEYS: tl.constexpr, F: tl.constexpr):
         entry, head = lane % (order.lanes // heads), lane // (order.lanes // heads)
     i = entry
     if F.packed:
-        i, tile = _find_packed(cu_seqlens, batch.count, size, tile, block)
-    return tile_of(sequence_at(batch, entry, i, F), head, tile * block, part)
+        i, tile = _find_packed(cu_seqlens, batch.count, size, tile, BLOCK)
+    return tile_of(sequence_at(batch, entry, i, F), head, tile * BLOCK, part)
 
 
 @triton.jit
@@ -199,9 +200,9 @@ def _span(first, last, low, high, limit, STEP: tl.constexpr):
 
 
 @triton.jit
-def key_span(work, first, rows, KEYS: tl.constexpr):
-    """The key tiles for so many `rows` from `first`."""
-    last = tl.minimum(first + rows, work.q.length) - 1
+def key_span(work, first, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """The key tiles for `ROWS` rows from `first`."""
+    last = tl.minimum(first + ROWS, work.q.length) - 1
     return _span(first, last, work.low, work.high, work.kv.length, KEYS)
 
 

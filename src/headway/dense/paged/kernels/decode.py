@@ -16,6 +16,17 @@ def _add_values(acc, shrink, p, v, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def _products(q, k):
+    """Float32 is summed one term after another, which rounds too often for the LSE. Four sums err a quarter as much."""
+    if q.dtype == tl.float32 and q.shape[1] >= 64:
+        quarters = q.reshape(q.shape[0], 4, q.shape[1] // 4).permute(1, 0, 2)
+        k = k.reshape(k.shape[0], 4, k.shape[1] // 4).permute(1, 2, 0)
+        return tl.sum(tl.dot(quarters, k, input_precision="ieee"), 0)
+    else:
+        return tl.dot(q, k.T, input_precision="ieee")
+
+
+@triton.jit
 def _attend(Q, K, V, batch, scoring, strip, sequence, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr):
     """The strip's sums of values, top scores and sums of weights, over tiles `first` to `stop` of one sequence."""
     Q_FORMAT: tl.constexpr = FORM.q
@@ -51,7 +62,7 @@ def _attend(Q, K, V, batch, scoring, strip, sequence, span, first, stop, FORM: t
         pages, places, present = look_up(batch, sequence, keys, span.end, FORM)
         k = load_keys(K, pages, places, strip.kv_head, present, K_FORMAT)
         v = load_keys(V, pages, places, strip.kv_head, present, V_FORMAT)
-        s = tl.dot(q, widen(k, K_FORMAT).to(q.dtype).T, input_precision="ieee") * scale[:, None]
+        s = _products(q, widen(k, K_FORMAT).to(q.dtype)) * scale[:, None]
         if FORM.softcap:
             s = soft_cap(s, scoring.softcap, 1 / scoring.softcap)
         if FORM.alibi:

@@ -1,0 +1,24 @@
+"""Which kernels a dense problem pins."""
+
+from headway.dense.plan import Plan
+
+# They need a whole axis to be short, and the axes of a packed call are those of all its sequences together.
+_NOT_PACKED = ("hopper_short_q_backward", "hopper_short_kv_backward", "hopper_short_forward:256")
+
+
+def pick(plan: Plan, number: int | None, packed: bool) -> list[str]:
+    """A forward and a backward among the plan's candidates, without their splits. With no `number`, its own."""
+    own = [name.partition("/")[0] for name in plan.name.split("+")]
+    if number is None and not (packed and any(name.startswith(_NOT_PACKED) for name in own)):
+        return own
+    names = dict.fromkeys(name.partition("/")[0] for name in plan.candidates)
+
+    def of(job: str) -> list[str]:
+        every = [name for name in names if f"{job}:" in name and not (packed and name.startswith(_NOT_PACKED))]
+        return [name for name in every if name.startswith("hopper")] or every
+
+    # A kernel that few problems can take comes last, and is taken whenever it can be.
+    forwards, backwards = of("forward"), [of("dkdv") + of("dq"), *([name] for name in of("backward"))]
+    forward, backward = forwards[(number or 0) % len(forwards)], backwards[(number or 0) // 5 % len(backwards)]
+    rare = forwards[-1].startswith(_NOT_PACKED), backwards[-1][0].startswith(_NOT_PACKED)
+    return [forwards[-1] if rare[0] else forward, *(backwards[-1] if rare[1] else backward)]
