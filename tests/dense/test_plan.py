@@ -58,26 +58,36 @@ def test_only_uneven_items_that_outnumber_the_sms_are_contested():
 @pytest.mark.parametrize("card", [H100, A100])
 def test_the_long_axis_is_split_where_the_short_one_cannot_fill_the_card(card):
     few_rows, few_keys = planned(card, 1, 16, 100_000), planned(card, 1, 100_000, 100)
-    assert few_rows.forward.items > card.sms * 0.7 and few_rows.backward[0].splits == 1
+    assert few_rows.forward.items > card.sms * 0.7 and few_rows.backward[-1].items > card.sms * 0.7
     assert few_keys.backward[0].items > card.sms * 0.7 and few_keys.forward.splits == 1
     for square in (planned(card), planned(card, causal=True), planned(card, 1, 200)):
         assert {tiling.splits for tiling in (square.forward, *square.backward)} == {1}
 
 
-def test_few_keys_take_the_kernels_with_the_least_overhead():
-    assert planned(H100, 64, 4096, 256, dim=32).forward.kernel == "portable_forward"
-    assert planned(H100, 64, 4096, 256, dim=32, backend="hopper").forward.kernel == "hopper_forward"
-    assert [x.kernel for x in planned(H100, 4, 16384, 256).backward] == ["hopper_dkdv", "hopper_dq"]
+def kernels(chosen):
+    return [x.kernel.removeprefix("hopper_") for x in (chosen.forward, *chosen.backward)]
+
+
+def test_short_axes_take_the_kernels_with_the_least_overhead():
+    assert kernels(planned(H100, 64, 4096, 256, dim=32)) == ["short_forward", "short_kv_backward"]
+    assert kernels(planned(H100, 64, 100, 30_000, dim=64))[1:] == ["short_q_backward"]
+    assert kernels(planned(H100, 4, 16384, 256))[1:] == ["dkdv", "dq"]
+    assert kernels(planned(H100, 64, 100, 100, softcap=9.0))[0] == "forward"
     for dim in (32, 64, 128):
-        square = planned(H100, dim=dim)
-        assert [x.kernel for x in (square.forward, *square.backward)] == ["hopper_forward", "hopper_backward"]
+        assert kernels(planned(H100, length=8000, dim=dim)) == ["forward", "backward"]
+
+
+def test_a_kernel_that_keeps_an_axis_on_chip_refuses_a_longer_one():
+    chosen = planned(H100, 64, 4096, 256, dim=32)
+    with pytest.raises(ValueError, match="plan names 'hopper_short_"):
+        planned(H100, 64, 4096, 257, dim=32, plan=chosen)
 
 
 def test_a_pinned_kernel_leaves_the_others_to_the_planner():
     free, pinned = planned(H100), planned(H100, plan="hopper_forward:128x128/5")
     assert pinned.forward.splits == 5 and pinned.backward == free.backward
     assert planned(H100, 1, 777, plan=pinned).name == pinned.name
-    assert [x.kernel for x in planned(H100, plan="portable_dq:64x32/1").backward] == ["hopper_dkdv", "portable_dq"]
+    assert [x.kernel for x in planned(H100, plan="portable_dq:128x64/1").backward] == ["hopper_dkdv", "portable_dq"]
     with pytest.raises(ValueError, match="plan names 'hopper_backward"):
         planned(H100, plan=free, deterministic=True)
 
@@ -89,7 +99,7 @@ def test_float16_is_never_anchored():
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
 def test_shapes_share_a_few_kernels(dim):
     plans = [planned(H100, batch, length, dim=dim) for batch in (1, 3, 64) for length in (1, 100, 777, 2048, 30001)]
-    assert len({tuple(tiling[:5] for tiling in (p.forward, *p.backward)) for p in plans}) <= (2 if dim > 64 else 5)
+    assert len({tiling[:5] for p in plans for tiling in (p.forward, *p.backward)}) <= (9 if dim <= 128 else 5)
 
 
 def test_explain_names_the_kernels_and_tiles():

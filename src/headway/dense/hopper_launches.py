@@ -11,9 +11,9 @@ from headway.dense.kernels.hopper_backward import Depths, hopper_backward
 from headway.dense.kernels.hopper_dbias import hopper_dbias
 from headway.dense.kernels.hopper_dq import hopper_dq
 from headway.dense.kernels.hopper_forward import Pipeline, hopper_forward
-from headway.dense.kernels.hopper_short_q_backward import hopper_short_q_backward
 from headway.dense.kernels.hopper_short_forward import hopper_short_forward
 from headway.dense.kernels.hopper_short_kv_backward import hopper_short_kv_backward
+from headway.dense.kernels.hopper_short_q_backward import hopper_short_q_backward
 from headway.dense.kernels.turn_values import turn_values
 from headway.dense.launch_terms import bias_strides
 from headway.dense.operands import DELTA, LSE, SUMS, Operands, taken
@@ -96,7 +96,8 @@ def short_forward(call: Operands, tiling: Tiling, lse: Pointer) -> Launch:
 
 def short_backward(call: Operands, tiling: Tiling) -> Launch:
     tensors = _bounded(call, *((name, 64, call.plan.width) for name in ("q", "k", "v", "dout", "dq", "dk", "dv")))
-    return _short(call, hopper_short_kv_backward if tiling.by_keys else hopper_short_q_backward, tiling, *tensors, LSE, DELTA)
+    kernel = hopper_short_kv_backward if tiling.by_keys else hopper_short_q_backward
+    return _short(call, kernel, tiling, *tensors, LSE, DELTA)
 
 
 def _depths(call: Operands, tiling: Tiling) -> Depths:

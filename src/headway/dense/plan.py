@@ -151,13 +151,12 @@ def _quickest(problem: Problem, card: Card, backend: str) -> tuple[Tiling, ...]:
 
 
 def _rounded(problem: Problem) -> Problem:
-    """A cache that grows brings a new length with every token, and weighing the tilings takes half a millisecond."""
-    if problem.kv_size <= 512:
-        return problem
-    keys, extras = cdiv(problem.kv_size, 128) * 128, dict(problem.extras)
+    """A cache that grows brings a new length with every token, and weighing the tilings takes a millisecond."""
+    unit = 64 if problem.kv_size <= 512 else 128
+    keys, extras = cdiv(problem.kv_size, unit) * unit, dict(problem.extras)
     for name in extras.keys() & {"bias", "mask"}:
         shape, dtype, device = extras[name]
-        if shape[-1:] == (problem.kv_size,):
+        if shape[-1:] == (problem.kv_size,) != (1,):
             extras[name] = (*shape[:-1], keys), dtype, device
     return problem._replace(kv_size=keys, extras=tuple(extras.items()))
 
@@ -169,7 +168,9 @@ def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tupl
     of_bias = tilings.hopper_dbias(problem, card) if backend == "hopper" else None
     if problem.has("bias") and of_bias is None:
         of_bias = tilings.portable_dbias(problem, max(width, v_width))
-    return Plan(backend, passed_over, forward, tuple(backward), width, v_width, of_bias, card.arch >= 89, card.arch >= 90)
+    return Plan(
+        backend, passed_over, forward, tuple(backward), width, v_width, of_bias, card.arch >= 89, card.arch >= 90
+    )
 
 
 @functools.lru_cache(1024)

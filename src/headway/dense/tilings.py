@@ -123,24 +123,22 @@ def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tilin
     anchored = (
         shape.kernel == "hopper_forward" and problem.dtype == torch.bfloat16 and steady and not problem.deterministic
     )
-    contested = (
-        uneven or shape.kernel != "hopper_forward"
-    ) and items > card.sms  # the backward's counters cost nothing
-    return Tiling(
-        *shape, lanes, tiles, tail, min(items, card.sms), contested, anchored, by_keys, splits, tiles_bias(problem), teams
-    )
+    # The backward's counters cost nothing.
+    contested = (uneven or shape.kernel != "hopper_forward") and items > card.sms
+    programs, bias_tiles = min(items, card.sms), tiles_bias(problem)
+    return Tiling(*shape, lanes, tiles, tail, programs, contested, anchored, by_keys, splits, bias_tiles, teams)
 
 
 def is_plain(problem: Problem) -> bool:
     """Whether scores are 16-bit products, of heads that pad to one width, under no mask but that of positions."""
-    width, v_width = widths(problem, "hopper")
-    options = problem.masked or problem.has("bias", "alibi_slopes") or problem.options.softcap or problem.options.dropout
-    return not options and problem.dtype.itemsize == 2 and width == v_width <= 256
+    (width, v_width), options = widths(problem, "hopper"), problem.options
+    modified = problem.masked or problem.has("bias", "alibi_slopes") or options.softcap or options.dropout
+    return not modified and problem.dtype.itemsize == 2 and width == v_width <= 256
 
 
 # By width, for plain calls. More groups hide more of the exponentials, and narrow tiles make less code.
 _PERSISTENT = {32: [(192, 128, 12, 3), (256, 64, 16, 4)], 64: [(192, 64, 12, 4), (256, 64, 16, 4)]}
-_PERSISTENT |= {128: [(128, 64, 8, 4)], 256: [(128, 64, 8, 2)]}
+_PERSISTENT |= {128: [(128, 64, 8, 4), (128, 128, 8, 2)], 256: [(128, 64, 8, 2)]}
 # Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
 _SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
 

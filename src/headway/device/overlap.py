@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def follow(OVERLAP: tl.constexpr):
-    """Wait for the kernel before, and let the next begin. One launched with `launch_pdl` touches no buffer until then."""
+    """Wait for the kernel before, and let the next begin. Under `launch_pdl`, touch no buffer until then."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()

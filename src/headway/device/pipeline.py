@@ -60,8 +60,8 @@ def allocate_ring(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.const
 def keep_barriers(shared):
     """Every kernel ends with this, on nested tuples that hold all its barriers.
 
-    Triton would give a barrier's bytes to something else after its last use. But an SM caches barriers, and when the GPU
-    turns to another process it writes them back over whatever lies there: results are then wrong, or the kernel hangs.
+    Triton would give a barrier's bytes to something else after its last use. PTX leaves that undefined, and it shows
+    when the GPU turns to another process: what was stored there is lost, and the kernel may hang.
     """
     if isinstance(shared, gl.tuple):
         for i in gl.static_range(gl.constexpr(len(shared))):

@@ -3,6 +3,8 @@
 Each tile of keys is then read once and finished at once, and nothing is added atomically.
 """
 
+from typing import Any  # noqa: F401
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 

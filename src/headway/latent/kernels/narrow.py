@@ -11,8 +11,8 @@ from headway.device.hopper import barrier, mbarrier
 from headway.device.pipeline import (
     allocate_ring,
     allocate_tiles,
-    keep_barriers,
     allocate_words,
+    keep_barriers,
     post,
     slot,
     wait_until_free,
