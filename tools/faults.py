@@ -44,7 +44,12 @@ FAULTS = {
     "hidden-nan": Fault("dense/kernels/portable_forward.py", "keys < work.kv.length if", "keys < work.kv.size if"),
     "lse-gradient": Fault("dense/kernels/delta.py", " - dlse, live", ", live", "dense/test_options.py"),
     "dropout": Fault("dense/kernels/terms.py", "terms.boost, 0.0)", "1.0, 0.0)", "dense/test_dropout.py"),
-    "split-remainder": Fault("dense/kernels/parts.py", "work.part < spare", "work.part < 0", "dense/test_splits.py"),
+    "split-remainder": Fault("dense/kernels/parts.py", "(part < spare)", "(part < 0)", "dense/test_splits.py"),
+    "split-heads": Fault("dense/kernels/parts.py", "work.part % order.split.teams * count", "0", "dense/test_short.py"),
+    "unseen-keys": Fault("dense/kernels/hopper_short_q_backward.py", "tile < band.start", "tile < 0", "dense/test_short.py"),
+    "stale-statistics": Fault(
+        "dense/kernels/hopper_short_kv_backward.py", "shared, n + 1, statistics", "shared, n, statistics", "dense/test_short.py"
+    ),
     "paged-window": Fault("dense/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
     "fp8-scale": Fault("latent/kernels/portable.py", "(total) * cache_scale", "(total)", "latent"),
     "mxfp4-nibbles": Fault("latent/kernels/portable.py", "codes & 15, codes >> 4", "codes >> 4, codes & 15", "latent"),

@@ -38,7 +38,8 @@ def test_tiles_cover_what_is_seen_and_the_totals_add_them_up(pass_name, own_plan
     for seed in range(12):
         rows, keys, options, seen, tile = draw_problem(seed, 600 if own_plan else 30)
         q, k = meta(2, rows, 4, 64), meta(2, keys, 2, 64)
-        trace = headway.trace(q, k, k, pass_name=pass_name, tile=None if own_plan else tile, **options)
+        pinned = {"dkdv": "hopper_backward:128x128/1", "dq": "hopper_dq:128x128/1"}.get(pass_name)
+        trace = headway.trace(q, k, k, pass_name=pass_name, **{"plan": pinned} if own_plan else {"tile": tile}, **options)
         covered, kinds = torch.zeros(2, 4, rows, keys, dtype=torch.int64), []
         for program in trace.programs:
             for step in program.tiles:
@@ -63,6 +64,27 @@ def test_tiles_cover_what_is_seen_and_the_totals_add_them_up(pass_name, own_plan
         for patch in trace.sheet(1).patches:
             drawn[slice(*patch.y), slice(*patch.x)] += 1
         assert torch.equal(drawn, covered[1, 0])
+
+
+@pytest.mark.parametrize(
+    ("plan", "kv_heads", "products"),
+    [
+        ("hopper_short_forward:256x128/2", 2, 2),
+        ("hopper_short_q_backward:256x64/3", 4, 5),
+        ("hopper_short_kv_backward:64x256/4", 2, 5),
+        ("hopper_backward:128x128/2", 1, 5),
+    ],
+)
+def test_short_kernels_and_divided_heads_visit_each_seen_score_once(plan, kv_heads, products):
+    q, k, covered = meta(1, 200, 4, 32), meta(1, 250, kv_heads, 32), torch.zeros(4, 200, 250, dtype=torch.int64)
+    trace = headway.trace(q, k, k, causal=True, plan=plan, pass_name="forward" if products == 2 else "dkdv")
+    steps = [(step.place.get("head", program.head), step) for program in trace.programs for step in program.tiles]
+    for head, step in steps:
+        covered[head, slice(*step.q), slice(*step.k)] += 1
+    seen = torch.ones(200, 250).tril(50)
+    assert trace.kernel.startswith(plan.split(":")[0]) and covered.max() == 1 and (covered >= seen).all()
+    assert trace.totals.full + trace.totals.masked == len(steps) and str(trace) and trace.sheet(0).patches
+    assert trace.totals.flops - trace.totals.wasted_flops == 2 * products * 32 * 4 * seen.sum()
 
 
 def test_the_trace_follows_the_plan_of_each_card():
@@ -157,7 +179,8 @@ def test_the_values_of_a_hopper_program_keep_its_rows():
     q = meta(1, 300, 2, 64)
     trace = headway.trace(q, q, q, causal=True)
     values = trace.values(3)
-    assert values.program[:4] == trace.program(3)[:4]
+    assert values.program[:3] == trace.program(3)[:3]
+    assert values.program.details["rows"] == trace.program(3).details["rows"]
     assert 0 < values.errors["out"].error < 0.02
 
 

@@ -36,8 +36,8 @@ class Plan(NamedTuple):
     v_width: int = 0
     bias_backward: Tiling | None = None
     native_fp8: bool = False
-    overlap: bool = False
     candidates: tuple[str, ...] = ()
+    overlap: bool = False
 
     @property
     def name(self) -> str:
@@ -168,9 +168,8 @@ def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tupl
     of_bias = tilings.hopper_dbias(problem, card) if backend == "hopper" else None
     if problem.has("bias") and of_bias is None:
         of_bias = tilings.portable_dbias(problem, max(width, v_width))
-    return Plan(
-        backend, passed_over, forward, tuple(backward), width, v_width, of_bias, card.arch >= 89, card.arch >= 90
-    )
+    chosen = Plan(backend, passed_over, forward, tuple(backward), width, v_width, of_bias)
+    return chosen._replace(native_fp8=card.arch >= 89, overlap=card.arch >= 90)
 
 
 @functools.lru_cache(1024)
