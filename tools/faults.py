@@ -46,9 +46,14 @@ FAULTS = {
     "dropout": Fault("dense/kernels/terms.py", "terms.boost, 0.0)", "1.0, 0.0)", "dense/test_dropout.py"),
     "split-remainder": Fault("dense/kernels/parts.py", "(part < spare)", "(part < 0)", "dense/test_splits.py"),
     "split-heads": Fault("dense/kernels/parts.py", "work.part % order.split.teams * count", "0", "dense/test_short.py"),
-    "unseen-keys": Fault("dense/kernels/hopper_short_q_backward.py", "tile < band.start", "tile < 0", "dense/test_short.py"),
+    "unseen-keys": Fault(
+        "dense/kernels/hopper_short_q_backward.py", "tile < band.start", "tile < 0", "dense/test_short.py"
+    ),
     "stale-statistics": Fault(
-        "dense/kernels/hopper_short_kv_backward.py", "shared, n + 1, statistics", "shared, n, statistics", "dense/test_short.py"
+        "dense/kernels/hopper_short_kv_backward.py",
+        "shared, n + 1, statistics",
+        "shared, n, statistics",
+        "dense/test_short.py",
     ),
     "paged-window": Fault("dense/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
     "fp8-scale": Fault("latent/kernels/portable.py", "(total) * cache_scale", "(total)", "latent"),

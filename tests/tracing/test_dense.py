@@ -39,7 +39,9 @@ def test_tiles_cover_what_is_seen_and_the_totals_add_them_up(pass_name, own_plan
         rows, keys, options, seen, tile = draw_problem(seed, 600 if own_plan else 30)
         q, k = meta(2, rows, 4, 64), meta(2, keys, 2, 64)
         pinned = {"dkdv": "hopper_backward:128x128/1", "dq": "hopper_dq:128x128/1"}.get(pass_name)
-        trace = headway.trace(q, k, k, pass_name=pass_name, **{"plan": pinned} if own_plan else {"tile": tile}, **options)
+        trace = headway.trace(
+            q, k, k, pass_name=pass_name, **{"plan": pinned} if own_plan else {"tile": tile}, **options
+        )
         covered, kinds = torch.zeros(2, 4, rows, keys, dtype=torch.int64), []
         for program in trace.programs:
             for step in program.tiles:
