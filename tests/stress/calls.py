@@ -19,7 +19,7 @@ def _dense(backend, rows, keys, dim, heads=1 + SIZE, pinned=None, **options):
     options |= {"backend": backend}
     if backend == "hopper" and pinned:
         options["plan"] = pinned
-    summed_in_any_order = headway.explain(q, k, v, **options).backward[0].kernel == "hopper_backward"
+    summed_in_any_order = "hopper_backward" in headway.explain(q, k, v, **options).name
 
     def call():
         out, lse = headway.functional.forward(q, k, v, **options)

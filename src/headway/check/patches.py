@@ -48,18 +48,21 @@ class Guards:
 
 @contextlib.contextmanager
 def ordered_products() -> Iterator[None]:
-    """Have Triton's interpreter sum float32 products as a GPU does, by one FMA after another.
+    """Have Triton's interpreter sum products in an order that does not depend on the operands' shapes.
 
     BLAS sums `q @ k.T` and `k @ q.T` in different orders, and the backward would then not find the forward's scores.
+    As on a GPU, float32 takes one FMA after another. fp16 products are summed in float64, where no order shows.
     """
     from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
     by_blas = interpreter_builder.create_dot
 
     def dot(a: Any, b: Any, start: Any, *options: Any) -> Any:
-        if not a.dtype.is_fp32():
+        if not (a.dtype.is_fp32() or a.dtype.is_fp16()):
             return by_blas(a, b, start, *options)
         left, right, sums = a.data.astype("float64"), b.data.astype("float64"), start.data
+        if a.dtype.is_fp16():
+            return TensorHandle((sums + left @ right).astype(sums.dtype), start.dtype.scalar)
         for i in range(left.shape[-1]):
             sums = (sums + left[..., i, None] * right[..., None, i, :]).astype("float32")
         return TensorHandle(sums, start.dtype.scalar)

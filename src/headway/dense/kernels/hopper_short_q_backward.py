@@ -103,7 +103,7 @@ def hopper_short_q_backward(
         for i in gl.static_range(STRIPS):
             dk, dv = step(dk, dv, shared, (i, m, i), (64 * i, 64 * tile, masked), work, scale, i > 0, F)
         if 64 * tile + 64 > work.kv.length:
-            seen = 64 * tile + (places ^ opaque_zero(m)) < work.kv.length
+            seen = places < work.kv.length - 64 * tile
             dk, dv = clear_rows(dk, seen), clear_rows(dv, seen)
         barrier()  # every warp has read V
         send_rows(DV, work, work.kv, 64 * tile, 0, slot(shared.v.tiles, m), dv)  # which publishes dS as well
