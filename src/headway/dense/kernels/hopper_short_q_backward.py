@@ -43,6 +43,14 @@ def _load_rows(Q, DOUT, LSE, DELTA, shared, batch, work, F: gl.constexpr):
 
 
 @gluon.jit
+def _send_keys(tensor, work, tile, staging, gradient):
+    real = work.kv.length - 64 * tile
+    if real < 64:
+        gradient = clear_rows(gradient, gl.arange(0, 64, gl.SliceLayout(1, gradient.type.layout)) < real)
+    send_rows(tensor, work, work.kv, 64 * tile, 0, staging, gradient)
+
+
+@gluon.jit
 def _clear_unseen(DK, DV, zeros, staging, work, band, order, F: gl.constexpr):
     """The gradients of the tiles that no row visits. Parts take them in turn."""
     publish(staging, zeros)
@@ -102,17 +110,14 @@ def hopper_short_q_backward(
         dk, dv, masked = zeros, zeros, needs_mask(span, tile)
         for i in gl.static_range(STRIPS):
             dk, dv = step(dk, dv, shared, (i, m, i), (64 * i, 64 * tile, masked), work, scale, i > 0, F)
-        if 64 * tile + 64 > work.kv.length:
-            seen = places < work.kv.length - 64 * tile
-            dk, dv = clear_rows(dk, seen), clear_rows(dv, seen)
         barrier()  # every warp has read V
-        send_rows(DV, work, work.kv, 64 * tile, 0, slot(shared.v.tiles, m), dv)  # which publishes dS as well
+        _send_keys(DV, work, tile, slot(shared.v.tiles, m), dv)  # which publishes dS as well
         pending = ()  # type: tuple[Any, ...]
         for i in gl.static_range(STRIPS):
             pending += (warpgroup_mma(shared.ds.index(i + opaque_zero(m)).permute((1, 0)), k, dqs[i], is_async=True),)
         dqs = warpgroup_mma_wait(0, deps=pending) if STRIPS > 1 else (warpgroup_mma_wait(0, deps=pending),)
         barrier()
-        send_rows(DK, work, work.kv, 64 * tile, 0, k, dk * scale)
+        _send_keys(DK, work, tile, k, dk * scale)
 
     out, origin = order.split.first if F.split else Bounded(DQ, steps[4]), origin_of(batch, work, order, False, F)
     for i in gl.static_range(STRIPS):
