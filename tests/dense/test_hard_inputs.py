@@ -118,6 +118,15 @@ def test_peaked_rows(backend, dtype):
     check(backend, q * 8, k, v, dout)
 
 
+@pytest.mark.parametrize(("q_len", "kv_len"), [(2**16 if GPU else 2**12, 1), (1, 2**12)])
+def test_long_sums_in_float32(q_len, kv_len):
+    """Terms of one sign, whose sum soon dwarfs each of them."""
+    q, k, v, dout = draw(1, q_len, kv_len, heads=1, dim=16, dtype=torch.float32)
+    whole = "portable_forward:32x32/1+portable_dkdv:32x32/1+portable_dq:32x32/1"
+    problem = (q / 8, k, v + 50 * (kv_len > 1), dout + (q_len > 1))
+    assert_accurate(run("triton", *problem, plan=whole), *problem)
+
+
 @every_kernel
 @pytest.mark.parametrize("dim", [256, 512])
 def test_a_row_with_one_key_passes_its_scores_no_gradient(backend, dim):

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import headway
+from headway.check import jobs
+from headway.check.dice import calls_for
 from tests.dense.harness import (
     DEVICE,
     GPU,
@@ -229,6 +231,13 @@ def draw_options(data, batch, heads, q_len, kv_len):
     return options, {}
 
 
+def assert_accurate_over_calls(judge, options):
+    """A bias of a few numbers needs several calls, as in `headway check`: one baseline's error can be small by luck."""
+    calls = calls_for(options["bias"].numel()) if "bias" in options else [0]
+    failed = {name: verdict for name, verdict in jobs.together(map(judge, calls)).items() if not verdict.ok}
+    assert not failed, failed
+
+
 def together(examples):
     """Shrinking would take the interpreter many minutes."""
     return settings(
@@ -247,8 +256,12 @@ def test_padded_options_together(backend, data):
     batch, group = data.draw(st.integers(1, 2)), data.draw(st.integers(1, 2))
     q_len, kv_len = (data.draw(st.integers(1, 600 if GPU else 100)) for _ in range(2))
     options, truth = draw_options(data, batch, group, q_len, kv_len)
-    problem = (*draw(batch, q_len, kv_len, group, 1, 64 if GPU else 16), normal(batch, group, q_len))
-    assert_accurate(run(backend, *problem, **options), *problem, **options | truth)
+
+    def judge(seed):
+        problem = (*draw(batch, q_len, kv_len, group, 1, 64 if GPU else 16, seed=seed), normal(batch, group, q_len))
+        return verdicts(run(backend, *problem, **options), *problem, **options | truth)
+
+    assert_accurate_over_calls(judge, options)
 
 
 @every_backend
@@ -259,23 +272,26 @@ def test_packed_options_together(backend, data):
     q_len, kv_len = (data.draw(st.integers(2, 400 if GPU else 70)) for _ in range(2))
     sizes = [[data.draw(st.integers(0, n)) for _ in range(2)] for n in (q_len, kv_len)]
     options, truth = draw_options(data, 2, 2, q_len, kv_len)
-    q, k, v, dout = draw(2, q_len, kv_len, 2, 1, 64 if GPU else 16)
     real_q, real_k = (
         torch.arange(n, device=DEVICE) < ints(*own)[:, None] for n, own in zip((q_len, kv_len), sizes, strict=True)
     )
-    cu = [ints(0, *itertools.accumulate(own)) for own in sizes]
+    cu, dlse = [ints(0, *itertools.accumulate(own)) for own in sizes], normal(2, q_len, 2) * real_q[..., None]
+    lengths = {"q_lengths": cu[0].diff(), "kv_lengths": cu[1].diff().minimum(options.get("kv_lengths", cu[1][-1]))}
 
     def call(*qkv, **learned):
         return headway.attention_varlen(*qkv, *cu, return_lse=True, backend=backend, **options | learned)
 
-    dlse = normal(2, q_len, 2) * real_q[..., None]
-    packed = (q[real_q], k[real_k], v[real_k], dout[real_q], dlse[real_q].T)
-    results = differentiate(call, *packed, **learned_of(options))
-    lengths = {"q_lengths": cu[0].diff(), "kv_lengths": cu[1].diff().minimum(options.get("kv_lengths", cu[1][-1]))}
-    for name, standard in standards_for(q, k, v, dout, dlse.mT, **options | truth | lengths).items():
-        if name not in ("dbias", "dsinks"):
-            standard.truth = standard.truth.transpose(1, 2)[real_k if name in ("dk", "dv") else real_q]
-        assert standard.judge(results[name].T if name == "lse" else results[name]).ok, name
+    def judge(seed):
+        q, k, v, dout = draw(2, q_len, kv_len, 2, 1, 64 if GPU else 16, seed=seed)
+        packed = (q[real_q], k[real_k], v[real_k], dout[real_q], dlse[real_q].T)
+        results = differentiate(call, *packed, **learned_of(options))
+        results["lse"] = results["lse"].T
+        standards = standards_for(q, k, v, dout, dlse.mT, **options | truth | lengths)
+        for name in standards.keys() - {"dbias", "dsinks"}:
+            standards[name].truth = standards[name].truth.transpose(1, 2)[real_k if name in ("dk", "dv") else real_q]
+        return {name: standard.judge(results[name]) for name, standard in standards.items()}
+
+    assert_accurate_over_calls(judge, options)
 
 
 @every_backend

@@ -111,7 +111,7 @@ def every_operator(n):
     q, latents, source = (
         torch.ones(batch, length, *rest, dtype=HALF, device=DEVICE) for rest in ((2, 64), (576,), (64,))
     )
-    lengths, queries = ints(*[length] * batch), source.new_ones(2, 64)
+    lengths, queries = torch.full((batch,), length, dtype=torch.int32, device=DEVICE), source.new_ones(2, 64)
     results = [
         headway.paged_attention(q[:, :1], q, q, lengths, backend="triton"),
         headway.mla_decode(latents[:, :1, None], latents, lengths, scale=1.0, backend=None if GPU else "triton"),

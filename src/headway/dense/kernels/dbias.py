@@ -8,7 +8,8 @@ from headway.dense.kernels.portable_scores import scores_by_row
 from headway.dense.kernels.rows import backward_statistics, load_row_statistics
 from headway.dense.kernels.terms import score_gradient
 from headway.dense.kernels.tiles import Span, clamp, flat_row, key_span, sequence_at, tile_of
-from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers
+from headway.dense.kernels.views import load_keys, load_rows, row_pointers
+from headway.device.products import product
 from headway.device.softmax import weights
 
 

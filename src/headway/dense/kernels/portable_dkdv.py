@@ -9,8 +9,9 @@ from headway.dense.kernels.portable_scores import scores_by_key
 from headway.dense.kernels.rows import backward_statistics, clear_rows
 from headway.dense.kernels.terms import drop_and_boost, score_gradient
 from headway.dense.kernels.tiles import flat_row, locate, nth_tile, row_span, tile_count
-from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
+from headway.dense.kernels.views import load_keys, load_rows, row_pointers, store_rows, zero_rows
 from headway.device.overlap import follow
+from headway.device.products import add_product, product
 from headway.device.softmax import LOG2E, weights
 
 
@@ -47,9 +48,9 @@ def _visit(dk, dv, fixed, band, heads, ROWS: tl.constexpr, MASKED: tl.constexpr,
             level = lse if F.scaled else lse * LOG2E
         s, gain, place = scores_by_key(q, k, work, head, walk, tile, scale, batch.terms, MASKED, F)
         p = weights(s, level[None, :], scale, F.scaled)
-        dv = product(drop_and_boost(p, place, batch.terms, F), dout, dv)
+        dv = add_product(dv, drop_and_boost(p, place, batch.terms, F), dout)
         ds = score_gradient(p, product(v, dout.T), delta[None, :], place, batch.terms, F)
-        dk = product(ds * gain if F.capped else ds, q, dk)
+        dk = add_product(dk, ds * gain if F.capped else ds, q)
         head, i = tl.where(i + 1 < tiles, head, head + 1), tl.where(i + 1 < tiles, i + 1, 0)
     return dk, dv
 
@@ -81,7 +82,8 @@ def portable_dkdv(
     keys = work.first + tl.arange(0, KEYS)
     seen, stored = keys < work.kv.length, keys < work.kv.size
     k, v = load_keys(K, V, work, work.head, keys, seen, W, F)
-    dk, dv = zero_rows(KEYS, W.width), zero_rows(KEYS, W.v_width)
+    no_dk, no_dv = zero_rows(KEYS, W.width), zero_rows(KEYS, W.v_width)
+    dk, dv = (no_dk, no_dk), (no_dv, no_dv)
     band, fixed = row_span(work, work.first, ROWS, KEYS), (k, v, Q, DOUT, LSE, DELTA, batch, order, work, scale)
     heads = heads_of(work, batch, order, F)
     if F.listed:  # each head may have its own tiles
@@ -90,6 +92,7 @@ def portable_dkdv(
     else:
         dk, dv = _visit(dk, dv, fixed, band, heads, ROWS, True, W, F)
         dk, dv = _visit(dk, dv, fixed, band, heads, ROWS, False, W, F)
+    dk, dv = dk[0], dv[0]
     if F.split:
         at = origin_of(batch, work, order, True, F) + keys
         store_part(order.split.first, at, tl.arange(0, W.width), clear_rows(dk * scale, seen), stored, W.width)

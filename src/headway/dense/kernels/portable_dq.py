@@ -9,8 +9,9 @@ from headway.dense.kernels.portable_scores import scores_by_row
 from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics
 from headway.dense.kernels.terms import score_gradient
 from headway.dense.kernels.tiles import flat_row, locate, nth_tile, tile_count
-from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
+from headway.dense.kernels.views import load_keys, load_rows, row_pointers, store_rows, zero_rows
 from headway.device.overlap import follow
+from headway.device.products import product
 from headway.device.softmax import weights
 
 

@@ -9,8 +9,9 @@ from headway.dense.kernels.portable_scores import scores_by_row
 from headway.dense.kernels.rows import clear_rows, finish_rows
 from headway.dense.kernels.terms import descale, drop
 from headway.dense.kernels.tiles import locate, nth_tile, tile_count
-from headway.dense.kernels.views import load_keys, load_rows, product, row_pointers, store_rows, zero_rows
+from headway.dense.kernels.views import load_keys, load_rows, row_pointers, store_rows, zero_rows
 from headway.device.overlap import follow
+from headway.device.products import product
 from headway.device.softmax import softmax_step
 
 

@@ -7,7 +7,7 @@ from headway.dense.kernels.masking import crosses_band, hide_by_bits, hide_outsi
 from headway.dense.kernels.rows import scores
 from headway.dense.kernels.terms import Place, modify
 from headway.dense.kernels.tiles import mask_keys, mask_rows
-from headway.dense.kernels.views import product
+from headway.device.products import product
 
 
 @triton.jit

@@ -79,9 +79,3 @@ def flat_row_pointers(view, flat_rows, heads, size):
     """`row_pointers` for indices into `[B, H, size]`."""
     lanes = flat_rows // size
     return row_pointers(view, lanes // heads, lanes % heads, flat_rows - lanes * size)
-
-
-@triton.jit
-def product(a, b, acc=None):
-    """A matrix product that never rounds float32 to TF32."""
-    return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")

@@ -7,12 +7,13 @@ from triton.language.extra.cuda import gdc_launch_dependents
 from headway.dense.paged.kernels.results import store_part, store_result
 from headway.dense.paged.kernels.schedule import find_run, find_span, find_strip, keys_seen, look_up, read
 from headway.dense.paged.kernels.tiles import fit_queries, load_keys, load_rows, locate_rows, widen
+from headway.device.products import product
 from headway.device.softmax import soft_cap, softmax_step
 
 
 @triton.jit
 def _add_values(acc, shrink, p, v, FORMAT: tl.constexpr):
-    return tl.dot(p, widen(v, FORMAT).to(p.dtype), acc * shrink[:, None], input_precision="ieee")
+    return product(p, widen(v, FORMAT).to(p.dtype), acc * shrink[:, None])
 
 
 @triton.jit
@@ -21,9 +22,9 @@ def _products(q, k):
     if q.dtype == tl.float32 and q.shape[1] >= 64:
         quarters = q.reshape(q.shape[0], 4, q.shape[1] // 4).permute(1, 0, 2)
         k = k.reshape(k.shape[0], 4, k.shape[1] // 4).permute(1, 2, 0)
-        return tl.sum(tl.dot(quarters, k, input_precision="ieee"), 0)
+        return tl.sum(product(quarters, k), 0)
     else:
-        return tl.dot(q, k.T, input_precision="ieee")
+        return product(q, k.T)
 
 
 @triton.jit
