@@ -85,7 +85,7 @@ def test_rows_of_many_heads_and_queries(backend, queries, heads, kv_heads):
 @every_backend
 @pytest.mark.parametrize(("dim", "cache_dtype"), [(32, E5M2), (64, E4M3), (128, E4M3)])
 def test_a_full_tile_of_rows_over_an_fp8_cache(backend, dim, cache_dtype):
-    """On Hopper these take `wgmma`, and ptxas 12.8 assembles the first one wrongly."""
+    """On Hopper these take `wgmma`, and ptxas 12.8 assembles the first two wrongly."""
     case = draw([17], None, 20, 3, 1, dim, dim, torch.float16, cache_dtype)
     options = {"causal": False, "window": (20, 0), "q_offset": ints([15]), "scale": -0.1, "softcap": 50.0}
     case.check(backend, **options, out_dtype=torch.float32, layout="bhsd", v_descale=normal(1).abs())

@@ -14,26 +14,31 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.nvidia.compiler import get_ptxas
 
-# An sm_90 instruction has 16 bytes. Those from 0x80 to 0xCF in the first work on uniform registers.
-_SIZE, _UNIFORM_ADD, _UNIFORM_OPERATIONS = 16, b"\x90\x78", range(0x80, 0xD0)
+# An sm_90 instruction has 16 bytes, and its operation in the first nine bits. These write uniform registers.
+_SIZE, _UNIFORM = 16, {*range(0x80, 0xD0), 0x1C3, 0x1C4}
+_MOVE, _ADD, _WRITE_PAIRS = 0x82, 0x90, (0x97, 0xA5)
 # `UIADD3` with a descriptor's high word as its constant, for each of the three swizzles.
-_HIGH_HALF = re.compile(_UNIFORM_ADD + b"..(?:\x40\0\0\x40|\x20\0\0\x80|\x10\0\0\xc0)", re.DOTALL)
+_HIGH_HALF = re.compile(b"\x90\x78..(?:\x40\0\0\x40|\x20\0\0\x80|\x10\0\0\xc0)", re.DOTALL)
 _ZERO, _NO_PREDICATE = 63, 7
 
 
 class _Instruction(NamedTuple):
-    uniform: bool
-    adds: bool
+    operation: int
     result: int
     operand: int
     carry_out: int
     carry_in: int
+    clears: bool
 
     @classmethod
     def at(cls, cubin: bytes, start: int) -> "_Instruction":
         word = cubin[start : start + _SIZE]
-        bits, adds = int.from_bytes(word, "little"), word.startswith(_UNIFORM_ADD)
-        return cls(word[0] in _UNIFORM_OPERATIONS, adds, word[2], word[3], bits >> 81 & 7, bits >> 87 & 7)
+        bits = int.from_bytes(word, "little")
+        clears = word[:2] == bytes([_MOVE, 0x7C]) and word[4] == _ZERO
+        return cls(bits & 0x1FF, word[2], word[3], bits >> 81 & 7, bits >> 87 & 7, clears)
+
+    def writes(self, register: int) -> bool:
+        return self.operation in _UNIFORM and 0 <= register - self.result <= (self.operation in _WRITE_PAIRS)
 
 
 def assemble(compiled: Any, ptxas: str) -> tuple[bytes, str]:
@@ -49,20 +54,25 @@ def assemble(compiled: Any, ptxas: str) -> tuple[bytes, str]:
         return binary.read_bytes(), log
 
 
-def has_unset_descriptor(cubin: bytes) -> bool:
-    """Whether a 64-bit sum takes both of its halves from one register, with nothing written to it in between."""
-    for match in _HIGH_HALF.finditer(cubin):
-        high = _Instruction.at(cubin, match.start())
-        if high.operand == _ZERO or high.carry_in == _NO_PREDICATE:
-            continue
-        for start in range(match.start() - _SIZE, -1, -_SIZE):
-            earlier = _Instruction.at(cubin, start)
-            low = earlier.adds and earlier.carry_out == high.carry_in
-            if low and high.operand in (earlier.operand, earlier.result):
-                return True
-            if low or (earlier.uniform and earlier.result == high.operand):
-                break
+def _is_widened(cubin: bytes, start: int) -> bool:
+    """A descriptor is a constant plus a 32-bit address. So the sum's high half, at `start`, must add a register that
+    was last cleared, and that has not served the low half since."""
+    high = _Instruction.at(cubin, start)
+    if high.operand == _ZERO or high.carry_in == _NO_PREDICATE:
+        return True
+    before_low = False
+    for earlier in (_Instruction.at(cubin, at) for at in range(start - _SIZE, -1, -_SIZE)):
+        if earlier.writes(high.operand):
+            return earlier.clears
+        if not before_low and earlier.operation == _ADD and earlier.carry_out == high.carry_in:
+            if earlier.operand == high.operand:
+                return False
+            before_low = True
     return False
+
+
+def has_unset_descriptor(cubin: bytes) -> bool:
+    return not all(_is_widened(cubin, match.start()) for match in _HIGH_HALF.finditer(cubin))
 
 
 def sound_binary(compiled: Any) -> bytes:
