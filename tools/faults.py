@@ -32,7 +32,7 @@ FAULTS = {
         "dense/kernels/tiles.py", "first + high + 1, 0,", "first + high + 2, 0,", "dense/test_options.py"
     ),
     "full-tile-left": Fault("dense/kernels/tiles.py", "last + low, 0", "last + low - 1, 0", "dense/test_options.py"),
-    "rescale": Fault("dense/kernels/portable_forward.py", "acc * shrink[:, None]", "acc"),
+    "rescale": Fault("dense/kernels/portable_forward.py", "times(acc, shrink[:, None])", "acc"),
     "hopper-rescale": Fault("dense/kernels/hopper_attend.py", "acc *= by_row(shrink, acc)", "pass"),
     "anchor-overflow": Fault("dense/kernels/hopper_attend.py", "peak > _TOO_LARGE", "peak < 0", "dense/test_splits.py"),
     "barrier": Fault("dense/kernels/hopper_attend.py", "release(shared.v_ring, last)", "pass"),

@@ -18,6 +18,7 @@ from tests.dense.harness import (
     every_plain_kernel,
     ints,
     run,
+    verdicts,
 )
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16][: 1 + GPU], ids=str)
@@ -124,7 +125,10 @@ def test_long_sums_in_float32(q_len, kv_len):
     q, k, v, dout = draw(1, q_len, kv_len, heads=1, dim=16, dtype=torch.float32)
     whole = "portable_forward:32x32/1+portable_dkdv:32x32/1+portable_dq:32x32/1"
     problem = (q / 8, k, v + 50 * (kv_len > 1), dout + (q_len > 1))
-    assert_accurate(run("triton", *problem, plan=whole), *problem)
+    results = run("triton", *problem, plan=whole)
+    assert_accurate(results, *problem)
+    name = "out" if kv_len > 1 else "dv"  # as near as a GPU's sum by a tree, which is its baseline for one row or key
+    assert verdicts(results, *problem)[name].error <= 2 * torch.finfo(q.dtype).eps * results[name].abs().max()
 
 
 @every_kernel

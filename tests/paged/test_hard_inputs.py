@@ -176,3 +176,12 @@ def test_the_lse_of_peaked_rows_in_float32(backend, dim):
     case = draw([40, 7, 100], heads=8, dim=dim, dtype=torch.float32)
     case.q *= 16
     case.check(backend)
+
+
+def test_a_long_sum_in_float32():
+    """Values of one sign, whose sum soon dwarfs each of them."""
+    q, k, v = (normal(1, n, 1, 16, seed=i) for i, n in enumerate((1, 2**13, 2**13)))
+    inputs, lengths = (q / 8, k, v + 50), ints([2**13])
+    out = headway.paged_attention(*inputs, lengths, backend="triton")
+    truth = headway.paged_attention(*(x.double() for x in inputs), lengths, backend="reference")
+    torch.testing.assert_close(out.double(), truth, rtol=4 * torch.finfo(out.dtype).eps, atol=0)

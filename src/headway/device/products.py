@@ -1,6 +1,7 @@
-"""Matrix products for the portable kernels, which never round float32 to TF32.
+"""Matrix products for the portable kernels, and their sums over tiles.
 
-Float32 terms are added one after another, so a sum that ran on from tile to tile would round at its full size for each.
+Float32 is never rounded to TF32. Its terms are added one after another, and a long sum would round at its full size for
+each. So `sums` are a total and what that has lost (Kahan's method). For narrower inputs the second compiles to nothing.
 """
 
 import triton
@@ -8,26 +9,38 @@ import triton.language as tl
 
 
 @triton.jit
-def _dot(a, b, start):
+def product(a, b, start=None):
     return tl.dot(a.to(b.dtype), b, start, input_precision="ieee")
 
 
 @triton.jit
-def product(a, b, acc=None):
-    """`acc + a @ b`. In float32 the tile is summed on its own first."""
-    if acc is not None and b.dtype == tl.float32:
-        return tl.fma(_dot(a, b, None), 1.0, acc)  # Triton would fold a plain sum back into the product
-    else:
-        return _dot(a, b, acc)
+def no_sums(ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    return tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+
+
+@triton.jit
+def times(sums, factor):
+    return sums[0] * factor, sums[1] * factor
+
+
+@triton.jit
+def _settle(total, terms):
+    grown = total + terms
+    lost = terms - (grown - total)
+    return grown, tl.where(lost == lost, lost, 0.0)  # an infinite total stays so
 
 
 @triton.jit
 def add_product(sums, a, b):
-    """The same for a sum that grows with its length, by Kahan's method: `sums` is the total, and what it has lost."""
-    total, lost = sums
     if b.dtype == tl.float32:
-        term = _dot(a, b, lost)
-        grown = total + term
-        return grown, term - (grown - total)
+        return _settle(sums[0], product(a, b, sums[1]))
     else:
-        return _dot(a, b, total), lost
+        return product(a, b, sums[0]), sums[1]
+
+
+@triton.jit
+def add_terms(sums, terms, FLOAT32: tl.constexpr):
+    if FLOAT32:
+        return _settle(sums[0], terms + sums[1])
+    else:
+        return sums[0] + terms, sums[1]

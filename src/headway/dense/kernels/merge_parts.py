@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.rows import finish_rows
-from headway.dense.kernels.views import flat_row_pointers, store_rows, zero_rows
+from headway.dense.kernels.views import flat_row_pointers, store_rows
 from headway.device.overlap import follow
 from headway.device.softmax import softmax_step
 
@@ -26,7 +26,8 @@ def merge_parts(
     follow(F.overlap)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live, columns = rows < split.rows, tl.arange(0, W.v_width)
-    acc = zero_rows(ROWS, W.v_width)
+    WIDTH: tl.constexpr = W.v_width
+    acc = tl.zeros([ROWS, WIDTH], tl.float32)
     top, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     for first in range(0, split.count, DEPTH):
         parts = first + tl.arange(0, DEPTH)[None, :]

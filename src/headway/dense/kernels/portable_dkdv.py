@@ -9,9 +9,9 @@ from headway.dense.kernels.portable_scores import scores_by_key
 from headway.dense.kernels.rows import backward_statistics, clear_rows
 from headway.dense.kernels.terms import drop_and_boost, score_gradient
 from headway.dense.kernels.tiles import flat_row, locate, nth_tile, row_span, tile_count
-from headway.dense.kernels.views import load_keys, load_rows, row_pointers, store_rows, zero_rows
+from headway.dense.kernels.views import load_keys, load_rows, row_pointers, store_rows
 from headway.device.overlap import follow
-from headway.device.products import add_product, product
+from headway.device.products import add_product, no_sums, product
 from headway.device.softmax import LOG2E, weights
 
 
@@ -82,8 +82,7 @@ def portable_dkdv(
     keys = work.first + tl.arange(0, KEYS)
     seen, stored = keys < work.kv.length, keys < work.kv.size
     k, v = load_keys(K, V, work, work.head, keys, seen, W, F)
-    no_dk, no_dv = zero_rows(KEYS, W.width), zero_rows(KEYS, W.v_width)
-    dk, dv = (no_dk, no_dk), (no_dv, no_dv)
+    dk, dv = no_sums(KEYS, W.width), no_sums(KEYS, W.v_width)
     band, fixed = row_span(work, work.first, ROWS, KEYS), (k, v, Q, DOUT, LSE, DELTA, batch, order, work, scale)
     heads = heads_of(work, batch, order, F)
     if F.listed:  # each head may have its own tiles

@@ -9,9 +9,9 @@ from headway.dense.kernels.portable_scores import scores_by_row
 from headway.dense.kernels.rows import backward_statistics, clear_rows, load_row_statistics
 from headway.dense.kernels.terms import score_gradient
 from headway.dense.kernels.tiles import flat_row, locate, nth_tile, tile_count
-from headway.dense.kernels.views import load_keys, load_rows, row_pointers, store_rows, zero_rows
+from headway.dense.kernels.views import load_keys, load_rows, row_pointers, store_rows
 from headway.device.overlap import follow
-from headway.device.products import product
+from headway.device.products import add_product, no_sums, product
 from headway.device.softmax import weights
 
 
@@ -25,7 +25,7 @@ def _visit(dq, fixed, walk, KEYS: tl.constexpr, MASKED: tl.constexpr, W: tl.cons
         s, gain, at = scores_by_row(q, k, work, rows, walk, tile, scale, terms, MASKED, F)
         p = weights(s, level[:, None], scale, F.scaled)
         ds = score_gradient(p, product(dout, v.T), delta[:, None], at, terms, F)
-        dq = product(ds * gain if F.capped else ds, k, dq)
+        dq = add_product(dq, ds * gain if F.capped else ds, k)
     return dq
 
 
@@ -58,11 +58,11 @@ def portable_dq(
     walk = key_walk(work, work.first, batch.terms, ROWS, KEYS, F)
     walk = share(walk, work, order, F)
     fixed = (q, dout, level, delta, K, V, work, work.head // batch.group, rows, scale, batch.terms)
-    dq = zero_rows(ROWS, W.width)
+    dq = no_sums(ROWS, W.width)
     if not F.listed:
         dq = _visit(dq, fixed, walk, KEYS, False, W, F)
     dq = _visit(dq, fixed, walk, KEYS, True, W, F)
-    dq = clear_rows(dq * scale, live)
+    dq = clear_rows(dq[0] * scale, live)
     if F.split:
         at = origin_of(batch, work, order, False, F) + rows
         store_part(order.split.first, at, tl.arange(0, W.width), dq, rows < work.q.size, W.width)

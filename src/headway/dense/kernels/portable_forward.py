@@ -9,9 +9,9 @@ from headway.dense.kernels.portable_scores import scores_by_row
 from headway.dense.kernels.rows import clear_rows, finish_rows
 from headway.dense.kernels.terms import descale, drop
 from headway.dense.kernels.tiles import locate, nth_tile, tile_count
-from headway.dense.kernels.views import load_keys, load_rows, row_pointers, store_rows, zero_rows
+from headway.dense.kernels.views import load_keys, load_rows, row_pointers, store_rows
 from headway.device.overlap import follow
-from headway.device.products import product
+from headway.device.products import add_product, add_terms, no_sums, times
 from headway.device.softmax import softmax_step
 
 
@@ -25,8 +25,9 @@ def _visit(state, fixed, walk, KEYS: tl.constexpr, MASKED: tl.constexpr, W: tl.c
         k, v = load_keys(K, V, work, kv_head, keys, keys < work.kv.length if MASKED else None, W, F)
         s, _, at = scores_by_row(q, k, work, rows, walk, tile, scale, terms, MASKED, F)
         p, top, shrink = softmax_step(s, top, scale, F.scaled, MASKED or F.bias)
-        total = total * shrink + tl.sum(p, 1)
-        acc = product(drop(p, at, terms, F), v, acc * shrink[:, None])
+        total = add_terms(times(total, shrink), tl.sum(p, 1), v.dtype == tl.float32)
+        p = drop(p, at, terms, F)
+        acc = add_product(times(acc, shrink[:, None]), p, v)
     return acc, top, total
 
 
@@ -40,11 +41,8 @@ def portable_forward(
     rows = work.first + tl.arange(0, ROWS)
     live, stored = rows < work.q.length, rows < work.q.size
     q = load_rows(row_pointers(Q, work.entry, work.head, work.q.start + rows), live, W.dim, W.width, F.fp8)
-    state = (
-        zero_rows(ROWS, W.v_width),
-        tl.full([ROWS], float("-inf"), tl.float32),
-        tl.zeros([ROWS], tl.float32),
-    )
+    zeros = tl.zeros([ROWS], tl.float32)
+    state = no_sums(ROWS, W.v_width), tl.full([ROWS], float("-inf"), tl.float32), (zeros, zeros)
     kv_head, terms = work.head // batch.group, batch.terms
     if F.fp8 != 0:
         scale *= descale(terms, work, kv_head, 0) * descale(terms, work, kv_head, 1)
@@ -53,10 +51,10 @@ def portable_forward(
     if not F.listed:
         state = _visit(state, fixed, walk, KEYS, False, W, F)
     acc, top, total = _visit(state, fixed, walk, KEYS, True, W, F)
-    factor, lse = finish_rows(top, total, total, live, scale, work.head, terms, F)
+    factor, lse = finish_rows(top, total[0], total[0], live, scale, work.head, terms, F)
     if F.fp8 != 0:
         factor *= descale(terms, work, kv_head, 2)
-    out = clear_rows(acc * factor[:, None], live)
+    out = clear_rows(acc[0] * factor[:, None], live)
     at = origin_of(batch, work, order, False, F) + rows
     if F.split:
         store_part(order.split.first, at, tl.arange(0, W.v_width), out, stored, W.v_width)

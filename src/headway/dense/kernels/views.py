@@ -30,11 +30,6 @@ class Widths(NamedTuple):
 
 
 @triton.jit
-def zero_rows(ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    return tl.zeros([ROWS, WIDTH], tl.float32)
-
-
-@triton.jit
 def row_pointers(view, entry, head, rows):
     return view.base + entry * view.entry + head * view.head + rows * view.row
 

@@ -3,6 +3,8 @@
 Keys are gathered in pieces, so memory does not grow with a sequence's length.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -50,6 +52,11 @@ def _gather(problem: Problem, cache: Tensor, table: Tensor | None, keys: Tensor,
     return values.where(live[..., None, None], 0).transpose(1, 2)[:, :, None]
 
 
+def _products(q: Tensor, k: Tensor) -> Tensor:
+    """In pieces of a head. Some BLAS libraries add one term after another, which rounds too often for large scores."""
+    return functools.reduce(torch.add, map(torch.matmul, q.split(64, -1), k.mT.split(64, -2)))
+
+
 def attend(problem: Problem, tensors: Inputs, out: Tensor, lse: Tensor) -> None:
     """Write the results into `out` and `lse`."""
     heads, softcap = (problem.kv_heads, problem.group), problem.options.softcap
@@ -71,7 +78,7 @@ def attend(problem: Problem, tensors: Inputs, out: Tensor, lse: Tensor) -> None:
             where = tensors.block_table, keys, seen.any(3)[:, 0, 0]
             k = _descaled(_gather(problem, tensors.k_cache, *where), tensors.k_descale)
             v = _descaled(_gather(problem, tensors.v_cache, *where), tensors.v_descale)
-            s = (q.flatten(2, 3) @ k[:, :, 0].mT).unflatten(2, q.shape[2:4]) * problem.scale
+            s = _products(q.flatten(2, 3), k[:, :, 0]).unflatten(2, q.shape[2:4]) * problem.scale
             if softcap is not None:
                 s = softcap * torch.tanh(s / softcap)
             if tensors.alibi_slopes is not None:

@@ -7,13 +7,14 @@ from triton.language.extra.cuda import gdc_launch_dependents
 from headway.dense.paged.kernels.results import store_part, store_result
 from headway.dense.paged.kernels.schedule import find_run, find_span, find_strip, keys_seen, look_up, read
 from headway.dense.paged.kernels.tiles import fit_queries, load_keys, load_rows, locate_rows, widen
-from headway.device.products import product
+from headway.device.products import add_product, add_terms, no_sums, product, times
 from headway.device.softmax import soft_cap, softmax_step
 
 
 @triton.jit
 def _add_values(acc, shrink, p, v, FORMAT: tl.constexpr):
-    return product(p, widen(v, FORMAT).to(p.dtype), acc * shrink[:, None])
+    v = widen(v, FORMAT).to(p.dtype)
+    return add_product(times(acc, shrink[:, None]), p, v)
 
 
 @triton.jit
@@ -55,8 +56,8 @@ def _attend(Q, K, V, batch, scoring, strip, sequence, span, first, stop, FORM: t
         slopes = read(scoring.slopes, sequence, heads).to(tl.float32)
 
     # A paired V has its even columns summed in `acc`, and the others in `odd`.
-    acc, odd = tl.zeros([ROWS, V_WIDTH], tl.float32), tl.zeros([ROWS, V_WIDTH], tl.float32)
-    top, totals = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS, TOTALS], tl.float32)
+    acc, odd = no_sums(ROWS, V_WIDTH), no_sums(ROWS, V_WIDTH)
+    top, totals = tl.full([ROWS], float("-inf"), tl.float32), no_sums(ROWS, TOTALS)
     for tile in tl.range(first, stop, num_stages=STAGES):
         base = span.start + tile * CUT.keys
         keys = base + columns
@@ -70,17 +71,17 @@ def _attend(Q, K, V, batch, scoring, strip, sequence, span, first, stop, FORM: t
             s -= slopes[:, None] * tl.abs((positions - base).to(tl.float32)[:, None] - columns.to(tl.float32)[None, :])
         s = tl.where((keys[None, :] >= low[:, None]) & (keys[None, :] < high[:, None]), s, float("-inf"))
         p, top, shrink = softmax_step(s, top, 1.0, True, True)
-        totals = totals * shrink[:, None] + (p if TOTALS > 1 else tl.sum(p, 1)[:, None])
+        totals = times(totals, shrink[:, None])
+        totals = add_terms(totals, p if TOTALS > 1 else tl.sum(p, 1)[:, None], q.dtype == tl.float32)
         p = p.to(q.dtype)
         if FORM.v.paired:
             odd = _add_values(odd, shrink, p, (v >> 8).to(tl.uint8), V_FORMAT)
             v = v.to(tl.uint8)
         acc = _add_values(acc, shrink, p, v, V_FORMAT)
-    if FORM.v.paired:
-        acc = tl.interleave(acc, odd)
+    acc = tl.interleave(acc[0], odd[0]) if FORM.v.paired else acc[0]
     if FORM.v.descale:
         acc *= read(scoring.v_descale, sequence, strip.kv_head)
-    return acc, top, tl.sum(totals, 1)
+    return acc, top, tl.sum(totals[0], 1)
 
 
 @triton.jit
