@@ -96,6 +96,12 @@ def test_float16_is_never_anchored():
     assert planned(H100).forward.anchored and not planned(H100, dtype=torch.float16).forward.anchored
 
 
+@pytest.mark.parametrize("unanchored", [{"dtype": torch.float16}, {"deterministic": True}])
+def test_a_running_maximum_takes_wider_tiles(unanchored):
+    assert planned(H100, causal=True).forward.keys == 64
+    assert planned(H100, causal=True, **unanchored).forward.keys == 128
+
+
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
 def test_shapes_share_a_few_kernels(dim):
     plans = [planned(H100, batch, length, dim=dim) for batch in (1, 3, 64) for length in (1, 100, 777, 2048, 30001)]

@@ -16,6 +16,8 @@ from headway.device.card import Card
 from headway.device.sizes import cdiv
 
 _FLOAT32, _BYTES_FOR_EACH_SM = 12, 23_100
+# The rates are an anchored softmax's. A running maximum costs more in tiles of 64 keys than of 128, by this factor.
+_RESCALING = 1.1
 # Lengths on the device are unknown. They are taken to lie between a half and the whole.
 _MEAN_LENGTH = 0.75
 
@@ -102,6 +104,8 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     rates = rates_of(tiling.kernel, max(width, v_width), tiling.rows, tiling.keys)
     if problem.dtype == torch.float32:
         rates = rates._replace(block=rates.block * _FLOAT32)
+    if tiling[:3] == ("hopper_forward", 128, 64) and width == 128 and not tiling.anchored:
+        rates = rates._replace(block=rates.block * _RESCALING)
     computing, bandwidth, besides = _computing(work, card, tiling, rates), _BYTES_FOR_EACH_SM * card.sms, rates.launch
     if tiling.kernel == "hopper_backward":
         besides += 17 * problem.sequences * problem.heads * rows * width / bandwidth  # for the sums of dQ

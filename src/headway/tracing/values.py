@@ -13,7 +13,7 @@ from headway.tracing.dense_call import DenseCall, portable_plan
 from headway.tracing.machine import Call, Machine, arguments
 from headway.tracing.model import Program, Tile
 
-_WATCHED = ("nth_tile", "hide_by_bits", "softmax_step", "weights", "product")
+_WATCHED = ("nth_tile", "hide_by_bits", "softmax_step", "weights", "add_product")
 _RESULTS = {"forward": ("out", "lse"), "delta": ("delta",), "dkdv": ("dk", "dv"), "dq": ("dq",)}
 _MOST_SCORES, _MOST_INPUTS, _MOST_PRODUCTS, _MOST_STEPS, _MOST_KEPT = 2**23, 2**22, 2**30, 512, 2**19
 
@@ -108,15 +108,16 @@ def _truth(call: DenseCall, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 def _step(call: DenseCall, tile: Tile, calls: list[Call]) -> Step:
     """The last product of a step takes its P or its dS, by when the kernel has found all else."""
     last = {each.name: each for each in calls}
-    numbers, scope = {}, last["product"].scope
+    numbers, scope = {}, last["add_product"].scope
     if masking := last.get("hide_by_bits"):
         numbers["mask"] = masking.result.data != -math.inf
     if call.pass_name == "forward":
         _, top, shrink = last["softmax_step"].result
         maximum = top.data * (1 if scope["F"].scaled else call.problem.scale)
-        numbers |= {"maximum": maximum, "rescale": shrink.data, "sum": scope["total"].data}
+        numbers |= {"maximum": maximum, "rescale": shrink.data, "sum": scope["total"][0].data}
     else:
-        numbers |= {"P": last["weights"].result.data, "delta": scope["delta"].data, "dS": last["product"].args[0].data}
+        ds = last["add_product"].args[1]
+        numbers |= {"P": last["weights"].result.data, "delta": scope["delta"].data, "dS": ds.data}
     rows, keys = tile.q[1] - tile.q[0], tile.k[1] - tile.k[0]
     for name, x in numbers.items():
         numbers[name] = x[:rows] if x.ndim == 1 else (x.T if call.pass_name == "dkdv" else x)[:rows, :keys]
