@@ -16,7 +16,7 @@ class Cut(NamedTuple):
     """A tile is `rows` by `keys`, and `stages` is the pipeline's depth. With `split`, programs share sequences.
 
     They then read `lanes` lengths at a time, to find their shares: more than once only if there are `many`.
-    From sm_90 on, the merge's launch may `overlap` the decoding kernel.
+    From sm_90 on, the merge's launch may `overlap` the decoding kernel. A `quartered` score is four sums.
     """
 
     rows: int
@@ -26,6 +26,7 @@ class Cut(NamedTuple):
     lanes: int = 32
     many: bool = False
     overlap: bool = False
+    quartered: bool = False
 
 
 class Plan(NamedTuple):
@@ -67,8 +68,9 @@ def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
     inputs, count = problem.inputs, problem.queries * problem.group
     width, v_width = width_of(problem.dim), width_of(problem.v_dim)
     exact = inputs.q.dtype == torch.float32
+    quartered = exact and width >= 64 and (card.roomy or width <= 256)  # it takes one more tile of shared memory
     if not (inputs.k_cache.in_vectors and inputs.v_cache.in_vectors):  # each value takes a register for its address
-        return Cut(16, 16, 1), 2
+        return Cut(16, 16, 1, quartered=quartered), 2
     # The sums take a thread at most 64 registers. Float32 products use no tensor cores, and take many more.
     rows = 16 if exact else min(width_of(count), 64, 8192 // max(width, v_width))
     wgmma = rows == 64 and card.arch == 90
@@ -85,7 +87,8 @@ def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
     buffers = 2 if shared_bytes(2) + 1024 <= card.shared_bytes else 1
     # Triton divides the stages equally between the page ids and the tiles that they lead to.
     stages = 1 + buffers * (1 if inputs.block_table is None else 2)
-    return Cut(rows, keys, stages), 2 if 2 * shared_bytes(buffers) <= card.shared_bytes + 1024 else 1
+    resident = 2 if 2 * shared_bytes(buffers) <= card.shared_bytes + 1024 else 1
+    return Cut(rows, keys, stages, quartered=quartered), resident
 
 
 def _splits(programs: int, slots: int, longest: int) -> bool:

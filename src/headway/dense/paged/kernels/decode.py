@@ -18,9 +18,9 @@ def _add_values(acc, shrink, p, v, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def _products(q, k):
+def _products(q, k, QUARTERED: tl.constexpr):
     """Float32 is summed one term after another, which rounds too often for the LSE. Four sums err a quarter as much."""
-    if q.dtype == tl.float32 and q.shape[1] >= 64:
+    if QUARTERED:
         quarters = q.reshape(q.shape[0], 4, q.shape[1] // 4).permute(1, 0, 2)
         k = k.reshape(k.shape[0], 4, k.shape[1] // 4).permute(1, 2, 0)
         return tl.sum(product(quarters, k), 0)
@@ -64,7 +64,7 @@ def _attend(Q, K, V, batch, scoring, strip, sequence, span, first, stop, FORM: t
         pages, places, present = look_up(batch, sequence, keys, span.end, FORM)
         k = load_keys(K, pages, places, strip.kv_head, present, K_FORMAT)
         v = load_keys(V, pages, places, strip.kv_head, present, V_FORMAT)
-        s = _products(q, widen(k, K_FORMAT).to(q.dtype)) * scale[:, None]
+        s = _products(q, widen(k, K_FORMAT).to(q.dtype), CUT.quartered) * scale[:, None]
         if FORM.softcap:
             s = soft_cap(s, scoring.softcap, 1 / scoring.softcap)
         if FORM.alibi:
