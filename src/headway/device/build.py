@@ -100,6 +100,19 @@ class Variant(NamedTuple):
         return cls(kernel, tuple(types), tuple(constants), tuple(multiples), tuple(sorted(options.items())))
 
 
+def settle_key(function: Any) -> None:
+    """Have Triton hash a function's source, which names its binaries on disk, after that of all its callees.
+
+    The hash takes in the constants of just those that were hashed before. Left to itself it would depend on what else
+    the process has compiled, and the next process might compile the same kernel again.
+    """
+    if getattr(function, "hash", "") is None:
+        for callee in map(function.fn.__globals__.get, function.fn.__code__.co_names):
+            if callee is not function:
+                settle_key(callee)
+        hash(function)
+
+
 @functools.cache
 def build(variant: Variant, arch: int | str) -> Any:
     """The compiled kernel for a CUDA compute capability, as in 90, or an AMD one, as in "gfx942"."""

@@ -14,7 +14,7 @@ import triton
 
 from headway.device import driver
 from headway.device.arguments import Long, Pointer, Tiles
-from headway.device.build import Variant, build, descriptor, leaves, rebuild
+from headway.device.build import Variant, build, descriptor, leaves, rebuild, settle_key
 from headway.device.card import card_of, interpreting
 
 Buffers = Mapping[str, Any]
@@ -39,6 +39,7 @@ class Launch:
 
     @functools.cached_property
     def variant(self) -> Variant:
+        settle_key(self.kernel)
         return Variant.of(self.kernel, self.args, self.options)
 
     @property
