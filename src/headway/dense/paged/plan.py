@@ -68,9 +68,6 @@ def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
     inputs, count = problem.inputs, problem.queries * problem.group
     width, v_width = width_of(problem.dim), width_of(problem.v_dim)
     exact = inputs.q.dtype == torch.float32
-    quartered = exact and width >= 64 and (card.roomy or width <= 256)  # it takes one more tile of shared memory
-    if not (inputs.k_cache.in_vectors and inputs.v_cache.in_vectors):  # each value takes a register for its address
-        return Cut(16, 16, 1, quartered=quartered), 2
     # The sums take a thread at most 64 registers. Float32 products use no tensor cores, and take many more.
     rows = 16 if exact else min(width_of(count), 64, 8192 // max(width, v_width))
     wgmma = rows == 64 and card.arch == 90
@@ -79,15 +76,18 @@ def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
     most = min(128, tile_bytes // key_bytes, (4096 if wgmma else 2048) // rows)
     keys = max(16, 1 << most.bit_length() - 1)
 
-    def shared_bytes(buffers: int) -> int:
-        """Tiles of K and V, q, the weights and page ids. The driver keeps 1 KB more for each program."""
-        operands = rows * (width + keys * (not wgmma)) * (4 if exact else 2)
+    def shared_bytes(buffers: int, quartered: bool) -> int:
+        """Tiles of K and V, q, the weights, page ids and K's quarters. The driver keeps 1 KB more for each program."""
+        operands = (rows * (width + keys * (not wgmma)) + quartered * keys * width) * (4 if exact else 2)
         return (buffers + wgmma) * keys * key_bytes + operands + 8 * keys + 1024
 
-    buffers = 2 if shared_bytes(2) + 1024 <= card.shared_bytes else 1
+    quartered = exact and width >= 64 and shared_bytes(1, True) + 1024 <= card.shared_bytes
+    if not (inputs.k_cache.in_vectors and inputs.v_cache.in_vectors):  # each value takes a register for its address
+        return Cut(16, 16, 1, quartered=quartered), 2
+    buffers = 2 if shared_bytes(2, quartered) + 1024 <= card.shared_bytes else 1
     # Triton divides the stages equally between the page ids and the tiles that they lead to.
     stages = 1 + buffers * (1 if inputs.block_table is None else 2)
-    resident = 2 if 2 * shared_bytes(buffers) <= card.shared_bytes + 1024 else 1
+    resident = 2 if 2 * shared_bytes(buffers, quartered) <= card.shared_bytes + 1024 else 1
     return Cut(rows, keys, stages, quartered=quartered), resident
 
 
