@@ -23,6 +23,7 @@ class Fault(NamedTuple):
     tests: str = "dense/test_hard_inputs.py"
 
 
+_SHORT_FORWARD = "dense/kernels/hopper_short_forward.py"
 FAULTS = {
     "diagonal": Fault("dense/kernels/tiles.py", "rows + work.high + 1,", "rows + work.high,"),
     "window": Fault(
@@ -34,7 +35,7 @@ FAULTS = {
     "full-tile-left": Fault("dense/kernels/tiles.py", "last + low, 0", "last + low - 1, 0", "dense/test_options.py"),
     "rescale": Fault("dense/kernels/portable_forward.py", "times(acc, shrink[:, None])", "acc"),
     "hopper-rescale": Fault("dense/kernels/hopper_attend.py", "acc *= by_row(shrink, acc)", "pass"),
-    "anchor-overflow": Fault("dense/kernels/hopper_attend.py", "peak > _TOO_LARGE", "peak < 0", "dense/test_splits.py"),
+    "anchor-overflow": Fault("dense/kernels/hopper_attend.py", "peak > TOO_LARGE", "peak < 0", "dense/test_splits.py"),
     "barrier": Fault("dense/kernels/hopper_attend.py", "release(shared.v_ring, last)", "pass"),
     "last-dq": Fault("dense/kernels/hopper_gradients.py", "shared, m, end - 1, ME", "shared, m, start, ME"),
     "early-store": Fault(
@@ -51,10 +52,15 @@ FAULTS = {
     ),
     "stale-statistics": Fault(
         "dense/kernels/hopper_short_kv_backward.py",
-        "shared, n + 1, statistics",
-        "shared, n, statistics",
+        "shared.statistics, n + 1,",
+        "shared.statistics, n,",
         "dense/test_short.py",
     ),
+    "no-anchor": Fault(_SHORT_FORWARD, "total > _TOO_SMALL", "total >= 0", "dense/test_short.py"),
+    "early-strip": Fault(_SHORT_FORWARD, "overflowed |= (", "overflowed = (", "dense/test_short.py"),
+    "repeat-phase": Fault(_SHORT_FORWARD, "strips if AGAIN else 0", "0", "dense/test_short.py"),
+    "folded-pieces": Fault("dense/kernels/statistics.py", "x - first - second", "0.0", "dense/test_short.py"),
+    "trailing-dq": Fault("dense/kernels/hopper_narrow_walk.py", "gl.maximum(m - 1, 0)", "m", "dense/test_short.py"),
     "paged-window": Fault("dense/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
     "fp8-scale": Fault("latent/kernels/portable.py", "(total) * cache_scale", "(total)", "latent"),
     "mxfp4-nibbles": Fault("latent/kernels/portable.py", "codes & 15, codes >> 4", "codes >> 4, codes & 15", "latent"),

@@ -35,7 +35,7 @@ def problem_of(backend, dim, kind):
     q, ids = meta(4, 8192, 8, dim, dtype=dtypes.get(kind, torch.bfloat16)), meta(1, 8192, dtype=torch.int32)
     if kind.startswith("short"):
         q = meta(64, 8192 // dim, 64, dim, dtype=torch.bfloat16)
-        pins = f"hopper_short_forward:256x128/1+hopper_short_kv_backward:64x{8192 // dim}/1"
+        pins = f"hopper_short_forward:512x64/1+hopper_short_kv_backward:64x{8192 // dim}/1"
         if kind == "short rows":
             pins = f"hopper_short_forward:64x64/1+hopper_short_q_backward:{8192 // dim}x64/1"
         return describe(q, q, q, *named_settings(q, {"plan": pins}))
@@ -65,7 +65,7 @@ def launches(backend, arch, cases):
     [
         pytest.param("hopper", 90, [(32, "main"), (64, "main")], id="hopper narrow"),
         pytest.param("hopper", 90, [(128, "main"), (256, "main")], id="hopper wide"),
-        pytest.param("hopper", 90, [(32, "short keys"), (128, "short rows")], id="hopper short"),
+        pytest.param("hopper", 90, [(32, "short keys"), (32, "short rows"), (128, "short rows")], id="hopper short"),
         pytest.param("hopper", 90, [(192, "rare"), (64, "documents")], id="hopper rare"),
         pytest.param("hopper", 90, [(128, "main deterministic"), (64, "bias"), (128, "bias")], id="hopper pair"),
         pytest.param("hopper", 90, [(128, "e4m3"), (512, "e4m3"), (512, "wide")], id="hopper fp8 and 512"),
@@ -80,4 +80,6 @@ def test_kernels_fit(triton, backend, arch, cases):
         assert not cost.serialised_wgmma, (name, cost)
         # This one needs all 255 registers, and under Triton 3.7 one word more.
         known = 4 if name == "short rows hopper_short_q_backward 128" and triton.endswith("3.7.1") else 0
+        if name == "short rows hopper_short_forward 128":  # outside its loop, what a repeat after an overflow needs
+            known = 32
         assert not (name.startswith(("main", "short")) and cost.spilled_bytes > known), (name, cost)

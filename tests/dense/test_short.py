@@ -42,6 +42,25 @@ def test_forward_strips_that_see_different_keys(backend, kv_len, options):
 
 
 @on_hopper
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize(("kv_len", "dim"), [(200, 32), (330, 64)])
+@pytest.mark.parametrize("row", [3, 169])
+def test_forward_repeats_where_one_row_overflows_its_anchor(backend, row, kv_len, dim, parts):
+    q, k, v, dout = draw(2, 170, kv_len, heads=1, dim=dim, dtype=torch.bfloat16)
+    q[..., 0] = k[..., 0] = 0
+    q[0, row, :, 0], k[0, kv_len - 9, :, 0] = 8, 200
+    check_each("hopper_short_forward", backend, (q, k, v, dout), parts, kv_lengths=ints(kv_len, 70))
+
+
+@on_hopper
+@pytest.mark.parametrize("score", [-120, -70, 120])
+def test_forward_rows_that_see_none_of_the_keys_of_an_anchor(backend, score):
+    q, k, v, dout = draw(1, 130, heads=1, dim=32, dtype=torch.bfloat16)
+    q[..., 0], k[..., 0] = 32**0.5, score
+    check_each("hopper_short_forward", backend, (q, k, v, dout), window=(5, 5))
+
+
+@on_hopper
 def test_forward_packed(backend):
     problem = draw(1, 400, 300, heads=1, dim=32)
     for plan in candidates("hopper_short_forward", backend, *problem[:3]):
@@ -78,6 +97,27 @@ def test_backward_over_few_keys_with_lengths(backend, kv_len, dim, v_dim, parts)
 def test_backward_clears_the_rows_on_both_sides_of_a_window(backend, parts):
     problem = draw(1, 600, 130, heads=4, kv_heads=2, dim=32)
     check_each("hopper_short_kv_backward", backend, problem, parts, window=(100, 3), q_offset=-200, scale=-0.2)
+
+
+FOLDING = pytest.mark.parametrize("kernel", ["hopper_short_q", "hopper_short_kv", "hopper_backward", "hopper_dkdv"])
+
+
+@on_hopper
+@FOLDING
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("shift", "scale"), [(0, 1e-29), (0, 9.0), (3000, 0.25), (-3000, 0.25)])
+def test_narrow_heads_fold_statistics_of_any_size(backend, kernel, dtype, shift, scale):
+    q, k, v, dout = draw(2, 100, 150, heads=1, dim=32, dtype=dtype)
+    q[..., 0], k[..., 0] = 4, shift
+    lengths = {"q_lengths": ints(100, 30), "kv_lengths": ints(150, 1)}
+    check_each(kernel, backend, (q, k, v, dout, normal(2, 1, 100)), scale=scale, **lengths)
+
+
+@on_hopper
+@FOLDING
+def test_folded_deltas_cancel_in_rows_with_one_key(backend, kernel):
+    q, k, v, dout = draw(1, 200, 1, heads=1, dim=32)
+    check_each(kernel, backend, (q, k, v.round(), dout.mul(64).round()))
 
 
 @every_kernel

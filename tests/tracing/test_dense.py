@@ -71,7 +71,7 @@ def test_tiles_cover_what_is_seen_and_the_totals_add_them_up(pass_name, own_plan
 @pytest.mark.parametrize(
     ("plan", "kv_heads", "products"),
     [
-        ("hopper_short_forward:256x128/2", 2, 2),
+        ("hopper_short_forward:512x64/2", 2, 2),
         ("hopper_short_q_backward:256x64/3", 4, 5),
         ("hopper_short_kv_backward:64x256/4", 2, 5),
         ("hopper_backward:128x128/2", 1, 5),

@@ -16,8 +16,6 @@ from headway.device.card import Card
 from headway.device.sizes import cdiv
 
 _FLOAT32, _BYTES_FOR_EACH_SM = 12, 23_100
-# The rates are an anchored softmax's. A running maximum costs more in tiles of 64 keys than of 128, by this factor.
-_RESCALING = 1.1
 # Lengths on the device are unknown. They are taken to lie between a half and the whole.
 _MEAN_LENGTH = 0.75
 
@@ -85,8 +83,9 @@ def _computing(work: _Work, card: Card, tiling: Tiling, rates: Rates) -> float:
     if rounds <= tiling.residents:  # all start at once, and those on an SM even each other out
         return rounds * (usual + (most - usual) / math.pow(together, 0.58))
     if not (work.ragged or work.sloped):
-        return rounds * (usual + most) / 2
-    straggler = (0.65 if work.ragged else 0.27) * usual * together  # less if the longest can be started first
+        return (rounds + 0.35 * (-rounds % together)) * (usual + most) / 2  # the last are not spread evenly
+    # It is less if the longest can be started first.
+    straggler = (0.65 if work.ragged else 0.27) * usual * min(together, 2.5)
     return max(most * math.pow(together, 0.84), work.items / card.sms * usual + straggler)
 
 
@@ -104,8 +103,8 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     rates = rates_of(tiling.kernel, max(width, v_width), tiling.rows, tiling.keys)
     if problem.dtype == torch.float32:
         rates = rates._replace(block=rates.block * _FLOAT32)
-    if tiling[:3] == ("hopper_forward", 128, 64) and width == 128 and not tiling.anchored:
-        rates = rates._replace(block=rates.block * _RESCALING)
+    if not tiling.anchored:
+        rates = rates._replace(block=rates.block * rates.rescaling)
     computing, bandwidth, besides = _computing(work, card, tiling, rates), _BYTES_FOR_EACH_SM * card.sms, rates.launch
     if tiling.kernel == "hopper_backward":
         besides += 17 * problem.sequences * problem.heads * rows * width / bandwidth  # for the sums of dQ

@@ -81,32 +81,37 @@ def forward(call: Operands, tiling: Tiling, lse: Pointer) -> tuple[Launch, ...]:
     return *before, _launch(call, hopper_forward, tiling, *args, *call.work(tiling), pipeline)
 
 
-def _short(call: Operands, kernel: Any, tiling: Tiling, *args: Any) -> Launch:
+def _short(call: Operands, kernel: Any, tiling: Tiling, mode: bool, *args: Any) -> Launch:
     """Registers are shared out among the programs on an SM."""
     strips, registers = (tiling.keys if tiling.by_keys else tiling.rows) // 64, 512 // tiling.residents // 8 * 8
-    args = (*args, *call.work(tiling), strips, tiling.stages)
+    args = (*args, *call.work(tiling), strips, tiling.stages, mode)
     return call.launch(kernel, tiling, *args, num_warps=4, maxnreg=min(255, registers))
 
 
 def short_forward(call: Operands, tiling: Tiling, lse: Pointer) -> Launch:
     blocks = (("q", 64), ("k", tiling.keys), ("v", tiling.keys), ("out", 64))
     tensors = _bounded(call, *((*block, call.plan.width) for block in blocks))
-    return _short(call, hopper_short_forward, tiling, *tensors, lse)
+    return _short(call, hopper_short_forward, tiling, tiling.anchored, *tensors, lse)
+
+
+def _folds(call: Operands, tiling: Tiling) -> bool:
+    """Whether a backward takes the rows' statistics through its products. With wider heads that gains nothing."""
+    return call.plan.width == 32 and tilings.is_plain(call.problem) and not call.features_of(tiling).scaled
 
 
 def short_backward(call: Operands, tiling: Tiling) -> Launch:
     tensors = _bounded(call, *((name, 64, call.plan.width) for name in ("q", "k", "v", "dout", "dq", "dk", "dv")))
     kernel = hopper_short_kv_backward if tiling.by_keys else hopper_short_q_backward
-    return _short(call, kernel, tiling, *tensors, LSE, DELTA)
+    return _short(call, kernel, tiling, _folds(call, tiling), *tensors, LSE, DELTA)
 
 
 def _depths(call: Operands, tiling: Tiling) -> Depths:
     """A second item's values, and then its keys, come early where shared memory has room for them."""
     with_dq, features, width = tiling.kernel == "hopper_backward", call.features_of(tiling), call.plan.width
     if tiling.keys == 64 or (width == 128 and with_dq and features.bias_tiles):
-        return Depths(tiling.stages, 1, 1, with_dq)
+        return Depths(tiling.stages, 1, 1, with_dq, False)
     crowded = (width == 128 and (with_dq or features.bias_tiles)) or (width >= 64 and features.ranges)
-    return Depths(tiling.stages, 1 if crowded else 2, 2, with_dq)
+    return Depths(tiling.stages, 1 if crowded else 2, 2, with_dq, _folds(call, tiling))
 
 
 def dkdv(call: Operands, tiling: Tiling) -> Launch:

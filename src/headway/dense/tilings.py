@@ -104,6 +104,12 @@ def key_tiles(problem: Problem, kernel: str, keys: int) -> Tiling:
     return Tiling(kernel, 0, keys, 4, 1, 1, lanes, tiles, 1, lanes * tiles)
 
 
+def _anchors(problem: Problem) -> bool:
+    """An anchor needs first scores that are like the rest, and all of whose weights reach the output."""
+    steady = not (problem.has("bias", "alibi_slopes", "mask", "mask_bits") or problem.options.dropout)
+    return steady and problem.dtype == torch.bfloat16 and not problem.deterministic
+
+
 def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tiling:
     by_keys, options = shape.by_keys, problem.options
     tiles = _tiles(problem, *((problem.kv_size, shape.keys) if by_keys else (problem.q_size, shape.rows)))
@@ -115,14 +121,10 @@ def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tilin
         tail = 1
     items = lanes * tiles * splits
     teams = math.gcd(splits, problem.heads // problem.kv_heads) if by_keys else 1
+    anchored = shape.kernel in ("hopper_forward", "hopper_short_forward") and _anchors(problem)
     if not shape.persistent:
-        return Tiling(*shape, lanes, tiles, tail, items, by_keys=by_keys, splits=splits, teams=teams)
+        return Tiling(*shape, lanes, tiles, tail, items, anchored=anchored, by_keys=by_keys, splits=splits, teams=teams)
     uneven = problem.ragged or options.left is not None or options.right is not None
-    # An anchor needs a first full tile whose scores are like the rest, and all of whose weights reach the output.
-    steady = not (problem.has("bias", "alibi_slopes", "mask", "mask_bits") or options.dropout)
-    anchored = (
-        shape.kernel == "hopper_forward" and problem.dtype == torch.bfloat16 and steady and not problem.deterministic
-    )
     # The backward's counters cost nothing.
     contested = (uneven or shape.kernel != "hopper_forward") and items > card.sms
     programs, bias_tiles = min(items, card.sms), tiles_bias(problem)
@@ -137,7 +139,7 @@ def is_plain(problem: Problem) -> bool:
 
 
 # By width, for plain calls. More groups hide more of the exponentials, and narrow tiles make less code.
-_PERSISTENT = {32: [(192, 128, 12, 3), (256, 64, 16, 4)], 64: [(192, 64, 12, 4), (256, 64, 16, 4)]}
+_PERSISTENT = {32: [(192, 128, 12, 3)], 64: [(256, 64, 16, 4)]}
 _PERSISTENT |= {128: [(128, 64, 8, 4), (128, 128, 8, 2)], 256: [(128, 64, 8, 2)]}
 # Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
 _SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
@@ -168,7 +170,7 @@ def hopper_backwards(problem: Problem) -> list[Shape]:
     pair = [Shape("hopper_dkdv", rows, keys, 8, stages), Shape("hopper_dq", 128, min(128, 8192 // widest), 8, stages)]
     if problem.deterministic or (tiles_bias(problem) and widest <= 64):  # where dS would leave the bias no room
         return pair
-    return [Shape("hopper_backward", rows, keys, 8, 2), *pair]
+    return [Shape("hopper_backward", rows, keys, 8, 3 if widest == 32 and is_plain(problem) else 2), *pair]
 
 
 def hopper_shorts(problem: Problem) -> list[Shape]:
@@ -178,7 +180,7 @@ def hopper_shorts(problem: Problem) -> list[Shape]:
     width = widths(problem, "hopper")[0]
     shapes = [Shape("hopper_short_forward", 64, keys, 4, 1, residents) for keys, residents in _SHORT[width]]
     if width == 32 and problem.kv_size <= 256:
-        shapes.append(Shape("hopper_short_forward", 256, 128, 4, 2, 4))
+        shapes.append(Shape("hopper_short_forward", 512, 64, 4, 4, 5))
     if problem.packed:
         return shapes
     # A thread has room for 64 values of dQ, or of each of dK and dV.

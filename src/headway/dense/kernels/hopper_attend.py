@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.dense.kernels.anchors import TOO_LARGE, dominant_weight, no_peaks, partial_sums, raise_peaks
 from headway.dense.kernels.row_items import EXACT, Sums, by_row, finish_scores, read_bias
 from headway.dense.kernels.rows import scores
 from headway.dense.kernels.terms import drop
@@ -18,9 +19,6 @@ from headway.device.pipeline import (
     wait_for,
 )
 from headway.device.softmax import decay, level_of_top, softmax_step, weights
-
-# An anchored weight above this may overflow a row's sum, or its product with V.
-_TOO_LARGE = gl.constexpr(2.0**80)
 
 
 @gluon.jit
@@ -38,12 +36,6 @@ def _values(shared, n, OWN: gl.constexpr):
         return slot(shared.v, n)
     else:
         return slot(shared.v, n).slice(OWN.column, OWN.width, 1)
-
-
-@gluon.jit
-def _partial_sums(p):
-    """Eight for each row, each within one thread. Threads join them only once, at the end."""
-    return gl.convert_layout(gl.sum(p.reshape(64, p.shape[1] // 8, 8), 1), accumulator_layout(8), assert_trivial=True)
 
 
 @gluon.jit
@@ -78,9 +70,9 @@ def _visit(state, fixed, start, end, MASKED: gl.constexpr, ANCHORED: gl.constexp
         else:
             p, top, shrink = softmax_step(s, top, scale, F.scaled, MASKED or F.bias)
             total *= by_row(shrink, total)
-        sums = _partial_sums(p)
-        if ANCHORED:  # a weight that dominates its row is all of its partial sum, and far cheaper to find there
-            peak = gl.maximum(peak, sums.to(gl.int32, bitcast=True))
+        sums = partial_sums(p)
+        if ANCHORED:
+            peak = raise_peaks(peak, sums)
         total = finish_first(total + sums, shared.v_ring.full, n - 1)
         acc, previous = warpgroup_mma_wait(0, deps=[acc_pending, previous])
         release(shared.v_ring, n - 1)
@@ -94,8 +86,7 @@ def _visit(state, fixed, start, end, MASKED: gl.constexpr, ANCHORED: gl.constexp
 def attend(shared, item, n, rows, origin, scale, OWN: gl.constexpr, P: gl.constexpr, F: gl.constexpr):
     """The sums of 64 rows, whose step `t` is tile `origin + t` in the rings.
 
-    An `anchored` row keeps the maximum of its first tile as its top through all its unmasked tiles, which then need
-    no maximum and no rescaling. That is exact while the weights stay in range, and bf16 has the range of float32.
+    An `anchored` row keeps the maximum of its first tile as its top through all its unmasked tiles.
     """
     KEYS: gl.constexpr = shared.k.shape[1]
     WIDTH: gl.constexpr = OWN.width
@@ -103,7 +94,7 @@ def attend(shared, item, n, rows, origin, scale, OWN: gl.constexpr, P: gl.conste
     acc = gl.zeros([64, WIDTH], gl.float32, accumulator_layout(WIDTH))
     top = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
     total = gl.zeros([64, 8], gl.float32, accumulator_layout(8))
-    peak, anchor = gl.zeros([64, 8], gl.int32, accumulator_layout(8)), top
+    peak, anchor = no_peaks(), top
     wait_for(shared.q_ring.full, n)
     if span.start < span.end:
         q = shared.q.index(OWN.strip).load(operand_layout(KEYS)) if P.hold_q else gl.to_tensor(OWN.strip)
@@ -114,7 +105,7 @@ def attend(shared, item, n, rows, origin, scale, OWN: gl.constexpr, P: gl.conste
             release(shared.q_ring, n)
         s, _, at = finish_scores(s, bias, rows, span.start, True, True, F)
         p, top, _shrink = softmax_step(s, top, scale, F.scaled, True)
-        state = (acc, _pack(drop(p, at, rows.terms, F), shared), top, _partial_sums(p), peak)
+        state = (acc, _pack(drop(p, at, rows.terms, F), shared), top, partial_sums(p), peak)
         fixed = (q, shared, rows, origin, scale)
         tile, exact = span.start + 1, item.mode == EXACT if P.anchored else False
         # The loop for masked tiles has the running maximum, and serves an `exact` item's full ones as well.
@@ -145,8 +136,6 @@ def attend(shared, item, n, rows, origin, scale, OWN: gl.constexpr, P: gl.conste
     else:
         release(shared.q_ring, n)
     total = gl.convert_layout(gl.sum(total, 1), top.type.layout)
-    peak = gl.convert_layout(gl.max(peak, 1), top.type.layout).to(gl.float32, bitcast=True)
-    divisor = total
-    if P.anchored:  # a dominant weight is not 1, so the output divides by it as it was rounded
-        divisor += (peak.to(shared.v.dtype).to(gl.float32) - peak) * decay(anchor, top, scale, F.scaled)
-    return Sums(acc, top, total, divisor, peak > _TOO_LARGE)
+    peak, rounding = dominant_weight(peak, top, shared.v.dtype)
+    divisor = total + rounding * decay(anchor, top, scale, F.scaled) if P.anchored else total
+    return Sums(acc, top, total, divisor, peak > TOO_LARGE)

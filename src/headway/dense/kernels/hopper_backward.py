@@ -11,7 +11,8 @@ from headway.dense.kernels.hopper_gradients import Step, own_columns, own_keys
 from headway.dense.kernels.items import allocate_items, count_items, next_item, post_item, receive_item
 from headway.dense.kernels.masking import crosses_band, plan_walk, slot_of, tile_at
 from headway.dense.kernels.parts import heads_of, origin_of, share
-from headway.dense.kernels.rows import backward_statistics, load_row_statistics
+from headway.dense.kernels.rows import load_row_statistics
+from headway.dense.kernels.statistics import allocate_statistics, keep_statistics
 from headway.dense.kernels.terms import entry_of
 from headway.dense.kernels.tiles import flat_row, locate, row_span
 from headway.device.hopper import barrier, fence_async_shared, mbarrier
@@ -41,10 +42,11 @@ class Depths(NamedTuple):
     k: int
     v: int
     with_dq: bool
+    folded: bool  # see `statistics`
 
 
 class Shared(NamedTuple):
-    """Shared memory. `ring` serves `step`, `q`, `dout`, `level`, `delta`, and any `bias` or `ranges`.
+    """Shared memory. `ring` serves `step`, `q`, `dout`, `statistics`, and any `bias` or `ranges`.
 
     An item has two tiles of `v`, one for each group. So it has of `k`, where the groups divide the columns.
     """
@@ -55,8 +57,7 @@ class Shared(NamedTuple):
     step: Any
     q: Any
     dout: Any
-    level: Any
-    delta: Any
+    statistics: Any
     bias: Any
     ranges: Any
     ds: Any
@@ -82,7 +83,7 @@ def _load_keys(tensor, tiles, ring, m, work, BY_COLUMNS: gl.constexpr):
 def _send_rows(sources, shared, batch, work, walk, heads, n, F: gl.constexpr):
     """Send the walk's tiles, for a range of query `heads`, as the steps from `n` on. Returns the next step's number."""
     ROWS: gl.constexpr = shared.q.shape[1]
-    Q, DOUT, LSE, DELTA, BIAS = sources
+    Q, DOUT, LSE, DELTA, BIAS, scale = sources
     BYTES: gl.constexpr = Q.descriptor.block_type.nbytes + DOUT.descriptor.block_type.nbytes
     # Last rows first. Under a causal mask all programs then begin on the same rows, and find them and their sums in L2.
     for back in range(walk.steps.end - walk.steps.start):
@@ -112,9 +113,7 @@ def _send_rows(sources, shared, batch, work, walk, heads, n, F: gl.constexpr):
             write_words(
                 slot(shared.step, n), step if shared.step.shape[1] > 4 else (step[0], step[1], step[2], step[3])
             )
-            level, delta = backward_statistics(lse, delta, F)
-            slot(shared.level, n).store(level)
-            slot(shared.delta, n).store(delta)
+            keep_statistics(shared.statistics, n, lse, delta, scale, F)
             if F.ranges:
                 slot(shared.ranges, 2 * n).store(start)
                 slot(shared.ranges, 2 * n + 1).store(gl.maximum(end - start, 0))
@@ -131,10 +130,10 @@ def _walk_of(work, head, batch, order, ROWS: gl.constexpr, KEYS: gl.constexpr, F
 
 
 @gluon.jit
-def _load(Q, K, V, DOUT, LSE, DELTA, BIAS, TAKEN, shared, batch, order, contested, F: gl.constexpr):
+def _load(Q, K, V, DOUT, LSE, DELTA, BIAS, TAKEN, shared, batch, order, contested, scale, F: gl.constexpr):
     ROWS: gl.constexpr = shared.q.shape[1]
     KEYS: gl.constexpr = shared.k.shape[1]
-    item, m, n, sources = gl.program_id(0), 0, gl.to_tensor(CYCLE), (Q, DOUT, LSE, DELTA, BIAS)
+    item, m, n, sources = gl.program_id(0), 0, gl.to_tensor(CYCLE), (Q, DOUT, LSE, DELTA, BIAS, scale)
     more = gl.to_tensor(True)  # every program has a first item, and to test for it would cost a register
     while more:
         work = locate(item, order, batch, KEYS, True, F)
@@ -174,7 +173,7 @@ def _group(results, shared, scoring, ME: gl.constexpr, P: gl.constexpr, F: gl.co
         if shared.k.shape[1] == 64:
             own_columns(results, shared, scoring, work, m, n, end, ME, P.with_dq, F)
         else:
-            own_keys(results, shared, scoring, work, m, n, end, ME, P.with_dq, F)
+            own_keys(results, shared, scoring, work, m, n, end, ME, P.with_dq, P.folded, F)
         release(shared.item_ring, m)
         m, n = m + 1, CYCLE + end % CYCLE
         work, extras = receive_item(shared.item_ring, shared.items, m)
@@ -217,8 +216,7 @@ def hopper_backward(
         allocate_words(gl.int32, P.rows, 8 if gl.constexpr(len(batch.terms)) else 4),
         allocate_tiles(Q.dtype, P.rows, ROWS, Q.block_shape[3]),
         allocate_tiles(DOUT.dtype, P.rows, ROWS, DOUT.block_shape[3]),
-        allocate_words(gl.float32, P.rows, ROWS),
-        allocate_words(gl.float32, P.rows, ROWS),
+        allocate_statistics(P.rows, ROWS, P.folded),
         allocate_bias(BIAS, 2 * P.rows),
         allocate_words(gl.int32, 2 * P.rows, ROWS) if F.ranges else (),
         allocate_tiles(K.dtype, 2 if WIDE else 3 if P.with_dq else 1, KEYS if WIDE or P.with_dq else 8, ROWS),
@@ -237,7 +235,7 @@ def hopper_backward(
         results = Bounded(DK, steps[4]), Bounded(DV, steps[5]), SUMS
     gl.warp_specialize(
         [
-            (_load, (q, k, v, dout, LSE, DELTA, BIAS, TAKEN, shared, batch, order, contested, F)),
+            (_load, (q, k, v, dout, LSE, DELTA, BIAS, TAKEN, shared, batch, order, contested, scale, F)),
             (_group, (results, shared, (scale, batch.terms), gl.constexpr(0), P, F)),
             (_group, (results, shared, (scale, batch.terms), gl.constexpr(1), P, F)),
         ],

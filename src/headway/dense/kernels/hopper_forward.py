@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.dense.kernels.anchors import land_stores
 from headway.dense.kernels.bias_tiles import allocate_bias
 from headway.dense.kernels.bounded import Bounded, load_rows
 from headway.dense.kernels.hopper_attend import attend
@@ -178,8 +179,8 @@ def _group(OUT, LSE, shared, scale, terms, ME: gl.constexpr, P: gl.constexpr, F:
         if P.anchored:
             shared.overflowed.index(2 * ME + (n & 1)).store(sums.overflowed.to(gl.int32))
             barrier()
-            if item.mode == EXACT:  # a first result must have landed before a second is sent
-                gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, False, 1)
+            if item.mode == EXACT:
+                land_stores()
         release(shared.item_ring, n)
 
         rows = own.first + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(KEYS)))

@@ -11,6 +11,7 @@ from headway.dense.kernels.items import receive_item
 from headway.dense.kernels.masking import hide_by_bits, labels_of
 from headway.dense.kernels.parts import store_part
 from headway.dense.kernels.rows import clear_rows, scores
+from headway.dense.kernels.statistics import OF_DELTA, OF_LEVEL, left_of, products_in, start_less
 from headway.dense.kernels.terms import Place, drop_and_boost, modify, score_gradient
 from headway.dense.kernels.tiles import mask_rows
 from headway.device.hopper import barrier, mbarrier, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
@@ -88,7 +89,7 @@ def _p_and_ds(
     scale, terms = scoring
     first_key = work.first + 64 * HALF
     if EARLY:
-        level = slot(shared.level, n).load(BY_COLUMN)
+        level = left_of(shared.statistics, n, OF_LEVEL)
     s = scores(warpgroup_mma_wait(PARTS, deps=[s_pending]), scale, F)
     rows = (step.row & -ROWS) + gl.arange(0, ROWS, BY_COLUMN)  # no change, but the compiler then knows their low bits
     bias = slot(shared.bias, 2 * n + HALF).permute((1, 0)).load(s.type.layout) if F.bias_tiles else ()
@@ -103,15 +104,15 @@ def _p_and_ds(
             s = gl.where(at.rows < work.q.length, s, float("-inf"))
     s = hide_by_bits(s, at, terms, step.slot, 64, F)
     if not EARLY:
-        level = slot(shared.level, n).load(BY_COLUMN)
-    p = weights(s, level[None, :], scale, F.scaled)
+        level = left_of(shared.statistics, n, OF_LEVEL)
+    p = weights(s, level, scale, F.scaled)
     if EARLY:
-        delta = slot(shared.delta, n).load(BY_COLUMN)
+        delta = left_of(shared.statistics, n, OF_DELTA)
     p = finish_first(p, shared.ring.full, n)
     dp = warpgroup_mma_wait(0, deps=[dp_pending])
     if not EARLY:
-        delta = slot(shared.delta, n).load(BY_COLUMN)
-    ds = score_gradient(p * gain if F.capped else p, dp, delta[None, :], at, terms, F)
+        delta = left_of(shared.statistics, n, OF_DELTA)
+    ds = score_gradient(p * gain if F.capped else p, dp, delta, at, terms, F)
     return drop_and_boost(p, at, terms, F).to(shared.q.dtype), ds.to(shared.q.dtype)
 
 
@@ -154,7 +155,19 @@ def _add_dq(SUMS, shared, dq, first_row, live_rows, ME: gl.constexpr):
 
 
 @gluon.jit
-def own_keys(results, shared, scoring, work, m, start, end, ME: gl.constexpr, DQ: gl.constexpr, F: gl.constexpr):
+def own_keys(
+    results,
+    shared,
+    scoring,
+    work,
+    m,
+    start,
+    end,
+    ME: gl.constexpr,
+    DQ: gl.constexpr,
+    HELD: gl.constexpr,
+    F: gl.constexpr,
+):
     """Item `m`, in steps `start` to `end`. Each group owns 64 of 128 keys, and with `DQ` half of each dQ tile.
 
     dQ needs both groups' dS. That would hold them in step, with the tensor cores idle while both find their weights,
@@ -165,12 +178,18 @@ def own_keys(results, shared, scoring, work, m, start, end, ME: gl.constexpr, DQ
     DK, DV, SUMS = results
     dk, dv = _zeros(WIDTH), _zeros(WIDTH)
     trailing_row, trailing_live = 0, 0
+    if HELD:  # in the registers that folded statistics leave
+        k = slot(shared.k, m).slice(ME * 64, 64).load(operand_layout(shared.q.shape[1]))
+        v = slot(shared.v, 2 * m + ME).load(operand_layout(shared.q.shape[1]))
     for n in range(start, end):
-        k, v = _held(shared.k, m, n).slice(ME * 64, 64), _held(shared.v, 2 * m + ME, n)
+        if not HELD:
+            k, v = _held(shared.k, m, n).slice(ME * 64, 64), _held(shared.v, 2 * m + ME, n)
         q, dout, step = slot(shared.q, n), slot(shared.dout, n), _receive_step(shared, n)
-        s_pending = start_product(k, q.permute((1, 0)))
-        dp_pending = start_product(v, dout.permute((1, 0)))
-        p, ds = _p_and_ds(s_pending, dp_pending, shared, n, work, step, scoring, ME, 1, F)
+        s_pending = start_less(k, q, shared.statistics, n, OF_LEVEL)
+        dp_pending = start_less(v, dout, shared.statistics, n, OF_DELTA)
+        p, ds = _p_and_ds(
+            s_pending, dp_pending, shared, n, work, step, scoring, ME, products_in(shared.statistics[0].dtype), F
+        )
         p, ds_operand = gl.convert_layout(p, operand_layout(WIDTH)), gl.convert_layout(ds, operand_layout(WIDTH))
         if DQ:
             wait_for(shared.ds_full, n - 1)

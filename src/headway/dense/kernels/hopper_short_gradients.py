@@ -5,19 +5,17 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.dense.kernels.rows import backward_statistics, load_row_statistics, scores
-from headway.dense.kernels.slots import allocate_slots
+from headway.dense.kernels.rows import load_row_statistics, scores
+from headway.dense.kernels.slots import Source, allocate_slots, fetch
+from headway.dense.kernels.statistics import OF_DELTA, OF_LEVEL, allocate_statistics, left_of, products_in, start_less
 from headway.dense.kernels.tiles import flat_row, mask_rows
 from headway.device.hopper import barrier, fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 from headway.device.pipeline import (
-    accumulator_layout,
     allocate_tiles,
-    allocate_words,
     finish_first,
     opaque_zero,
     operand_layout,
     slot,
-    start_product,
 )
 from headway.device.softmax import weights
 
@@ -29,20 +27,18 @@ class Shared(NamedTuple):
     dout: Any
     k: Any
     v: Any
-    level: Any
-    delta: Any
+    statistics: Any
     ds: Any
 
 
 @gluon.jit
-def allocate(Q, K, ROW_SLOTS: gl.constexpr, KEY_SLOTS: gl.constexpr, STRIPS: gl.constexpr):
+def allocate(Q, K, ROW_SLOTS: gl.constexpr, KEY_SLOTS: gl.constexpr, STRIPS: gl.constexpr, FOLDED: gl.constexpr):
     shared = Shared(
         allocate_slots(Q, ROW_SLOTS),
         allocate_slots(Q, ROW_SLOTS),
         allocate_slots(K, KEY_SLOTS),
         allocate_slots(K, KEY_SLOTS),
-        allocate_words(gl.float32, ROW_SLOTS, 64),
-        allocate_words(gl.float32, ROW_SLOTS, 64),
+        allocate_statistics(ROW_SLOTS, 64, FOLDED),
         allocate_tiles(Q.dtype, STRIPS, 64, 64),
     )
     fence_async_shared()
@@ -57,33 +53,54 @@ def read_statistics(LSE, DELTA, batch, work, head, first_row, wanted):
 
 
 @gluon.jit
-def keep_statistics(shared, n, statistics, F: gl.constexpr):
-    """For row tile `n`. A barrier must follow."""
-    level, delta = backward_statistics(statistics[0], statistics[1], F)
-    slot(shared.level, n).store(level)
-    slot(shared.delta, n).store(delta)
+def fetch_keys(K, V, shared, work, tile, m):
+    fetch(Source(K, work, work.kv, work.head), 64 * tile, shared.k, m)
+    fetch(Source(V, work, work.kv, work.head), 64 * tile, shared.v, m)
+
+
+@gluon.jit
+def hide(s, place, work, zero, F: gl.constexpr):
+    """With an opaque `zero` the keys are found here, and hold no register between masks."""
+    first_row, first_key, masked = place
+    if masked:
+        keys = first_key + (gl.arange(0, 64, gl.SliceLayout(1, s.type.layout)) ^ zero)
+        s = mask_rows(s, keys, first_row, gl.arange(0, 64, gl.SliceLayout(0, s.type.layout)), work, F)
+    return s
+
+
+@gluon.jit
+def start_dq(dqs, shared, m):
+    """Start to add, to the dQ of each strip of rows that stays, its published dS times the `m`th tile of keys."""
+    pending = ()  # type: tuple[Any, ...]
+    for i in gl.static_range(gl.constexpr(len(dqs))):
+        ds = shared.ds.index(i + opaque_zero(m)).permute((1, 0))
+        pending += (warpgroup_mma(ds, slot(shared.k.tiles, m), dqs[i], is_async=True),)
+    return pending
+
+
+@gluon.jit
+def finish_dq(pending):
+    if gl.constexpr(len(pending)) > 1:
+        return warpgroup_mma_wait(0, deps=pending)
+    else:
+        return (warpgroup_mma_wait(0, deps=pending),)
 
 
 @gluon.jit
 def step(dk, dv, shared, tiles, place, work, scale, ADD: gl.constexpr, F: gl.constexpr):
     """What the `n`th row tile gives the `m`th key tile's dK and dV, or will `ADD` to them. dS goes to its `strip`."""
     WIDTH: gl.constexpr = dk.shape[1]
-    BY_COLUMN: gl.constexpr = gl.SliceLayout(0, accumulator_layout(64))
     n, m, strip = tiles
-    first_row, first_key, masked = place
     hold = opaque_zero(n + m)
     q, dout = slot(shared.q.tiles, n + hold), slot(shared.dout.tiles, n + hold)
-    s_pending = start_product(slot(shared.k.tiles, m + hold), q.permute((1, 0)))
-    dp_pending = start_product(slot(shared.v.tiles, m + hold), dout.permute((1, 0)))
-    level = slot(shared.level, n).load(BY_COLUMN)
-    s = scores(warpgroup_mma_wait(1, deps=[s_pending]), scale, F)
-    if masked:
-        keys = first_key + (gl.arange(0, 64, gl.SliceLayout(1, s.type.layout)) ^ hold)
-        s = mask_rows(s, keys, first_row, gl.arange(0, 64, BY_COLUMN), work, F)
-    p = weights(s, level[None, :], scale, F.scaled)
-    delta = slot(shared.delta, n).load(BY_COLUMN)
+    s_pending = start_less(slot(shared.k.tiles, m + hold), q, shared.statistics, n + hold, OF_LEVEL)
+    dp_pending = start_less(slot(shared.v.tiles, m + hold), dout, shared.statistics, n + hold, OF_DELTA)
+    level = left_of(shared.statistics, n, OF_LEVEL)
+    s = scores(warpgroup_mma_wait(products_in(shared.statistics[0].dtype), deps=[s_pending]), scale, F)
+    p = weights(hide(s, place, work, hold, F), level, scale, F.scaled)
+    delta = left_of(shared.statistics, n, OF_DELTA)
     p = finish_first(p, shared.q.full, n)
-    ds = (p * (warpgroup_mma_wait(0, deps=[dp_pending]) - delta[None, :])).to(q.dtype)
+    ds = (p * (warpgroup_mma_wait(0, deps=[dp_pending]) - delta)).to(q.dtype)
     p, ds_operand = (
         gl.convert_layout(p.to(q.dtype), operand_layout(WIDTH)),
         gl.convert_layout(ds, operand_layout(WIDTH)),

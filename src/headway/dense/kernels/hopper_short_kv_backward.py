@@ -8,11 +8,12 @@ from triton.experimental.gluon import language as gl
 
 from headway.dense.kernels.bounded import Bounded, send_rows, store_rows
 from headway.dense.kernels.hopper_gradients import store_keys
-from headway.dense.kernels.hopper_short_gradients import allocate, keep_statistics, read_statistics, step
+from headway.dense.kernels.hopper_short_gradients import allocate, read_statistics, step
 from headway.dense.kernels.masking import plan_walk
 from headway.dense.kernels.parts import heads_of, origin_of, share
 from headway.dense.kernels.rows import clear_rows
 from headway.dense.kernels.slots import Source, fetch
+from headway.dense.kernels.statistics import keep_statistics
 from headway.dense.kernels.tiles import locate, needs_mask, row_span, tile_of
 from headway.device.hopper import barrier, fence_async_shared, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 from headway.device.overlap import follow
@@ -60,6 +61,7 @@ def hopper_short_kv_backward(
     scale,
     STRIPS: gl.constexpr,
     STAGES: gl.constexpr,
+    FOLDED: gl.constexpr,
     F: gl.constexpr,
 ):
     """A program owns all the keys of a KV head, and streams past them the rows of each query head in its group.
@@ -68,7 +70,7 @@ def hopper_short_kv_backward(
     """
     WIDTH: gl.constexpr = Q.block_shape[3]
     LAG: gl.constexpr = 1 if STAGES == 2 else 2
-    shared = allocate(Q, K, STAGES, STRIPS, STRIPS)
+    shared = allocate(Q, K, STAGES, STRIPS, STRIPS, FOLDED)
     follow(F.overlap)
     Q, DOUT, DQ = Bounded(Q, steps[0]), Bounded(DOUT, steps[3]), Bounded(DQ, steps[4])
     work = locate(gl.program_id(0), order, batch, 64 * STRIPS, True, F)
@@ -81,7 +83,8 @@ def hopper_short_kv_backward(
     for n in range(gl.minimum(count, STAGES - LAG)):
         _fetch_rows(Q, DOUT, shared, work, span, heads, n)
     head, tile = _nth(span, heads, 0)
-    keep_statistics(shared, 0, read_statistics(LSE, DELTA, batch, work, head, 64 * tile, count > 0), F)
+    lse, delta = read_statistics(LSE, DELTA, batch, work, head, 64 * tile, count > 0)
+    keep_statistics(shared.statistics, 0, lse, delta, scale, F)
     for i in gl.static_range(STRIPS):
         if 64 * i >= work.kv.length:  # the strip is passed over, and adds nothing to dQ
             shared.ds.index(i).store(gl.zeros([64, 64], shared.ds.dtype, accumulator_layout(64)))
@@ -97,7 +100,7 @@ def hopper_short_kv_backward(
             barrier()
             _fetch_rows(Q, DOUT, shared, work, span, heads, n + STAGES - LAG)
         next_head, next_tile = _nth(span, heads, n + 1)
-        statistics = read_statistics(LSE, DELTA, batch, work, next_head, 64 * next_tile, n + 1 < count)
+        lse, delta = read_statistics(LSE, DELTA, batch, work, next_head, 64 * next_tile, n + 1 < count)
         wait_for(shared.q.full, n)
         wait_for(shared.dout.full, n)
         for i in gl.static_range(STRIPS):
@@ -106,7 +109,7 @@ def hopper_short_kv_backward(
                 masked = needs_mask(row_span(work, 64 * i, 64, 64), tile)
                 dk, dv = step(dk, dv, shared, (n, i, i), (64 * tile, 64 * i, masked), work, scale, True, F)
             dks, dvs = dks[:i] + (dk,) + dks[i + 1 :], dvs[:i] + (dv,) + dvs[i + 1 :]
-        keep_statistics(shared, n + 1, statistics, F)
+        keep_statistics(shared.statistics, n + 1, lse, delta, scale, F)
         fence_async_shared()
         barrier()
         dq = zeros
