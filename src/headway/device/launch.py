@@ -39,7 +39,8 @@ class Launch:
 
     @functools.cached_property
     def variant(self) -> Variant:
-        settle_key(self.kernel)
+        if not interpreting():  # where a Gluon kernel's portable helpers have no hash
+            settle_key(self.kernel)
         return Variant.of(self.kernel, self.args, self.options)
 
     @property
