@@ -1,6 +1,7 @@
 """Without a GPU the portable kernels run in Triton's interpreter. With one, every back end runs on it."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -40,6 +41,20 @@ def poisoned_empty():
     with contextlib.ExitStack() as stack:
         stack.enter_context(patches.allocating(poison))
         yield stack
+
+
+@pytest.fixture
+def reserve():
+    """Gigabytes of untouched storage, for one test. Cycles in the interpreters would keep it, and it would pile up."""
+
+    def storage(size, device):
+        try:
+            return torch.UntypedStorage(size, device=device)
+        except RuntimeError:
+            pytest.skip(f"cannot reserve {size / 1e9:.1f} GB")
+
+    yield storage
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -262,15 +262,12 @@ def test_keys_past_32_bits(backend):
 @pytest.mark.xdist_group("large")
 @every_plain_kernel
 @pytest.mark.parametrize("axis", [0, 1, 2], ids=["entries", "rows", "heads"])
-def test_a_stride_past_32_bits(backend, axis):
+def test_a_stride_past_32_bits(backend, axis, reserve):
     """Only the rows that are used are touched, so on the CPU the rest takes no memory."""
     problem = draw(2, 2, heads=2)
     strides = [256, 128, 64, 1]
     strides[axis] = 2**31 + 4096
-    try:
-        memory = torch.UntypedStorage(2 * (2**31 + 8192), device=DEVICE)
-    except RuntimeError:
-        pytest.skip("cannot reserve 4 GB")
+    memory = reserve(2 * (2**31 + 8192), DEVICE)
     check(backend, *(x.new_empty(0).set_(memory, 512 * i, x.shape, strides).copy_(x) for i, x in enumerate(problem)))
 
 

@@ -146,13 +146,10 @@ def test_many_rows_are_merged_where_some_see_nothing_of_a_part(split):
 
 @every_backend
 @pytest.mark.parametrize("table", [True, False])
-def test_offsets_beyond_32_bits(backend, table):
+def test_offsets_beyond_32_bits(backend, table, reserve):
     """Only the pages that are used are touched, so on the CPU the rest takes no memory."""
     pages, stride = (7800, 480 * 1216) if table else (2, 2**32 + 64)
-    try:
-        memory = torch.UntypedStorage((pages - 1) * stride + 480 * 64, device=DEVICE)
-    except RuntimeError:
-        pytest.skip("cannot reserve 5 GB")
+    memory = reserve((pages - 1) * stride + 480 * 64, DEVICE)
     both = torch.tensor([], dtype=E4M3, device=DEVICE).set_(memory, 0, (pages, 480, 2, 32), (stride, 64, 32, 1))
     case = draw([20, 47], None, heads=2, kv_heads=1, cache_dtype=E4M3)
     both[-2:, :50, :1], both[-2:, :50, 1:] = case.k_cache, case.v_cache
