@@ -102,6 +102,9 @@ class Hopper(Machine):
     barrier = fence_async_shared = tma_store_wait = num_warps = staticmethod(lambda *args: None)
     to_tensor = Block
 
+    def static_assert(self, condition):
+        assert condition
+
     def arange(self, start, end, layout=None):
         return super().arange(start, end)
 

@@ -83,6 +83,13 @@ def opaque_zero(n):
 
 
 @gluon.jit
+def opaque(x):
+    """A copy of 32-bit values, which the compiler can neither see through nor move."""
+    REGISTERS: gl.constexpr = "=f,f" if x.dtype == gl.float32 else "=r,r"
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", REGISTERS, [x], x.dtype, False, 1)
+
+
+@gluon.jit
 def _phase(slots, n):
     return (gl.to_tensor(n).to(gl.uint32) // slots.shape[0] & 1).to(gl.int32)
 
@@ -172,6 +179,6 @@ def finish_first(value, barriers, n):
     ptxas hoists such a wait as far as it can, but not across a branch. A wait on a barrier is a loop, and costs next
     to nothing on one that has flipped already: tile `n`'s must have.
     """
-    value = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [value], gl.float32, False, 1)
+    value = opaque(value)
     wait_for(barriers, n)
     return value

@@ -23,10 +23,9 @@ def _start(keys, rows, shared, strip, WHICH: gl.constexpr):
 
 
 @gluon.jit
-def _tile(dqs, shared, K, V, work, span, m, scale, F: gl.constexpr):
+def _tile(dqs, shared, K, V, work, span, m, scale, AHEAD: gl.constexpr, F: gl.constexpr):
     """The `m`th tile's dK and dV, and the strips' dQ up to the tile before. The first adds a dS of zeros."""
     STRIPS: gl.constexpr = shared.ds.shape[0]
-    AHEAD: gl.constexpr = shared.k.tiles.shape[0] - 2
     WIDTH: gl.constexpr = shared.k.tiles.shape[2]
     tile, hold = span.start + m, opaque_zero(m)
     k, v = slot(shared.k.tiles, m).load(operand_layout(64)), slot(shared.v.tiles, m).load(operand_layout(64))
@@ -63,8 +62,9 @@ def _tile(dqs, shared, K, V, work, span, m, scale, F: gl.constexpr):
 
 
 @gluon.jit
-def narrow_walk(dqs, shared, tensors, work, span, scale, F: gl.constexpr):
+def narrow_walk(dqs, shared, tensors, work, span, scale, AHEAD: gl.constexpr, F: gl.constexpr):
     """A tile's dK and dV leave through the slots of the tile before it, which are filled again during the next."""
+    gl.static_assert(shared.k.tiles.shape[0] >= AHEAD + 2)
     K, V, DK, DV = tensors
     for i in gl.static_range(gl.constexpr(shared.ds.shape[0])):
         shared.ds.index(i).store(gl.zeros([64, 64], shared.ds.dtype, accumulator_layout(64)))
@@ -73,7 +73,7 @@ def narrow_walk(dqs, shared, tensors, work, span, scale, F: gl.constexpr):
     for m in range(span.end - span.start):
         wait_for(shared.k.full, m)
         wait_for(shared.v.full, m)
-        dk, dv, dqs = _tile(dqs, shared, K, V, work, span, m, scale, F)
+        dk, dv, dqs = _tile(dqs, shared, K, V, work, span, m, scale, AHEAD, F)
         first, before = 64 * (span.start + m), m + shared.k.tiles.shape[0] - 1
         if work.kv.length - first < 64:
             real = gl.arange(0, 64, gl.SliceLayout(1, dk.type.layout)) < work.kv.length - first

@@ -19,7 +19,15 @@ from headway.dense.kernels.slots import Source, allocate_slots, fetch
 from headway.dense.kernels.tiles import locate, mask_keys, needs_mask
 from headway.device.hopper import barrier, fence_async_shared, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 from headway.device.overlap import follow
-from headway.device.pipeline import accumulator_layout, keep_barriers, operand_layout, slot, start_product, wait_for
+from headway.device.pipeline import (
+    accumulator_layout,
+    keep_barriers,
+    opaque,
+    operand_layout,
+    slot,
+    start_product,
+    wait_for,
+)
 from headway.device.softmax import level_of_top, softmax_step, weights
 
 # A row's weights sum to about 1 or more, unless it had no anchor. Far less may have lost bits of its product with V.
@@ -179,8 +187,7 @@ def hopper_short_forward(
         if gl.max(gl.convert_layout(overflowed, gl.BlockedLayout([2], [32], [4], [0])), 0) != 0:
             land_stores()
             barrier()
-            # A copy that the compiler cannot see through, or it would keep the first run's values in registers.
-            item = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [gl.program_id(0)], gl.int32, False, 1)
-            _run(item, call, shared, STRIPS, False, True, F)
+            # Opaque, or the compiler would keep the first run's values in registers.
+            _run(opaque(gl.program_id(0)), call, shared, STRIPS, False, True, F)
     tma_store_wait(0)
     keep_barriers(shared)

@@ -10,13 +10,7 @@ from headway.dense.kernels.slots import Source, allocate_slots, fetch
 from headway.dense.kernels.statistics import OF_DELTA, OF_LEVEL, allocate_statistics, left_of, products_in, start_less
 from headway.dense.kernels.tiles import flat_row, mask_rows
 from headway.device.hopper import barrier, fence_async_shared, warpgroup_mma, warpgroup_mma_wait
-from headway.device.pipeline import (
-    allocate_tiles,
-    finish_first,
-    opaque_zero,
-    operand_layout,
-    slot,
-)
+from headway.device.pipeline import allocate_tiles, finish_first, opaque_zero, operand_layout, slot
 from headway.device.softmax import weights
 
 

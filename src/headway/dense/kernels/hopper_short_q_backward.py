@@ -27,13 +27,7 @@ from headway.dense.kernels.statistics import keep_statistics
 from headway.dense.kernels.tiles import locate, needs_mask
 from headway.device.hopper import barrier, tma_store_wait
 from headway.device.overlap import follow
-from headway.device.pipeline import (
-    accumulator_layout,
-    keep_barriers,
-    publish,
-    slot,
-    wait_for,
-)
+from headway.device.pipeline import accumulator_layout, keep_barriers, publish, slot, wait_for
 
 
 @gluon.jit
@@ -132,7 +126,7 @@ def hopper_short_q_backward(
     zeros = gl.zeros([64, WIDTH], gl.float32, accumulator_layout(WIDTH))
     places = gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(WIDTH)))
     if FOLDED:
-        dqs = narrow_walk((zeros,) * STRIPS, shared, (K, V, DK, DV), work, span, scale, F)
+        dqs = narrow_walk((zeros,) * STRIPS, shared, (K, V, DK, DV), work, span, scale, AHEAD, F)
     else:
         dqs = _walk((zeros,) * STRIPS, shared, (K, V, DK, DV), work, span, scale, AHEAD, F)
 
