@@ -75,6 +75,11 @@ def check_barriers(compiled):
     assert made or "init_barrier" not in body, f"the barriers of {compiled.name} were not found"
 
 
+def check_overlap(launch, compiled):
+    """A kernel that may begin before the one ahead of it ends must wait for that one."""
+    assert not launch.options.get("launch_pdl") or "griddepcontrol.wait" in compiled.asm["ptx"], compiled.name
+
+
 if __name__ == "__main__":
     import triton
 
@@ -88,6 +93,7 @@ if __name__ == "__main__":
         kernels[name] = None
         if isinstance(arch, int):
             check_parameters(launch, compiled)
+            check_overlap(launch, compiled)
             if launch.kernel.is_gluon():
                 check_barriers(compiled)
             kernels[name] = resources(compiled, log.getvalue())

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import torch
 
-from tests.dense.harness import DEVICE, GPU, HOPPER
+import headway
+from tests.dense.harness import DEVICE, GPU, HOPPER, draw
 from tests.stress.calls import CALLS, ON_HOPPER
 
 THREADS, REPEATS = 4, 10_000 if GPU else 8
@@ -39,6 +40,39 @@ def differing_results(call):
 @pytest.mark.parametrize(("name", "backend"), CASES)
 def test_every_repeat_is_bitwise_the_same(name, backend):
     assert differing_results(CALLS[name](backend)) == 0
+
+
+def _one_long_walk(kind, seed):
+    """It leaves most SMs free for whatever is launched next."""
+    q, k, v, dout = draw(1, 128, 16384, heads=1, dim=128, seed=seed)
+    options = {"plan": "hopper_forward:128x64/2" if kind == "split" else None, "deterministic": kind != "fp8"}
+    if kind == "fp8":
+        q, k, v = (x.to(torch.float8_e4m3fn) for x in (q, k, v))
+        return lambda: (headway.attention(q, k, v, plan="hopper_forward:128x128/1"),)
+    learned = {}
+    if kind == "bias":
+        options["bias"] = torch.randn(128, 16384, dtype=q.dtype, device=DEVICE)
+        learned["dbias"] = torch.empty_like(options["bias"])
+
+    def call():
+        out, lse = headway.functional.forward(q, k, v, **options)
+        return out, *headway.functional.backward(dout, q, k, v, out, lse, **learned, **options)
+
+    return call
+
+
+@pytest.mark.skipif(not HOPPER, reason="needs sm_90")
+@pytest.mark.parametrize("kind", ["fp8", "bias", "split"])
+def test_a_call_leaves_alone_the_scratch_of_the_one_before(kind, poisoned_empty):
+    """Its first kernel may begin early, and gets the same memory. Calls on equal inputs would hide a clash."""
+    poisoned_empty.close()  # whose kernels would come between the calls
+    calls, expected = [_one_long_walk(kind, seed) for seed in range(2)], []
+    for call in calls:
+        expected.append(call())
+        torch.cuda.synchronize()
+    torch.cuda._sleep(10**8)  # so that the launches queue up
+    results = [calls[i % 2]() for i in range(20)]
+    assert all(torch.equal(x, y) for i, got in enumerate(results) for x, y in zip(got, expected[i % 2], strict=True))
 
 
 def _share_the_card(name):

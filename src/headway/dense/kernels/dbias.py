@@ -9,6 +9,7 @@ from headway.dense.kernels.rows import backward_statistics, load_row_statistics
 from headway.dense.kernels.terms import score_gradient
 from headway.dense.kernels.tiles import Span, clamp, flat_row, key_span, sequence_at, tile_of
 from headway.dense.kernels.views import load_keys, load_rows, row_pointers
+from headway.device.overlap import follow
 from headway.device.products import product
 from headway.device.softmax import weights
 
@@ -69,6 +70,7 @@ def bias_gradient(
     """A program owns one tile of the contiguous gradient, whose `shape` has four axes. It finds dS again for every
     sequence, head, row and key over which that tile is broadcast, and so sums in a fixed order and with no temporary.
     """
+    follow(F.overlap)
     row_tiles, key_tiles = tl.cdiv(shape[2], ROWS), tl.cdiv(shape[3], KEYS)
     lane, tile = tl.program_id(0) // (row_tiles * key_tiles), tl.program_id(0) % (row_tiles * key_tiles)
     sequences, heads = (

@@ -14,6 +14,7 @@ from headway.dense.kernels.rows import backward_statistics, load_row_statistics,
 from headway.dense.kernels.terms import Place, modify, score_gradient
 from headway.dense.kernels.tiles import flat_row, mask_keys, sequence_at, tile_of
 from headway.device.hopper import barrier, fence_async_shared, mbarrier, tma_store, tma_store_wait, warpgroup_mma_wait
+from headway.device.overlap import follow
 from headway.device.pipeline import (
     accumulator_layout,
     allocate_ring,
@@ -175,6 +176,7 @@ def hopper_dbias(Q, K, V, DOUT, steps, BIAS, DBIAS, LSE, DELTA, shape, batch, sc
         allocate_ring(2, 2, 2),
     )
     fence_async_shared()
+    follow(F.overlap)
     sources = Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2]), Bounded(DOUT, steps[3]), LSE, DELTA
     gl.warp_specialize(
         [

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from headway.dense.kernels.tiles import locate
 from headway.dense.kernels.views import load_rows, row_pointers
+from headway.device.overlap import follow
 
 
 @triton.jit
@@ -25,6 +26,7 @@ def turned_tile(batch, work, kv_head, key, tiles, KEYS: tl.constexpr, F: tl.cons
 @triton.jit
 def turn_values(V, TURNED, batch, order, KEYS: tl.constexpr, W: tl.constexpr, F: tl.constexpr):
     """A program copies `KEYS` rows of bytes to a tile `[v_width, KEYS]`, with zeros for the hidden ones."""
+    follow(F.overlap)
     work = locate(tl.program_id(0), order, batch, KEYS, True, F)
     if work.first < work.kv.length:
         keys = work.first + tl.arange(0, KEYS)
