@@ -23,7 +23,7 @@ class Fault(NamedTuple):
     tests: str = "dense/test_hard_inputs.py"
 
 
-_SHORT_FORWARD = "dense/kernels/hopper_short_forward.py"
+_SHORT_FORWARD, _HUGE = "dense/kernels/hopper_short_forward.py", "dense/test_huge_bias.py"
 FAULTS = {
     "diagonal": Fault("dense/kernels/tiles.py", "rows + work.high + 1,", "rows + work.high,"),
     "window": Fault(
@@ -61,6 +61,10 @@ FAULTS = {
     "repeat-phase": Fault(_SHORT_FORWARD, "strips if AGAIN else 0", "0", "dense/test_short.py"),
     "folded-pieces": Fault("dense/kernels/statistics.py", "x - first - second", "0.0", "dense/test_short.py"),
     "trailing-dq": Fault("dense/kernels/hopper_narrow_walk.py", "gl.maximum(m - 1, 0)", "m", "dense/test_short.py"),
+    "huge-sum": Fault("dense/kernels/levels.py", "tl.where(huge, total, 1.0)", "divisor", _HUGE),
+    "huge-merged": Fault("dense/kernels/levels.py", "* 2.0**-23", "* 1.0", _HUGE),
+    "huge-parts": Fault("dense/kernels/parts.py", "0.0, total)", "0.0, 1.0)", _HUGE),
+    "huge-sink": Fault("dense/kernels/rows.py", "if F.bias:  # which", "if False:  # which", _HUGE),
     "paged-window": Fault("dense/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
     "fp8-scale": Fault("latent/kernels/portable.py", "(total) * cache_scale", "(total)", "latent"),
     "mxfp4-nibbles": Fault("latent/kernels/portable.py", "codes & 15, codes >> 4", "codes >> 4, codes & 15", "latent"),

@@ -32,6 +32,7 @@ def _dense(backend, rows, keys, dim, heads=1 + SIZE, pinned=None, **options):
 def _with_options(backend):
     length = 70 * SIZE
     options = {"mask": headway.Mask.from_dense(paged.normal(length, length) > 0), "bias": paged.normal(length, length)}
+    options["bias"][5:9] = -1e9
     return _dense(backend, length, length, 64, dropout=0.1, dropout_seed=dense.ints(1, dtype=torch.int64), **options)
 
 

@@ -10,6 +10,7 @@ from headway.dense.kernels.dbias import bias_gradient
 from headway.dense.kernels.delta import delta_rows
 from headway.dense.kernels.dq_sums import dq_from_sums
 from headway.dense.kernels.dsinks import sink_gradient
+from headway.dense.kernels.levels import Upstream, level_rows
 from headway.dense.kernels.merge_parts import merge_parts
 from headway.dense.kernels.portable_dkdv import portable_dkdv
 from headway.dense.kernels.portable_dq import portable_dq
@@ -18,6 +19,7 @@ from headway.dense.kernels.sum_parts import sum_parts
 from headway.dense.kernels.tiles import Features
 from headway.dense.launch_terms import pointer
 from headway.dense.operands import DELTA, LSE, SUMS, Operands, taken
+from headway.dense.strides import padded_strides
 from headway.dense.tilings import Tiling
 from headway.device.arguments import Pointer
 from headway.device.launch import Launch
@@ -30,13 +32,20 @@ _DEPTH = 8
 
 
 class Launches(Operands):
+    @property
+    def levelled(self) -> tuple[str, ...]:
+        """The buffers that a backward takes as "given_dout" and so on, and `level_rows` copies into scratch."""
+        return Upstream._fields if self.features.bias and not self.features.short_bias else ()
+
     def scratch(self, backward: bool) -> dict[str, int]:
-        """How many words of 32 bits a pass needs in each buffer of its own."""
+        """How many values a pass needs in each buffer of its own. They have 32 bits, but those of "dout"."""
         problem, plan = self.problem, self.plan
         assert plan.forward is not None
         rows, sizes = problem.entries * problem.heads * problem.q_size, {}
         if backward:
             sizes["delta"] = rows
+            if self.levelled:
+                sizes |= {"dout": rows * cdiv(problem.v_dim, 8) * 8, "lse": rows, "dlse": rows}
             if plan.backward[0].kernel == "hopper_backward":  # the last tile may overhang
                 sizes["sums"] = cdiv((rows + plan.backward[0].rows) * plan.width, _ROW_TILE) * _ROW_TILE
             if any(tiling.contested for tiling in plan.backward):
@@ -63,12 +72,25 @@ class Launches(Operands):
             return main
         split, rows = self.split(tiling), 2 * _ROW_TILE // _DEPTH // self.plan.v_width
         features = Features(False, False, True, sinks=self.features.sinks, overlap=self.plan.overlap)
-        terms = self.work(tiling)[0].terms if features.sinks else None
+        features = features._replace(bias=self.features.bias, short_bias=self.features.short_bias)
+        terms = self.work(tiling)[0].terms if features.sinks or features.bias else None
         args = (split, *self.views("out"), LSE, terms, problem.heads, problem.q_size, rows, _DEPTH, self.widths)
         return *main, self._small(merge_parts, cdiv(split.rows, rows), *args, features)
 
     def backward(self, given: Collection[str] = ()) -> tuple[Launch, ...]:
         """`given` names the buffers that a call may lack: "dlse", "dbias" and "dsinks"."""
+        if not self.levelled:
+            return self._gradients(given)
+        problem, has_dlse = self.problem, "dlse" in given
+        rest = Launches(problem, self.plan, self.strides | {"dout": padded_strides(problem, "dout")}, self.bias)
+        dout = self.views("dout")[0]._replace(base=Pointer("given_dout", problem.dtype))
+        rows = (Pointer(name, torch.float32, 4) for name in ("given_lse", "given_dlse" if has_dlse else None))
+        copies = Upstream(rest.views("dout")[0], LSE, Pointer("dlse", torch.float32, 4))
+        tiling = tilings.level_rows(problem, max(self.plan.width, self.plan.v_width))
+        args = (*self.views("q", "k"), Upstream(dout, *rows), copies, int(has_dlse))
+        return self._portable(level_rows, tiling, *args), *rest._gradients(given)
+
+    def _gradients(self, given: Collection[str]) -> tuple[Launch, ...]:
         problem, kernels, scratch, has_dlse = self.problem, self.plan.backward, self.scratch(True), "dlse" in given
         dlse = Pointer("dlse" if has_dlse else None, torch.float32, 4)
         sums, (counters, contested) = SUMS if "sums" in scratch else None, taken("taken" in scratch)

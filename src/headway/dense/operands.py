@@ -48,7 +48,9 @@ class Operands:
         if tiling.by_keys:
             columns = {"dk_parts": plan.width, "dv_parts": plan.v_width}
             return problem.entries * problem.kv_heads * problem.kv_size, columns
-        columns = {"out_parts": plan.v_width, "lse_parts": 1} if tiling is plan.forward else {"dq_parts": plan.width}
+        columns = {"dq_parts": plan.width}
+        if tiling is plan.forward:
+            columns = {"out_parts": plan.v_width, "lse_parts": 2 if self.features.bias else 1}
         return problem.entries * problem.heads * problem.q_size, columns
 
     def split(self, tiling: Tiling) -> Split:

@@ -13,6 +13,8 @@ from headway.dense.masks import Mask
 BACKENDS = ("hopper", "triton", "reference")
 # Windows and offsets are cut to this, which changes no result and lets kernels add them in 64 bits.
 FAR = 2**60
+# From here on, rounding an LSE to float32 changes its row's weights by more than bfloat16 does.
+HUGE_LSE = 2.0**16
 
 Window = tuple[int | None, int | None]
 

@@ -44,8 +44,10 @@ def _blanks(problem: Problem) -> dict[str, Blank]:
 
 def _scratch(launches: Launches, backward: bool) -> dict[str, _Allocate]:
     device, forward = launches.problem.device, launches.plan.forward
-    scratch: dict[str, _Allocate]
-    scratch = {name: Blank.of([n], torch.float32, device).allocate for name, n in launches.scratch(backward).items()}
+    scratch: dict[str, _Allocate] = {
+        name: Blank.of([n], launches.problem.dtype if name == "dout" else torch.float32, device).allocate
+        for name, n in launches.scratch(backward).items()
+    }
     if not backward and forward is not None and forward.contested:
         scratch["taken"] = functools.partial(torch.zeros, 1, dtype=torch.int32, device=device)
     return scratch
@@ -54,7 +56,8 @@ def _scratch(launches: Launches, backward: bool) -> dict[str, _Allocate]:
 def _kernels(launches: Launches, names: tuple[str, ...]) -> _Run:
     backward = "dout" in names
     scratch = _scratch(launches, backward)
-    chain = Chain(launches.backward(names) if backward else launches.forward(), (*names, *scratch))
+    given = (f"given_{name}" if backward and name in launches.levelled else name for name in names)
+    chain = Chain(launches.backward(names) if backward else launches.forward(), (*given, *scratch))
     if not scratch:
         return chain
     return lambda tensors, addresses: chain([*tensors, *map(operator.call, scratch.values())], addresses)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headway.dense import dropout
 from headway.dense.mask_tables import Tables, look_up, pick
-from headway.dense.options import FAR, MASK_TABLES
+from headway.dense.options import FAR, HUGE_LSE, MASK_TABLES
 from headway.dense.problem import Problem
 
 # Scores in one piece.
@@ -188,6 +188,14 @@ def forward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
             lse[..., rows, :] = s.logsumexp(-1, keepdim=True)
 
 
+def _weights(problem: Problem, s: Tensor, lse: Tensor) -> Tensor:
+    """Beside a huge bias an LSE has lost the logarithm of its sum. If it is these keys' own, they give that again."""
+    if not problem.has("bias"):
+        return (s - lse).exp()
+    own = (s.logsumexp(-1, keepdim=True) - lse).abs() <= lse.abs() * torch.finfo(lse.dtype).eps
+    return s.softmax(-1).where(own & (lse.abs() >= HUGE_LSE), (s - lse).exp())
+
+
 def backward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
         names = ("q", "k", "v", "out", "dout")
@@ -197,10 +205,17 @@ def backward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
             delta -= _by_row(problem, buffers["dlse"])
         dq, dk, dv = _grouped(problem, buffers["dq"]).zero_(), torch.zeros_like(k), torch.zeros_like(v)
         dbias = q.new_zeros(problem.axes("bias")) if "dbias" in buffers else None
+        if "sinks" in buffers:
+            sinks = _sinks(problem, buffers).expand_as(lse)
+            sink_weights = _weights(problem, sinks, lse)
         for piece in _pieces(problem, buffers):
             rows, keys, drop = piece.rows, piece.keys, _dropper(problem, buffers, piece)
             s, seen, slope = _scores(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
-            p = (s - lse[..., rows, :]).exp().where(seen, 0)
+            if "sinks" in buffers:
+                p = _weights(problem, torch.cat([s, sinks[..., rows, :]], -1), lse[..., rows, :])
+                p, sink_weights[..., rows, :] = p[..., :-1].where(seen, 0), p[..., -1:]
+            else:
+                p = _weights(problem, s, lse[..., rows, :]).where(seen, 0)
             ds = p * (drop(dout[..., rows, :] @ v[..., keys, :].mT) - delta[..., rows, :])
             if dbias is not None:
                 at = pick(dbias, *piece.place)
@@ -215,5 +230,5 @@ def backward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
         if dbias is not None:
             buffers["dbias"].copy_(dbias.view(buffers["dbias"].shape))
         if "dsinks" in buffers:
-            shares = (_sinks(problem, buffers) - lse).exp() * delta
+            shares = sink_weights * delta
             buffers["dsinks"].copy_(-shares.where(lse != -torch.inf, 0).sum((0, 3, 4)).flatten())

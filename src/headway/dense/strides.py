@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from headway.dense.problem import MAX_ROWS, Problem, as_bshd
+from headway.device.sizes import cdiv
 
 
 def outer_strides(problem: Problem, name: str, strides: tuple[int, ...]) -> tuple[int, ...]:
@@ -25,6 +26,12 @@ def addressable(problem: Problem, name: str, strides: tuple[int, ...]) -> bool:
     return (
         max(row, unit) < 2**33 and (entries - 1) * entry + size * row + (heads - 1) * head <= (MAX_ROWS + 2**19) * unit
     )
+
+
+def padded_strides(problem: Problem, name: str) -> tuple[int, ...]:
+    """Those of an addressable copy of the named tensor, whose rows are padded to a multiple of 8 values."""
+    *outer, dim = problem.shape_of(name)
+    return *(math.prod(outer[axis + 1 :]) * cdiv(dim, 8) * 8 for axis in range(len(outer))), 1
 
 
 def padded_like(x: Tensor) -> Tensor:

@@ -230,9 +230,19 @@ def hopper_dbias(problem: Problem, card: Card) -> Tiling | None:
     return Tiling("hopper_dbias", 128, step, 8, 2, 1, lanes, tiles, 1, min(lanes * tiles, card.sms), bias_tiles=True)
 
 
+def _square_side(problem: Problem, widest: int) -> int:
+    """A tile each of q, k, v and dout takes at most 64 KB, where that can be."""
+    return max(16, min(32 if problem.dtype == torch.float32 else 64, 2**14 // (widest * problem.dtype.itemsize)))
+
+
+def level_rows(problem: Problem, widest: int) -> Tiling:
+    side = _square_side(problem, widest)
+    lanes, tiles = problem.entries * problem.heads, _tiles(problem, problem.q_size, side)
+    return Tiling("level_rows", side, side, 4, 1, 1, lanes, tiles, 1, lanes * tiles)
+
+
 def portable_dbias(problem: Problem, widest: int) -> Tiling:
-    """One program for each tile of the bias. A tile each of q, k, v and dout takes at most 64 KB, where that can be."""
-    side = max(16, min(32 if problem.dtype == torch.float32 else 64, 2**14 // (widest * problem.dtype.itemsize)))
-    sequences, heads, rows, keys = problem.axes("bias")
+    """One program for each tile of the bias."""
+    side, (sequences, heads, rows, keys) = _square_side(problem, widest), problem.axes("bias")
     lanes, tiles = sequences * heads, cdiv(rows, side) * cdiv(keys, side)
     return Tiling("bias_gradient", side, side, 4, 1, 1, lanes, tiles, 1, lanes * tiles)

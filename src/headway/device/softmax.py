@@ -40,11 +40,14 @@ def log_sum_exp(top, total, scale, SCALED: tl.constexpr):
 
 
 @triton.jit
-def join_sink(lse, sink):
-    """The share of a row's weight that its keys keep beside one more logit, and the LSE with that logit."""
-    top = tl.maximum(lse, sink)
+def join_sink(level, weight, sink):
+    """The share of a row's weight that its keys keep beside one more logit, and the LSE with that logit.
+
+    Measured from `level`, the keys have that `weight`: from their LSE, 1.
+    """
+    top = tl.maximum(level, sink)
     top = tl.where(top == float("-inf"), 0.0, top)
-    keys = tl.exp2((lse - top) * LOG2E)
+    keys = weight * tl.exp2((level - top) * LOG2E)
     total = keys + tl.exp2((sink - top) * LOG2E)
     some = tl.where(total == 0, 1.0, total)
     return keys / some, tl.where(total == 0, float("-inf"), top + tl.log2(some) * LN2)

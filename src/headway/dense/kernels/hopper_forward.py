@@ -12,7 +12,7 @@ from headway.dense.kernels.hopper_attend import attend
 from headway.dense.kernels.hopper_fp8 import attend_fp8
 from headway.dense.kernels.items import allocate_items, count_items, next_item, post_item
 from headway.dense.kernels.masking import key_walk, tile_at
-from headway.dense.kernels.parts import origin_of, share
+from headway.dense.kernels.parts import origin_of, share, store_lse
 from headway.dense.kernels.row_items import (
     ANCHORED,
     EXACT,
@@ -188,7 +188,7 @@ def _group(OUT, LSE, shared, scale, terms, ME: gl.constexpr, P: gl.constexpr, F:
         staging = shared.out.index(ME)
         store_result(OUT, staging, sums.acc, factor, work, item.flat_row, own.first, OWN.column, V_WIDTH, F)
         if OWN.column == 0:
-            gl.store(LSE + item.flat_row + rows, lse, rows < work.q.size)
+            store_lse(LSE, item.flat_row + rows, lse, sums.top, sums.total, rows < work.q.size, F)
         n += 1
         item = receive_rows(shared, n)
     tma_store_wait(0)

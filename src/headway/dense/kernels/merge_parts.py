@@ -33,7 +33,10 @@ def merge_parts(
         parts = first + tl.arange(0, DEPTH)[None, :]
         at, there = parts.to(tl.int64) * split.rows + rows[:, None], (parts < split.count) & live[:, None]
         outs = tl.load(split.first + at[:, :, None] * W.v_width + columns[None, None, :], there[:, :, None], 0.0)
-        shares, top, shrink = softmax_step(tl.load(split.second + at, there, float("-inf")), top, 1.0, True, True)
+        levels = tl.load(split.second + (2 * at if F.bias else at), there, float("-inf"))
+        shares, top, shrink = softmax_step(levels, top, 1.0, True, True)
+        if F.bias:
+            shares *= tl.load(split.second + 2 * at + 1, there, 0.0)
         total = total * shrink + tl.sum(shares, 1)
         acc = acc * shrink[:, None] + tl.sum(outs * shares[:, :, None], 1)
     factor, lse = finish_rows(top, total, total, live, 1.0, rows // size % heads, terms, F)

@@ -16,7 +16,8 @@ class Split(NamedTuple):
     """Results `[count, rows, width]`, whose rows are those of all heads, end to end.
 
     They are the output and the LSE, dK and dV, or dQ alone. For dK and dV the parts first divide a KV head's query
-    heads, in so many `teams`, and only then the walk.
+    heads, in so many `teams`, and only then the walk. A bias may be too large for float32 to add a logarithm to, so
+    with one the LSE is kept as two columns: the top score and the sum.
     """
 
     count: Any
@@ -72,3 +73,13 @@ def origin_of(batch, work, order, BY_KEYS: tl.constexpr, F: tl.constexpr):
 @triton.jit
 def store_part(parts, rows, columns, tile, live, WIDTH: tl.constexpr):
     tl.store(parts + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :], tile, live[:, None])
+
+
+@triton.jit
+def store_lse(LSE, rows, lse, top, total, live, F: tl.constexpr):
+    """Of whole rows, or of a part."""
+    if F.split and F.bias:
+        tl.store(LSE + 2 * rows.to(tl.int64), tl.where(lse == float("-inf"), lse, top), live)
+        tl.store(LSE + 2 * rows.to(tl.int64) + 1, tl.where(lse == float("-inf"), 0.0, total), live)
+    else:
+        tl.store(LSE + rows, lse, live)

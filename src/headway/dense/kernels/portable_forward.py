@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from headway.dense.kernels.masking import key_walk, tile_at
-from headway.dense.kernels.parts import origin_of, share, store_part
+from headway.dense.kernels.parts import origin_of, share, store_lse, store_part
 from headway.dense.kernels.portable_scores import scores_by_row
 from headway.dense.kernels.rows import clear_rows, finish_rows
 from headway.dense.kernels.terms import descale, drop
@@ -60,4 +60,4 @@ def portable_forward(
         store_part(order.split.first, at, tl.arange(0, W.v_width), out, stored, W.v_width)
     else:
         store_rows(row_pointers(OUT, work.entry, work.head, work.q.start + rows), out, stored, W.v_dim)
-    tl.store(LSE + at, lse, stored)
+    store_lse(LSE, at, lse, top, total[0], stored, F)

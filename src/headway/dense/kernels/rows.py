@@ -24,7 +24,11 @@ def finish_rows(top, total, divisor, live, scale, head, terms, F: tl.constexpr):
     lse = log_sum_exp(top, tl.where(live, total, 1.0), scale, F.scaled)
     factor, lse = tl.where(live, 1 / tl.where(live, divisor, 1.0), 0.0), tl.where(live, lse, float("-inf"))
     if F.sinks:
-        share, lse = join_sink(lse, tl.load(terms.sinks + head).to(tl.float32))
+        sink = tl.load(terms.sinks + head).to(tl.float32)
+        if F.bias:  # which may be so large that the LSE has lost the sum
+            share, lse = join_sink(tl.where(live, top, float("-inf")), tl.where(live, total, 1.0), sink)
+        else:
+            share, lse = join_sink(lse, 1.0, sink)
         factor *= share
     if F.dropout:
         factor *= terms.boost

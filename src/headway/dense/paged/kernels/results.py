@@ -40,7 +40,7 @@ def store_result(results, batch, sequence, kv_head, rows, sums, FORM: tl.constex
     total = tl.where(empty, 1.0, total)
     factor, lse = 1 / total, log_sum_exp(top, total, 1.0, True)
     if FORM.sinks:
-        kept, lse = join_sink(lse, read(results.sinks, 0, heads).to(tl.float32))
+        kept, lse = join_sink(lse, 1.0, read(results.sinks, 0, heads).to(tl.float32))
         factor *= kept
     out = tl.where(empty[:, None], 0.0, acc * factor[:, None])
     columns = tl.arange(0, FORM.v_width)[None, :]
