@@ -46,10 +46,9 @@ FAULTS = {
     "lse-gradient": Fault("dense/kernels/delta.py", " - dlse, live", ", live", "dense/test_options.py"),
     "dropout": Fault("dense/kernels/terms.py", "terms.boost, 0.0)", "1.0, 0.0)", "dense/test_dropout.py"),
     "split-remainder": Fault("dense/kernels/parts.py", "(part < spare)", "(part < 0)", "dense/test_splits.py"),
+    "split-rounds": Fault("dense/kernels/parts.py", "left - (left >> 1)", "left >> 1", "dense/test_splits.py"),
     "split-heads": Fault("dense/kernels/parts.py", "work.part % order.split.teams * count", "0", "dense/test_short.py"),
-    "unseen-keys": Fault(
-        "dense/kernels/hopper_short_q_backward.py", "tile < band.start", "tile < 0", "dense/test_short.py"
-    ),
+    "unseen-keys": Fault("dense/kernels/hopper_short_q_backward.py", "i < band.start", "i < 0", "dense/test_short.py"),
     "stale-statistics": Fault(
         "dense/kernels/hopper_short_kv_backward.py",
         "shared.statistics, n + 1,",

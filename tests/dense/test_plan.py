@@ -64,6 +64,13 @@ def test_the_long_axis_is_split_where_the_short_one_cannot_fill_the_card(card):
         assert {tiling.splits for tiling in (square.forward, *square.backward)} == {1}
 
 
+def test_long_walks_of_uneven_lengths_are_split_in_rounds():
+    chosen = planned(H100, 4, 16, 100_000, kv_lengths=torch.empty(4, dtype=torch.int32, device="meta"))
+    assert chosen.forward.rounds > 1 and chosen.forward.items > 2 * H100.sms
+    assert planned(H100, 1, 16, 100_000, plan=chosen).name == chosen.name
+    assert planned(H100, 4, 16, 1000).forward.rounds == 1
+
+
 def kernels(chosen):
     return [x.kernel.removeprefix("hopper_") for x in (chosen.forward, *chosen.backward)]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import headway
-from tests.dense.harness import assert_accurate, check_packed, draw, every_kernel, ints, run
+from tests.dense.harness import assert_accurate, check_packed, draw, every_kernel, every_plain_kernel, ints, run
 from tests.dense.test_masks import prepared
 from tests.dense.test_scores import normal
 
@@ -38,6 +38,19 @@ def test_more_parts_than_are_joined_at_once(backend):
     problem = draw(1, 3, 1100, heads=1, dim=16)
     plan = "+".join(name for name in split(9, backend, *problem[:3]).split("+") if "forward" in name or "dq" in name)
     assert_accurate(run(backend, *problem, plan=plan, scale=1.0), *problem, scale=1.0)
+
+
+@every_plain_kernel
+@pytest.mark.parametrize(("splits", "rounds"), [(4, 4), (6, 3)])
+def test_rounds_that_halve(backend, splits, rounds):
+    """The second sequence runs out of tiles before the last round, and has keys on both sides that no row sees."""
+    problem = draw(2, 9, 1400, heads=1, dim=32)
+    options = {"kv_lengths": ints(1400, 700), "window": (1250, 0), "q_offset": ints(1391, 1800)}
+    chosen = headway.explain(*problem[:3], backend=backend, **options)
+    names = [x._replace(splits=splits, rounds=rounds).name for x in (chosen.forward, *chosen.backward) if not x.by_keys]
+    pinned = headway.explain(*problem[:3], backend=backend, plan="+".join(names), **options)
+    assert (pinned.forward.splits, pinned.forward.rounds) == (splits, rounds)
+    assert_accurate(run(backend, *problem, plan=pinned, **options), *problem, **options)
 
 
 @every_kernel
@@ -78,12 +91,19 @@ def test_each_kernel_among_the_candidates(backend):
         (3, TypeError, "plan must be what explain returned"),
         ("fast", ValueError, r"plan names 'fast'.* can take: portable_forward:\d+x\d+/N"),
         ("portable_dq:64x64/0", ValueError, "With N from 1 to 64"),
+        ("portable_dq:64x64/33x2", ValueError, "With N from 1 to 64"),
         ("portable_dq:64x64/1+portable_dq:64x64/2", ValueError, "two kernels for one job"),
     ],
 )
 def test_bad_plans(plan, error, message):
     with pytest.raises(error, match=message):
         headway.attention(*draw(1, 5)[:3], backend="triton", plan=plan)
+
+
+def test_only_the_keys_are_split_in_rounds():
+    dkdv = headway.explain(*draw(1, 5)[:3], backend="triton").backward[0]
+    with pytest.raises(ValueError, match="only a kernel that splits the keys takes rounds"):
+        headway.attention(*draw(1, 5)[:3], backend="triton", plan=dkdv._replace(splits=2, rounds=2).name)
 
 
 def test_the_reference_takes_no_plan():

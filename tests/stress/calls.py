@@ -83,6 +83,13 @@ ON_HOPPER = {
     "dense short repeats": _dense_of(60, 70 * SIZE, 32, pinned=_SHORT.format("64x128/1", "q", "64x64/1"), scale=5.0),
     "dense short wide rows": _dense_of(9, 70 * SIZE, 128, pinned=_SHORT.format("64x64/1", "q", "64x64/2")),
     "dense short wide keys": _dense_of(70 * SIZE, 9, 128, pinned=_SHORT.format("64x128/1", "kv", "64x64/2")),
+    "dense rounds": _dense_of(
+        60,
+        200 * SIZE,
+        128,
+        pinned="hopper_forward:128x128/2x3+hopper_short_q_backward:64x64/2x3",
+        window=(99 * SIZE, 0),
+    ),
     "dense four groups": _dense_of(70 * SIZE, 70 * SIZE, 64, pinned="hopper_forward:256x64/1", causal=True),
     "dense options": _with_options,
     "dense learned bias": _with_a_learned_bias,

@@ -237,7 +237,7 @@ class _Problem:
         chosen = headway.explain(tensors["q"], tensors["k"], tensors["v"], **shaping)
         names = plans.pick(chosen, self.variant.kernels, self.variant.packed)
         split = "split" in self.variant.features
-        plan = "+".join(f"{name}/{1 + self.dice.count(9) if split else 1}" for name in names)
+        plan = "+".join(f"{name}/{plans.parts(name, self.dice) if split else 1}" for name in names)
         self.dice.tell(plan=plan)
         return plan
 

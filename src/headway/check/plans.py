@@ -1,5 +1,6 @@
 """Which kernels a dense problem pins."""
 
+from headway.check.dice import Dice
 from headway.dense.plan import Plan
 
 # They need a whole axis to be short, and the axes of a packed call are those of all its sequences together.
@@ -22,3 +23,10 @@ def pick(plan: Plan, number: int | None, packed: bool) -> list[str]:
     forward, backward = forwards[(number or 0) % len(forwards)], backwards[(number or 0) // 5 % len(backwards)]
     rare = forwards[-1].startswith(_NOT_PACKED), backwards[-1][0].startswith(_NOT_PACKED)
     return [forwards[-1] if rare[0] else forward, *(backwards[-1] if rare[1] else backward)]
+
+
+def parts(name: str, dice: Dice) -> str:
+    """How to split that kernel's tiles: evenly, or at times in rounds, if it takes those."""
+    if any(kind in name for kind in ("forward:", "dq:", "short_q_backward:")) and dice.chance(0.3):
+        return f"{dice.count(3)}x{dice.randint(2, 4)}"
+    return str(1 + dice.count(9))

@@ -18,6 +18,8 @@ from headway.device.sizes import cdiv
 _FLOAT32, _BYTES_FOR_EACH_SM = 12, 23_100
 # Lengths on the device are unknown. They are taken to lie between a half and the whole.
 _MEAN_LENGTH = 0.75
+# The rates were fitted to even splits, and so include some idling at the end that rounds do not have.
+_IN_ROUNDS = 0.98
 
 
 class _Work(NamedTuple):
@@ -75,15 +77,19 @@ def _work(problem: Problem, tiling: Tiling) -> _Work:
 
 
 def _computing(work: _Work, card: Card, tiling: Tiling, rates: Rates) -> float:
-    rounds = cdiv(work.items, card.sms)
-    together = min(rounds, tiling.residents)
+    waves = cdiv(work.items, card.sms)
+    together = min(waves, tiling.residents)
     groups = together if tiling.short else work.strips
     pace = work.strips * math.hypot(groups, rates.crowd) / groups
     usual, most = (pace * (rates.strip + blocks * rates.block) for blocks in (work.usual, work.most))
-    if rounds <= tiling.residents:  # all start at once, and those on an SM even each other out
-        return rounds * (usual + (most - usual) / math.pow(together, 0.58))
+    if tiling.rounds > 1:  # the first parts are larger than the mean, and the last much smaller
+        first, last = tiling.rounds / 2, tiling.rounds / 2 ** (tiling.rounds - 1)
+        straggler = 0.65 * last * usual * min(together, 2.5)
+        return max(first * most * math.pow(together, 0.84), work.items / card.sms * usual + straggler)
+    if waves <= tiling.residents:  # all start at once, and those on an SM even each other out
+        return waves * (usual + (most - usual) / math.pow(together, 0.58))
     if not (work.ragged or work.sloped):
-        return (rounds + 0.35 * (-rounds % together)) * (usual + most) / 2  # the last are not spread evenly
+        return (waves + 0.35 * (-waves % together)) * (usual + most) / 2  # the last are not spread evenly
     # It is less if the longest can be started first.
     straggler = (0.65 if work.ragged else 0.27) * usual * min(together, 2.5)
     return max(most * math.pow(together, 0.84), work.items / card.sms * usual + straggler)
@@ -117,4 +123,5 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
         besides += 0.5 + 0.16 * tiling.splits + problem.sequences * values * (4.4 + 5.8 * tiling.splits) / bandwidth
     # The larger of the two, and more where they are close and cannot wholly overlap.
     moving = _bytes(problem, tiling, work.ragged) / bandwidth
-    return besides + math.pow(math.pow(computing, 3.25) + math.pow(moving, 3.25), 1 / 3.25)
+    both = math.pow(math.pow(computing, 3.25) + math.pow(moving, 3.25), 1 / 3.25)
+    return besides + both * (_IN_ROUNDS if tiling.rounds > 1 else 1)

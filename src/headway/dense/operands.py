@@ -56,7 +56,7 @@ class Operands:
     def split(self, tiling: Tiling) -> Split:
         count, columns = self.parts(tiling)
         first, second = (Pointer(name, torch.float32) for name in [*columns, None][:2])
-        return Split(tiling.splits, tiling.teams, count, first, second)
+        return Split(tiling.splits, tiling.teams, tiling.rounds, count, first, second)
 
     def work(self, tiling: Tiling) -> tuple[Batch, Order, float]:
         problem, options = self.problem, self.problem.options

@@ -16,7 +16,7 @@ from headway.dense.tilings import Shape, Tiling
 from headway.device.card import Card
 from headway.device.sizes import cdiv
 
-_MAX_SPLITS = 64
+_MAX_SPLITS, _FEWEST_ROUNDS, _MOST_ROUNDS = 64, 4, 6
 # The model is rough, and a split or a second kernel costs memory or more to compile. So it must win by this factor.
 _DOUBT = 1.02
 
@@ -92,24 +92,33 @@ def _shapes(problem: Problem, card: Card, backend: str) -> list[Shape]:
 
 
 def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
-    """The tiling whole, and split in ways that leave each part a step or more, and the card a few rounds."""
+    """The tiling whole, and split in ways that leave each part a step or more, and the card a few waves of programs."""
     whole, room = tilings.tiling(problem, card, shape), card.sms * shape.residents
     group, steps = 1, problem.kv_size // shape.keys
     if shape.by_keys:
         group, steps = problem.heads // problem.kv_heads, cdiv(problem.q_size, shape.rows)
     counts = sorted({2, 3, 4, 6, 8, 16, 32, group, room // max(1, whole.items)})
-    counts = [n for n in counts if 1 < n <= min(_MAX_SPLITS, steps * math.gcd(n, group))]
-    return [whole] + [tilings.tiling(problem, card, shape, n) for n in counts if n * whole.items <= 12 * room]
+    most = min(_MAX_SPLITS, 12 * room // max(1, whole.items))
+    ways = [(n, 1) for n in counts if 1 < n <= min(most, steps * math.gcd(n, group))]
+    if whole.on_hopper and not shape.by_keys:  # the room for the portable kernels is not known
+        # No part of the first round may outlast a program's fair share, and those of the last need a few steps.
+        each = cdiv(room, 2 * max(1, whole.items))
+        rounds = min(_MOST_ROUNDS, most // each, (steps // each).bit_length() - 2)
+        ways += [(each * rounds, rounds)] * (rounds >= _FEWEST_ROUNDS)
+    return [whole] + [tilings.tiling(problem, card, shape, *way) for way in ways]
 
 
 def _pinned(problem: Problem, card: Card, shapes: list[Shape]) -> list[Tiling]:
     known, pinned = {f"{shape.kernel}:{shape.rows}x{shape.keys}": shape for shape in shapes}, []
     for name in problem.options.plan.split("+") if problem.options.plan else ():
-        parts = re.fullmatch(r"(.*)/([0-9]{1,4})", name)
-        if parts is None or parts[1] not in known or not 1 <= int(parts[2]) <= _MAX_SPLITS:
+        parts = re.fullmatch(r"(.*)/([0-9]{1,4})(?:x([1-8]))?", name)
+        rounds = int((parts and parts[3]) or 1)
+        if parts is None or parts[1] not in known or not 1 <= int(parts[2]) * rounds <= _MAX_SPLITS:
             choices = ", ".join(f"{each}/N" for each in known)
             raise ValueError(f"plan names {name!r}. With N from 1 to {_MAX_SPLITS}, this call can take: {choices}")
-        pinned.append(tiling := tilings.tiling(problem, card, known[parts[1]], int(parts[2])))
+        if rounds > 1 and known[parts[1]].by_keys:
+            raise ValueError(f"plan names {name!r}, but only a kernel that splits the keys takes rounds")
+        pinned.append(tiling := tilings.tiling(problem, card, known[parts[1]], int(parts[2]) * rounds, rounds))
         if tiling.items * (tiling.keys if tiling.by_keys else tiling.rows) > MAX_ROWS:
             raise ValueError(f"plan names {name!r}, whose parts would have more than {MAX_ROWS} rows")
     kernels = [tiling.kernel for tiling in pinned]
@@ -163,7 +172,7 @@ def _rounded(problem: Problem) -> Problem:
 
 def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tuple[str, str], ...]) -> Plan:
     quickest = _quickest(_rounded(problem), card, backend)
-    forward, *backward = (tilings.tiling(problem, card, Shape(*x[:6]), x.splits) for x in quickest)
+    forward, *backward = (tilings.tiling(problem, card, Shape(*x[:6]), x.splits, x.rounds) for x in quickest)
     width, v_width = tilings.widths(problem, backend)
     of_bias = tilings.hopper_dbias(problem, card) if backend == "hopper" else None
     if problem.has("bias") and of_bias is None:

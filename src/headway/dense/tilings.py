@@ -16,7 +16,7 @@ class Tiling(NamedTuple):
     Each of `lanes` heads has `tiles` tiles of rows, or `by_keys` of keys. The last `tail` heads run together. A tile
     makes `splits` work items, which `programs` programs share. Items are `contested` if programs take them as they come
     free, and not in turn. A kernel with `bias_tiles` has room for the bias in shared memory. Parts of a tile of keys
-    first divide its query heads, in `teams`.
+    first divide its query heads, in `teams`. Parts of a tile of rows may come in `rounds` that halve in size.
     """
 
     kernel: str
@@ -35,6 +35,7 @@ class Tiling(NamedTuple):
     splits: int = 1
     bias_tiles: bool = False
     teams: int = 1
+    rounds: int = 1
 
     @property
     def on_hopper(self) -> bool:
@@ -50,10 +51,11 @@ class Tiling(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.kernel}:{self.rows}x{self.keys}/{self.splits}"
+        parts = f"{self.splits // self.rounds}x{self.rounds}" if self.rounds > 1 else self.splits
+        return f"{self.kernel}:{self.rows}x{self.keys}/{parts}"
 
     def __str__(self) -> str:
-        parts = f" in {self.splits} parts each" * (self.splits > 1)
+        parts = f" in {self.splits} parts each" * (self.splits > 1) + f", in {self.rounds} rounds," * (self.rounds > 1)
         return (
             f"{self.kernel}: {self.rows} rows x {self.keys} keys, {self.warps} warps, {self.stages} stages, "
             f"{self.lanes * self.tiles} tiles{parts} on {self.programs} programs{', anchored softmax' * self.anchored}"
@@ -110,7 +112,7 @@ def _anchors(problem: Problem) -> bool:
     return steady and problem.dtype == torch.bfloat16 and not problem.deterministic
 
 
-def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tiling:
+def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1, rounds: int = 1) -> Tiling:
     by_keys, options = shape.by_keys, problem.options
     tiles = _tiles(problem, *((problem.kv_size, shape.keys) if by_keys else (problem.q_size, shape.rows)))
     lanes = problem.entries * (problem.kv_heads if by_keys else problem.heads)
@@ -122,13 +124,13 @@ def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1) -> Tilin
     items = lanes * tiles * splits
     teams = math.gcd(splits, problem.heads // problem.kv_heads) if by_keys else 1
     anchored = shape.kernel in ("hopper_forward", "hopper_short_forward") and _anchors(problem)
+    each = Tiling(*shape, lanes, tiles, tail, items, False, anchored, by_keys, splits, False, teams, rounds)
     if not shape.persistent:
-        return Tiling(*shape, lanes, tiles, tail, items, anchored=anchored, by_keys=by_keys, splits=splits, teams=teams)
-    uneven = problem.ragged or options.left is not None or options.right is not None
+        return each
+    uneven = problem.ragged or rounds > 1 or options.left is not None or options.right is not None
     # The backward's counters cost nothing.
     contested = (uneven or shape.kernel != "hopper_forward") and items > card.sms
-    programs, bias_tiles = min(items, card.sms), tiles_bias(problem)
-    return Tiling(*shape, lanes, tiles, tail, programs, contested, anchored, by_keys, splits, bias_tiles, teams)
+    return each._replace(programs=min(items, card.sms), contested=contested, bias_tiles=tiles_bias(problem))
 
 
 def is_plain(problem: Problem) -> bool:

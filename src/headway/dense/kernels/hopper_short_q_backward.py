@@ -19,7 +19,7 @@ from headway.dense.kernels.hopper_short_gradients import (
     step,
 )
 from headway.dense.kernels.masking import key_walk
-from headway.dense.kernels.parts import origin_of, share
+from headway.dense.kernels.parts import origin_of, portion, share
 from headway.dense.kernels.row_items import store_result
 from headway.dense.kernels.rows import clear_rows
 from headway.dense.kernels.slots import Source, fetch
@@ -81,13 +81,14 @@ def _walk(dqs, shared, tensors, work, span, scale, AHEAD: gl.constexpr, F: gl.co
 
 @gluon.jit
 def _clear_unseen(DK, DV, zeros, staging, work, band, order, F: gl.constexpr):
-    """The gradients of the tiles that no row visits. Parts take them in turn."""
+    """The gradients of the tiles that no row visits. Parts divide them as they do the others."""
     publish(staging, zeros)
-    first, stride = (work.part, order.split.count) if F.split else (0, 1)
-    for tile in range(first, gl.cdiv(work.kv.size, 64), stride):
-        if (tile < band.start) | (tile >= band.end):
-            store_rows(DK, work, work.kv, 64 * tile, 0, staging)
-            store_rows(DV, work, work.kv, 64 * tile, 0, staging)
+    seen = band.end - band.start
+    start, end = portion(gl.cdiv(work.kv.size, 64) - seen, work, order, F)
+    for i in range(start, end):
+        first = 64 * gl.where(i < band.start, i, i + seen)
+        store_rows(DK, work, work.kv, first, 0, staging)
+        store_rows(DV, work, work.kv, first, 0, staging)
 
 
 @gluon.jit

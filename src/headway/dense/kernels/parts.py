@@ -18,10 +18,14 @@ class Split(NamedTuple):
     They are the output and the LSE, dK and dV, or dQ alone. For dK and dV the parts first divide a KV head's query
     heads, in so many `teams`, and only then the walk. A bias may be too large for float32 to add a logarithm to, so
     with one the LSE is kept as two columns: the top score and the sum.
+
+    Parts come in `rounds`, each of which divides half of what is left, and the last all of it. Programs start in the
+    order of their parts, so the small ones fill the gaps that uneven lengths leave, and all SMs finish together.
     """
 
     count: Any
     teams: Any
+    rounds: Any
     rows: Any
     first: Any
     second: Any
@@ -39,14 +43,26 @@ def between(walk, start, end):
 
 
 @triton.jit
-def share(walk, work, order, F: tl.constexpr):
-    """This program's steps. The shares are even whatever the lengths, since they divide what is really visited."""
+def portion(steps, work, order, F: tl.constexpr):
+    """Where this program's part of so many steps starts and ends."""
     if F.split:
-        steps = walk.steps.end - walk.steps.start
-        count, part = order.split.count // order.split.teams, work.part // order.split.teams
-        each, spare = steps // count, steps % count
-        start = walk.steps.start + part * each + tl.minimum(part, spare)
-        walk = between(walk, start, start + each + (part < spare).to(tl.int32))
+        count, part = order.split.count // order.split.teams // order.split.rounds, work.part // order.split.teams
+        turn, part = part // count, part % count
+        left = steps >> turn
+        size = tl.where(turn + 1 < order.split.rounds, left - (left >> 1), left)
+        each, spare = size // count, size % count
+        start = steps - left + part * each + tl.minimum(part, spare)
+        return start, start + each + (part < spare).to(tl.int32)
+    else:
+        return 0, steps
+
+
+@triton.jit
+def share(walk, work, order, F: tl.constexpr):
+    """This program's steps. Whatever the lengths, the shares divide what is really visited."""
+    if F.split:
+        start, end = portion(walk.steps.end - walk.steps.start, work, order, F)
+        walk = between(walk, walk.steps.start + start, walk.steps.start + end)
     return walk
 
 
