@@ -18,7 +18,7 @@ from headway.device.sizes import cdiv
 _FLOAT32, _BYTES_FOR_EACH_SM = 12, 23_100
 # Lengths on the device are unknown. They are taken to lie between a half and the whole.
 _MEAN_LENGTH = 0.75
-# The rates were fitted to even splits, and so include some idling at the end that rounds do not have.
+# The rates were fitted to even splits, and so include some idling on ragged lengths that rounds do not have.
 _IN_ROUNDS = 0.98
 
 
@@ -124,4 +124,4 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     # The larger of the two, and more where they are close and cannot wholly overlap.
     moving = _bytes(problem, tiling, work.ragged) / bandwidth
     both = math.pow(math.pow(computing, 3.25) + math.pow(moving, 3.25), 1 / 3.25)
-    return besides + both * (_IN_ROUNDS if tiling.rounds > 1 else 1)
+    return besides + both * (_IN_ROUNDS if tiling.rounds > 1 and work.ragged else 1)

@@ -98,12 +98,12 @@ def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
     if shape.by_keys:
         group, steps = problem.heads // problem.kv_heads, cdiv(problem.q_size, shape.rows)
     counts = sorted({2, 3, 4, 6, 8, 16, 32, group, room // max(1, whole.items)})
-    most = min(_MAX_SPLITS, 12 * room // max(1, whole.items))
-    ways = [(n, 1) for n in counts if 1 < n <= min(most, steps * math.gcd(n, group))]
+    most = 12 * room // max(1, whole.items)
+    ways = [(n, 1) for n in counts if 1 < n <= min(_MAX_SPLITS, most, steps * math.gcd(n, group))]
     if whole.on_hopper and not shape.by_keys:  # the room for the portable kernels is not known
         # No part of the first round may outlast a program's fair share, and those of the last need a few steps.
         each = cdiv(room, 2 * max(1, whole.items))
-        rounds = min(_MOST_ROUNDS, most // each, (steps // each).bit_length() - 2)
+        rounds = min(_MOST_ROUNDS, min(_MAX_SPLITS, 2 * most) // each, (steps // each).bit_length() - 2)
         ways += [(each * rounds, rounds)] * (rounds >= _FEWEST_ROUNDS)
     return [whole] + [tilings.tiling(problem, card, shape, *way) for way in ways]
 
