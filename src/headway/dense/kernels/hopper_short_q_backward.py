@@ -80,15 +80,24 @@ def _walk(dqs, shared, tensors, work, span, scale, AHEAD: gl.constexpr, F: gl.co
 
 
 @gluon.jit
+def _clear_tile(DK, DV, zeros, work, first):
+    store_rows(DK, work, work.kv, first, 0, zeros)
+    store_rows(DV, work, work.kv, first, 0, zeros)
+
+
+@gluon.jit
 def _clear_unseen(DK, DV, zeros, staging, work, band, order, F: gl.constexpr):
     """The gradients of the tiles that no row visits. Parts divide them as they do the others."""
     publish(staging, zeros)
-    seen = band.end - band.start
-    start, end = portion(gl.cdiv(work.kv.size, 64) - seen, work, order, F)
-    for i in range(start, end):
-        first = 64 * gl.where(i < band.start, i, i + seen)
-        store_rows(DK, work, work.kv, first, 0, staging)
-        store_rows(DV, work, work.kv, first, 0, staging)
+    if F.split:
+        seen = band.end - band.start
+        start, end = portion(gl.cdiv(work.kv.size, 64) - seen, work, order)
+        for i in range(start, end):
+            _clear_tile(DK, DV, staging, work, 64 * gl.where(i < band.start, i, i + seen))
+    else:  # the loop above would make heads of 128 spill under Triton 3.8
+        for tile in range(gl.cdiv(work.kv.size, 64)):
+            if (tile < band.start) | (tile >= band.end):
+                _clear_tile(DK, DV, staging, work, 64 * tile)
 
 
 @gluon.jit

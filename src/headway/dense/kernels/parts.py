@@ -43,25 +43,22 @@ def between(walk, start, end):
 
 
 @triton.jit
-def portion(steps, work, order, F: tl.constexpr):
+def portion(steps, work, order):
     """Where this program's part of so many steps starts and ends."""
-    if F.split:
-        count, part = order.split.count // order.split.teams // order.split.rounds, work.part // order.split.teams
-        turn, part = part // count, part % count
-        left = steps >> turn
-        size = tl.where(turn + 1 < order.split.rounds, left - (left >> 1), left)
-        each, spare = size // count, size % count
-        start = steps - left + part * each + tl.minimum(part, spare)
-        return start, start + each + (part < spare).to(tl.int32)
-    else:
-        return 0, steps
+    count, part = order.split.count // order.split.teams // order.split.rounds, work.part // order.split.teams
+    turn, part = part // count, part % count
+    left = steps >> turn
+    size = tl.where(turn + 1 < order.split.rounds, left - (left >> 1), left)
+    each, spare = size // count, size % count
+    start = steps - left + part * each + tl.minimum(part, spare)
+    return start, start + each + (part < spare).to(tl.int32)
 
 
 @triton.jit
 def share(walk, work, order, F: tl.constexpr):
     """This program's steps. Whatever the lengths, the shares divide what is really visited."""
     if F.split:
-        start, end = portion(walk.steps.end - walk.steps.start, work, order, F)
+        start, end = portion(walk.steps.end - walk.steps.start, work, order)
         walk = between(walk, walk.steps.start + start, walk.steps.start + end)
     return walk
 
