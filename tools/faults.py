@@ -24,6 +24,7 @@ class Fault(NamedTuple):
 
 
 _SHORT_FORWARD, _HUGE = "dense/kernels/hopper_short_forward.py", "dense/test_huge_bias.py"
+_SHORT_Q = "dense/kernels/hopper_short_q_backward.py"
 FAULTS = {
     "diagonal": Fault("dense/kernels/tiles.py", "rows + work.high + 1,", "rows + work.high,"),
     "window": Fault(
@@ -48,7 +49,8 @@ FAULTS = {
     "split-remainder": Fault("dense/kernels/parts.py", "(part < spare)", "(part < 0)", "dense/test_splits.py"),
     "split-rounds": Fault("dense/kernels/parts.py", "left - (left >> 1)", "left >> 1", "dense/test_splits.py"),
     "split-heads": Fault("dense/kernels/parts.py", "work.part % order.split.teams * count", "0", "dense/test_short.py"),
-    "unseen-keys": Fault("dense/kernels/hopper_short_q_backward.py", "i < band.start", "i < 0", "dense/test_short.py"),
+    "unseen-keys": Fault(_SHORT_Q, "tile < band.start", "tile < 0", "dense/test_short.py"),
+    "unseen-parts": Fault(_SHORT_Q, "i < band.start", "i < 0", "dense/test_splits.py"),
     "stale-statistics": Fault(
         "dense/kernels/hopper_short_kv_backward.py",
         "shared.statistics, n + 1,",
