@@ -61,11 +61,17 @@ def decoding(_):
 
 def depth(_):
     shapes = (4, 8, 512), (9, 1, 7168), (8, 24, 7168), (2, 1, 16384), (64, 64, 2048)
-    for (sources, queries, dim), dtype in itertools.product(shapes, (BF16, FP32)):
+    fullest = [((2, 8, 512), FP32), ((64, 8, 1024), torch.float16)]
+    for (sources, queries, dim), dtype in [*itertools.product(shapes, (BF16, FP32)), *fullest]:
         x, w = (torch.zeros(n, dim, dtype=dtype, requires_grad=True) for n in (4, queries))
         outs, lses, views = attend_block([x] * sources, w, backend="triton")
         merged = merge_running_sum(outs[0], lses[0], x, w[0], update=x, norm=Norm(w[0], 1e-6), backend="triton")
         yield f"{sources}x{queries} {dim} {dtype}", sum(y.sum() for y in (*outs, *lses, *views, *merged)).backward()
+        if ((sources, queries, dim), dtype) in fullest:  # with no gradient to carry, tiles are wider
+            yield (
+                f"{sources}x{queries} {dtype}",
+                sum(attend_block([x] * sources, w, backend="triton")[0]).sum().backward(),
+            )
 
 
 def launches(calls, arch):

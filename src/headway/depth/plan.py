@@ -96,6 +96,10 @@ def plan_backward(shape: Shape, card: Card, carried: bool) -> Plan:
     # Registers bound the accumulators. Shared memory holds the tiles in flight, the queries, and dv on its way out.
     stages = 3 if rows * queries <= 1024 else 2
     column_bytes = size * ((stages - 1) * (rows * (1 + carried) + columns) + rows) + 4 * max(16, queries)
+    if size == 4:  # for products on the FMA units, Triton 3.8 takes about as much again as one tile of the gradients
+        column_bytes += size * columns
+    if shape.dtype == torch.float16:  # whose sources meet the slopes in float32
+        column_bytes += 4 * rows
     room = card.shared_bytes - 8 * rows * ((stages - 1) * queries + columns) - (8 << 10)  # less the small matrices
     widest = min(16384 // size // max(rows, queries), padded(room // column_bytes + 1) // 2)
     main = Tile(tokens, min(width, widest), 8, stages, 1, sources, queries)
