@@ -5,7 +5,18 @@ import torch
 
 import headway
 from headway.bench.accuracy import Standard
-from tests.dense.harness import DEVICE, GPU, HALF, assert_accurate, differentiate, draw, every_backend, ints, run
+from tests.dense.harness import (
+    DEVICE,
+    GPU,
+    HALF,
+    assert_accurate,
+    differentiate,
+    draw,
+    every_backend,
+    ints,
+    run,
+    visibility,
+)
 from tests.dense.test_scores import normal, not_hopper
 
 ROWS, KEYS, HUGE = 70, 300, slice(3, 67)
@@ -47,7 +58,7 @@ def huge_rows(value, dtype=torch.float32):
 
 def causal(length=KEYS):
     rows, keys = torch.arange(ROWS, device=DEVICE)[:, None], torch.arange(KEYS, device=DEVICE)
-    return (keys <= rows + KEYS - ROWS) & (keys < length)
+    return visibility(ROWS, KEYS, causal=True, kv_lengths=length)(rows, keys)
 
 
 def problem_of(dim=16, dtype=HALF):

@@ -83,15 +83,14 @@ def _computing(work: _Work, card: Card, tiling: Tiling, rates: Rates) -> float:
     pace = work.strips * math.hypot(groups, rates.crowd) / groups
     usual, most = (pace * (rates.strip + blocks * rates.block) for blocks in (work.usual, work.most))
     if tiling.rounds > 1:  # the first parts are larger than the mean, and the last much smaller
-        first, last = tiling.rounds / 2, tiling.rounds / 2 ** (tiling.rounds - 1)
-        straggler = 0.65 * last * usual * min(together, 2.5)
-        return max(first * most * math.pow(together, 0.84), work.items / card.sms * usual + straggler)
-    if waves <= tiling.residents:  # all start at once, and those on an SM even each other out
+        most, late = most * tiling.rounds / 2, 0.65 * tiling.rounds / 2 ** (tiling.rounds - 1)
+    elif waves <= tiling.residents:  # all start at once, and those on an SM even each other out
         return waves * (usual + (most - usual) / math.pow(together, 0.58))
-    if not (work.ragged or work.sloped):
+    elif not (work.ragged or work.sloped):
         return (waves + 0.35 * (-waves % together)) * (usual + most) / 2  # the last are not spread evenly
-    # It is less if the longest can be started first.
-    straggler = (0.65 if work.ragged else 0.27) * usual * min(together, 2.5)
+    else:  # it is less if the longest can be started first
+        late = 0.65 if work.ragged else 0.27
+    straggler = late * usual * min(together, 2.5)
     return max(most * math.pow(together, 0.84), work.items / card.sms * usual + straggler)
 
 
