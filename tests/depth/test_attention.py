@@ -70,6 +70,12 @@ def test_counts(sources, queries):
     assert_accurate(ours("triton"), defined, *draw(sources, queries, (5,), 40))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("sources", "queries"), [(1, 8), (1, 16), (2, 8), (2, 16), (4, 16)])
+def test_tiles_that_shared_memory_narrows(sources, queries, dtype):
+    assert_accurate(ours("triton"), defined, *draw(sources, queries, (1100 if GPU else 3,), 520, dtype))
+
+
 @every_backend
 @every_path
 def test_float32_queries_and_another_eps(backend, sources, queries, dim):
