@@ -13,7 +13,7 @@ def forget_plans():
 def modelled_hopper(request, monkeypatch):
     """Without a GPU, tests of the Hopper back end run its kernels on `hopper_model`.
 
-    The planner would give most of them short kernels. It is swayed to the persistent ones, unless a test is `short`.
+    The planner would give most of them short kernels. It is swayed to those for long walks, unless a test is `short`.
     """
     backend = getattr(getattr(request.node, "callspec", None), "params", {}).get("backend")
     if not GPU and backend == "hopper":
@@ -24,7 +24,7 @@ def modelled_hopper(request, monkeypatch):
         duration, short = plan.duration, request.node.get_closest_marker("short") is not None
 
         def swayed(problem, card, tiling, *widths):
-            return duration(problem, card, tiling, *widths) * (1 if ("short" in tiling.kernel) == short else 1e6)
+            return duration(problem, card, tiling, *widths) * (1 if tiling.short == short and not tiling.lean else 1e6)
 
         monkeypatch.setattr(plan, "duration", swayed)
         forget_plans()

@@ -17,6 +17,8 @@ SPLIT = {
     "hopper": "hopper_forward:128x64/2+hopper_backward:64x64/2",
     "triton": "portable_forward:64x32/2+portable_dkdv:32x64/2+portable_dq:64x32/2",
 }
+FEW_KEYS = [(128, f"main hopper_lean_forward:{rows}x64") for rows in (128, 192)]
+FEW_KEYS += [(dim, "main hopper_short_forward:256x64") for dim in (64, 128)]
 
 
 def meta(*shape, dtype=torch.float32):
@@ -33,6 +35,9 @@ def problem_of(backend, dim, kind):
         return describe(q, q, v, *named_settings(q, options, (cu, cu, None, None)))
     dtypes = {"float32": torch.float32, "e4m3": torch.float8_e4m3fn}
     q, ids = meta(4, 8192, 8, dim, dtype=dtypes.get(kind, torch.bfloat16)), meta(1, 8192, dtype=torch.int32)
+    if kind.startswith("main hopper"):
+        k = meta(4, 64, 8, dim, dtype=q.dtype)
+        return describe(q, k, k, *named_settings(q, {"plan": f"{kind.split()[1]}/1"}))
     if kind.startswith("short"):
         q = meta(64, 8192 // dim, 64, dim, dtype=torch.bfloat16)
         pins = f"hopper_short_forward:512x64/1+hopper_short_kv_backward:64x{8192 // dim}/1"
@@ -55,7 +60,8 @@ def launches(backend, arch, cases):
         if kind == "bias":
             bias, learned = BiasLayout((8192, 1), True), ["dbias"]
         every = Launches(problem, plan(problem, CARDS[arch]), strides, bias)
-        for launch in (*every.forward(), *(() if kind == "e4m3" else every.backward(["dlse", *learned]))):
+        forward_only = kind == "e4m3" or kind.startswith("main hopper")
+        for launch in (*every.forward(), *(() if forward_only else every.backward(["dlse", *learned]))):
             yield f"{kind} {launch.kernel.__name__} {dim}", launch, arch
 
 
@@ -66,6 +72,7 @@ def launches(backend, arch, cases):
         pytest.param("hopper", 90, [(32, "main"), (64, "main")], id="hopper narrow"),
         pytest.param("hopper", 90, [(128, "main"), (256, "main")], id="hopper wide"),
         pytest.param("hopper", 90, [(32, "short keys"), (32, "short rows"), (128, "short rows")], id="hopper short"),
+        pytest.param("hopper", 90, FEW_KEYS, id="hopper few keys"),
         pytest.param("hopper", 90, [(192, "rare"), (64, "documents")], id="hopper rare"),
         pytest.param("hopper", 90, [(128, "main deterministic"), (64, "bias"), (128, "bias")], id="hopper pair"),
         pytest.param("hopper", 90, [(128, "e4m3"), (512, "e4m3"), (512, "wide")], id="hopper fp8 and 512"),

@@ -49,9 +49,9 @@ def test_deterministic_calls_take_the_kernels_without_atomics():
         torch.use_deterministic_algorithms(False)
 
 
-def test_only_uneven_items_that_outnumber_the_sms_are_contested():
-    assert planned(H100, causal=True).forward.contested
-    assert not planned(H100).forward.contested
+def test_items_are_contested_if_uneven_ones_outnumber_the_sms_or_even_ones_do_by_far():
+    assert planned(H100, batch=1, causal=True).forward.contested and planned(H100, batch=32).forward.contested
+    assert not planned(H100, batch=1).forward.contested
     assert not planned(H100, batch=1, length=256, causal=True).forward.contested
 
 
@@ -82,6 +82,13 @@ def test_short_axes_take_the_kernels_with_the_least_overhead():
     assert kernels(planned(H100, 64, 100, 100, softcap=9.0))[0] == "forward"
     for dim in (32, 64, 128):
         assert kernels(planned(H100, length=8000, dim=dim)) == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("dim", [80, 128])
+def test_wide_heads_over_few_keys_take_the_forwards_with_little_code(dim):
+    chosen = {keys: planned(H100, 8, 30_000, keys, dim=dim).forward for keys in (30, 77, 160, 3000)}
+    assert chosen[30].short and chosen[30].rows > 64
+    assert chosen[77].lean and chosen[160].lean and chosen[3000].kernel == "hopper_forward"
 
 
 def test_a_kernel_that_keeps_an_axis_on_chip_refuses_a_longer_one():

@@ -27,10 +27,12 @@ def check_each(kernel, backend, problem, parts=1, **options):
 
 @on_hopper
 @pytest.mark.parametrize("parts", [1, 2])
-@pytest.mark.parametrize(("kv_len", "dim", "v_dim"), [(100, 32, 32), (620, 40, 64), (200, 128, 96)])
+@pytest.mark.parametrize(
+    ("kv_len", "dim", "v_dim"), [(100, 32, 32), (620, 40, 64), (120, 64, 64), (200, 128, 96), (60, 80, 80)]
+)
 def test_forward_with_keys_that_stay_and_that_stream(backend, kv_len, dim, v_dim, parts):
     problem = draw(3, 300, kv_len, heads=2, kv_heads=1, dim=dim, v_dim=v_dim)
-    lengths = {"q_lengths": ints(300, 70, 200), "kv_lengths": ints(kv_len, 90, 0)}
+    lengths = {"q_lengths": ints(300, 70, 200), "kv_lengths": ints(kv_len, min(90, kv_len - 9), 0)}
     check_each("hopper_short_forward", backend, problem, parts, **lengths)
 
 
@@ -43,7 +45,7 @@ def test_forward_strips_that_see_different_keys(backend, kv_len, options):
 
 @on_hopper
 @pytest.mark.parametrize("parts", [1, 2])
-@pytest.mark.parametrize(("kv_len", "dim"), [(200, 32), (330, 64)])
+@pytest.mark.parametrize(("kv_len", "dim"), [(200, 32), (330, 64), (100, 64), (64, 128)])
 @pytest.mark.parametrize("row", [3, 169])
 def test_forward_repeats_where_one_row_overflows_its_anchor(backend, row, kv_len, dim, parts):
     q, k, v, dout = draw(2, 170, kv_len, heads=1, dim=dim, dtype=torch.bfloat16)

@@ -83,6 +83,12 @@ ON_HOPPER = {
     "dense short repeats": _dense_of(60, 70 * SIZE, 32, pinned=_SHORT.format("64x128/1", "q", "64x64/1"), scale=5.0),
     "dense short wide rows": _dense_of(9, 70 * SIZE, 128, pinned=_SHORT.format("64x64/1", "q", "64x64/2")),
     "dense short wide keys": _dense_of(70 * SIZE, 9, 128, pinned=_SHORT.format("64x128/1", "kv", "64x64/2")),
+    "dense short staying keys 64": _dense_of(200 * SIZE, 77, 64, pinned="hopper_short_forward:256x64/1"),
+    "dense short staying keys 128": _dense_of(200 * SIZE, 50, 128, pinned="hopper_short_forward:256x64/1"),
+    **{
+        f"dense lean {rows}": _dense_of(200 * SIZE, 150, 128, pinned=f"hopper_lean_forward:{rows}x64/1")
+        for rows in (128, 192)
+    },
     "dense rounds": _dense_of(
         60,
         200 * SIZE,

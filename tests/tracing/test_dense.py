@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import headway
+from headway.dense.options import named_settings
+from headway.dense.plan import plan, with_candidates
+from headway.dense.problem import describe
 from headway.device.card import H100, Card
 from headway.tracing import TooLarge, trace_decode, trace_depth
 from headway.tracing.cards import MOST_DEALT, balance
@@ -69,16 +72,17 @@ def test_tiles_cover_what_is_seen_and_the_totals_add_them_up(pass_name, own_plan
 
 
 @pytest.mark.parametrize(
-    ("plan", "kv_heads", "products"),
+    ("plan", "kv_heads", "products", "dim"),
     [
-        ("hopper_short_forward:512x64/2", 2, 2),
-        ("hopper_short_q_backward:256x64/3", 4, 5),
-        ("hopper_short_kv_backward:64x256/4", 2, 5),
-        ("hopper_backward:128x128/2", 1, 5),
+        ("hopper_short_forward:512x64/2", 2, 2, 32),
+        ("hopper_lean_forward:192x64/1", 2, 2, 128),
+        ("hopper_short_q_backward:256x64/3", 4, 5, 32),
+        ("hopper_short_kv_backward:64x256/4", 2, 5, 32),
+        ("hopper_backward:128x128/2", 1, 5, 32),
     ],
 )
-def test_short_kernels_and_divided_heads_visit_each_seen_score_once(plan, kv_heads, products):
-    q, k, covered = meta(1, 200, 4, 32), meta(1, 250, kv_heads, 32), torch.zeros(4, 200, 250, dtype=torch.int64)
+def test_short_kernels_and_divided_heads_visit_each_seen_score_once(plan, kv_heads, products, dim):
+    q, k, covered = meta(1, 200, 4, dim), meta(1, 250, kv_heads, dim), torch.zeros(4, 200, 250, dtype=torch.int64)
     trace = headway.trace(q, k, k, causal=True, plan=plan, pass_name="forward" if products == 2 else "dkdv")
     steps = [(step.place.get("head", program.head), step) for program in trace.programs for step in program.tiles]
     for head, step in steps:
@@ -86,7 +90,17 @@ def test_short_kernels_and_divided_heads_visit_each_seen_score_once(plan, kv_hea
     seen = torch.ones(200, 250).tril(50)
     assert trace.kernel.startswith(plan.split(":")[0]) and covered.max() == 1 and (covered >= seen).all()
     assert trace.totals.full + trace.totals.masked == len(steps) and str(trace) and trace.sheet(0).patches
-    assert trace.totals.flops - trace.totals.wasted_flops == 2 * products * 32 * 4 * seen.sum()
+    assert trace.totals.flops - trace.totals.wasted_flops == 2 * products * dim * 4 * seen.sum()
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128])
+def test_every_candidate_has_a_trace(dim):
+    q = meta(1, 60, 2, dim)
+    problem = describe(q, q, q, *named_settings(q, {}))
+    for name in with_candidates(plan(problem, H100), problem, H100).candidates:
+        kernel = name.partition(":")[0]
+        pass_name = kernel.split("_")[-1].replace("backward", "dkdv")
+        assert headway.trace(q, q, q, plan=name, pass_name=pass_name).kernel.startswith(kernel)
 
 
 def test_the_trace_follows_the_plan_of_each_card():

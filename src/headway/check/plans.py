@@ -4,7 +4,7 @@ from headway.check.dice import Dice
 from headway.dense.plan import Plan
 
 # They need a whole axis to be short, and the axes of a packed call are those of all its sequences together.
-_NOT_PACKED = ("hopper_short_q_backward", "hopper_short_kv_backward", "hopper_short_forward:512")
+_NOT_PACKED = tuple(f"hopper_short_{x}" for x in ("q_backward", "kv_backward", "forward:256", "forward:512"))
 
 
 def pick(plan: Plan, number: int | None, packed: bool) -> list[str]:

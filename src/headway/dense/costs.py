@@ -20,6 +20,8 @@ _FLOAT32, _BYTES_FOR_EACH_SM = 12, 23_100
 _MEAN_LENGTH = 0.75
 # The rates were fitted to even splits, and so include some idling on ragged lengths that rounds do not have.
 _IN_ROUNDS = 0.98
+# Clearing a forward's counter of items is a launch of its own.
+_COUNTER = 1.5
 
 
 class _Work(NamedTuple):
@@ -60,7 +62,13 @@ def _reaches(problem: Problem, own: int, other: int, block: int, by_keys: bool) 
     return [max(0.0, min(other, first + block + high) - max(0.0, first + low)) for first in firsts]
 
 
-def _work(problem: Problem, tiling: Tiling) -> _Work:
+def _mixes(tiling: Tiling, card: Card, tiles: int, items: int) -> bool:
+    """Whether every SM gets its share of the heads' last tiles, which may be partly empty."""
+    in_turn = tiling.programs < tiling.items and not tiling.contested
+    return items > card.sms and not (in_turn and math.gcd(tiles, card.sms) > 1)
+
+
+def _work(problem: Problem, card: Card, tiling: Tiling) -> _Work:
     by_keys, order = tiling.by_keys, -1 if tiling.by_keys else 1
     (own, other), (block, step) = _lengths(problem)[::order], (tiling.rows, tiling.keys)[::order]
     heads, group = (problem.kv_heads, problem.heads // problem.kv_heads) if by_keys else (problem.heads, 1)
@@ -70,9 +78,9 @@ def _work(problem: Problem, tiling: Tiling) -> _Work:
     usual = max(1, usual * _MEAN_LENGTH + 0.125 if ragged else usual)  # which ends part way through a tile
     usual, most = (n * group / tiling.teams * step / 64 for n in (usual / parts, cdiv(max(steps), parts)))
     strips = block / 64
-    if tiling.kernel.endswith(("forward", "dq")):  # which pass over empty strips
-        strips = min(strips, max(1, cdiv(own, 64)) / (1 if tiling.short else tiles))
     items = max(1, problem.sequences * heads) * tiles * tiling.splits
+    if tiling.kernel.endswith(("forward", "dq")):  # which pass over empty strips
+        strips = min(strips, max(1, cdiv(own, 64)) / (tiles if _mixes(tiling, card, tiles, items) else 1))
     return _Work(items, strips, usual, most, ragged, len(set(steps)) > 1)
 
 
@@ -104,13 +112,17 @@ def _bytes(problem: Problem, tiling: Tiling, ragged: bool) -> float:
 
 def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: int) -> float:
     """The tiling's kernel, and those that it needs before and after."""
-    work, (rows, keys) = _work(problem, tiling), _lengths(problem)
+    work, (rows, keys) = _work(problem, card, tiling), _lengths(problem)
     rates = rates_of(tiling.kernel, max(width, v_width), tiling.rows, tiling.keys)
     if problem.dtype == torch.float32:
         rates = rates._replace(block=rates.block * _FLOAT32)
     if not tiling.anchored:
         rates = rates._replace(block=rates.block * rates.rescaling)
+    if problem.dim < width:
+        rates = rates._replace(block=rates.block * rates.padded)
     computing, bandwidth, besides = _computing(work, card, tiling, rates), _BYTES_FOR_EACH_SM * card.sms, rates.launch
+    if tiling.contested and tiling.kernel.endswith("forward"):
+        besides += _COUNTER
     if tiling.kernel == "hopper_backward":
         besides += 17 * problem.sequences * problem.heads * rows * width / bandwidth  # for the sums of dQ
         if work.sloped:  # programs then fall out of step, and need all their heads' rows and sums to stay in L2

@@ -61,12 +61,13 @@ def turned_tiles(call: Operands) -> Tiling | None:
 
 def forward(call: Operands, tiling: Tiling, lse: Pointer) -> tuple[Launch, ...]:
     plan, strips, groups, before = call.plan, tiling.rows // 64, tiling.warps // 4, []
+    staged = 64 if tiling.lean and strips > 2 else 128  # columns of the output, as shared memory allows
     q, k, v, out, steps = _bounded(
         call,
         ("q", 64, plan.width),
         ("k", tiling.keys, plan.width),
         ("v", tiling.keys, plan.v_width),
-        ("out", 64, min(plan.v_width * strips // groups, 128)),
+        ("out", 64, min(plan.v_width * strips // groups, staged)),
     )
     if turned := turned_tiles(call):
         size, block = plan.v_width * turned.keys, (1, 1, plan.v_width, turned.keys)
@@ -76,8 +77,8 @@ def forward(call: Operands, tiling: Tiling, lse: Pointer) -> tuple[Launch, ...]:
         before.append(call.launch(turn_values, turned, *args, num_warps=4))
     args = (q, k, v, out, steps, _bias(call, tiling, 64, tiling.keys), lse, *taken(tiling.contested))
     crowded = groups > 2 and not call.features.fp8
-    hold_q = plan.width <= (32 if crowded else 64 if call.features.ranges else 128)
-    pipeline = Pipeline(strips, groups, tiling.stages, tiling.anchored, hold_q)
+    hold_q = not tiling.lean and plan.width <= (32 if crowded else 64 if call.features.ranges else 128)
+    pipeline = Pipeline(strips, groups, tiling.stages, tiling.anchored, hold_q, tiling.lean)
     return *before, _launch(call, hopper_forward, tiling, *args, *call.work(tiling), pipeline)
 
 

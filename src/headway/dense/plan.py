@@ -94,6 +94,8 @@ def _shapes(problem: Problem, card: Card, backend: str) -> list[Shape]:
 def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
     """The tiling whole, and split in ways that leave each part a step or more, and the card a few waves of programs."""
     whole, room = tilings.tiling(problem, card, shape), card.sms * shape.residents
+    if whole.lean:  # it is for walks too short to split
+        return [whole]
     group, steps = 1, problem.kv_size // shape.keys
     if shape.by_keys:
         group, steps = problem.heads // problem.kv_heads, cdiv(problem.q_size, shape.rows)

@@ -1,9 +1,9 @@
 """How fast each dense kernel is, in microseconds of an H100.
 
-The Hopper figures are a least-squares fit of `costs` to the logarithm of the candidates' times on random shapes: 1,200
-for the forwards, and 500 for the backwards. A backward's `block` at width 32 is then scaled by what folding its
-statistics gains in the benchmark. Few of those shapes ran for a millisecond, so the forwards with the largest tiles are
-set to their lead in long runs: 2 to 4%.
+The Hopper figures are a least-squares fit of `costs` to the logarithm of the candidates' times on random shapes: some
+1,500 for the forwards, and 500 for the backwards. A backward's `block` at width 32 is then scaled by what folding its
+statistics gains in the benchmark. Two forwards at width 128 are moved by up to 4%: the one with the largest tile to its
+lead in long runs, of which the fit had few, and the short one away from ties, where it may lose more than it wins.
 """
 
 import functools
@@ -14,7 +14,8 @@ class Rates(NamedTuple):
     """What a busy SM takes for a `block` of 64 x 64 scores, and for a `strip` of 64 rows or keys besides its blocks.
 
     `launch` is the kernel's start and end. `crowd` is about how many warpgroups it takes to keep an SM busy.
-    A forward's block takes `rescaling` times as long with a running maximum as with an anchor.
+    A forward's block takes `rescaling` times as long with a running maximum as with an anchor, and `padded`
+    times as long for a head narrower than its width, whose rows are misaligned.
     """
 
     block: float
@@ -22,6 +23,7 @@ class Rates(NamedTuple):
     launch: float
     crowd: float
     rescaling: float = 1.0
+    padded: float = 1.0
 
 
 # By kernel, width, rows and keys.
@@ -39,19 +41,23 @@ _HOPPER = {
     ("hopper_dq", 128, 128, 64): Rates(0.367, 1.24, 3.16, 1.24),
     ("hopper_dq", 256, 128, 32): Rates(0.73, 1.81, 3.06, 1.78),
     ("hopper_forward", 32, 128, 128): Rates(0.188, 0.871, 11.6, 1.19, 1.2),
-    ("hopper_forward", 32, 192, 128): Rates(0.148, 0.878, 13.9, 1.66, 1.22),
+    ("hopper_forward", 32, 192, 128): Rates(0.147, 0.924, 13.5, 1.76, 1.22),
     ("hopper_forward", 64, 128, 128): Rates(0.161, 0.697, 11.6, 2.24, 1.2),
-    ("hopper_forward", 64, 256, 64): Rates(0.204, 0.92, 11.7, 1.7, 1.29),
-    ("hopper_forward", 128, 128, 64): Rates(0.213, 0.693, 8.69, 1.91, 1.34),
-    ("hopper_forward", 128, 128, 128): Rates(0.21, 1.35, 12.0, 1.77, 1.2),
+    ("hopper_forward", 64, 256, 64): Rates(0.199, 0.946, 11.4, 1.72, 1.29),
+    ("hopper_forward", 128, 128, 64): Rates(0.223, 0.728, 8.63, 1.94, 1.34, 0.916),
+    ("hopper_forward", 128, 128, 128): Rates(0.238, 0.93, 11.9, 1.61, 1.2),
     ("hopper_forward", 256, 128, 64): Rates(0.47, 1.14, 9.77, 1.58, 1.1),
-    ("hopper_short_forward", 32, 64, 64): Rates(0.179, 0.336, 6.01, 2.48, 1.2),
-    ("hopper_short_forward", 32, 64, 128): Rates(0.17, 0.431, 6.03, 1.86, 1.14),
-    ("hopper_short_forward", 32, 512, 64): Rates(0.17, 0.155, 7.22, 1.59, 1.15),
-    ("hopper_short_forward", 64, 64, 64): Rates(0.21, 0.317, 5.63, 3.01, 1.2),
-    ("hopper_short_forward", 64, 64, 128): Rates(0.212, 0.396, 6.1, 2.04, 1.12),
-    ("hopper_short_forward", 128, 64, 64): Rates(0.385, 0.681, 5.87, 1.78, 1.08),
-    ("hopper_short_forward", 128, 64, 128): Rates(0.349, 1.05, 5.79, 1.38, 1.08),
+    ("hopper_lean_forward", 128, 128, 64): Rates(0.282, 0.42, 8.91, 1.97, 1.25, 0.922),
+    ("hopper_lean_forward", 128, 192, 64): Rates(0.243, 0.428, 11.7, 2.98, 1.25, 0.889),
+    ("hopper_short_forward", 32, 64, 64): Rates(0.186, 0.312, 6.09, 2.59, 1.2),
+    ("hopper_short_forward", 32, 64, 128): Rates(0.177, 0.426, 6.08, 1.81, 1.14),
+    ("hopper_short_forward", 32, 512, 64): Rates(0.17, 0.159, 7.48, 1.61, 1.15),
+    ("hopper_short_forward", 64, 64, 64): Rates(0.205, 0.333, 5.83, 2.98, 1.2),
+    ("hopper_short_forward", 64, 64, 128): Rates(0.21, 0.4, 6.24, 1.92, 1.12),
+    ("hopper_short_forward", 64, 256, 64): Rates(0.188, 0.138, 6.67, 2.28, 1.08),
+    ("hopper_short_forward", 128, 64, 64): Rates(0.349, 0.713, 6.4, 1.73, 1.08, 1.19),
+    ("hopper_short_forward", 128, 64, 128): Rates(0.331, 1.09, 5.9, 1.36, 1.08, 1.09),
+    ("hopper_short_forward", 128, 256, 64): Rates(0.453, 0.397, 6.95, 1.45, 1.08, 0.623),
     ("hopper_short_forward", 256, 64, 64): Rates(0.538, 1.26, 5.01, 1.77, 1.14),
     ("hopper_short_kv_backward", 32, 64, 64): Rates(0.901, 0.155, 15.8, 1.1),
     ("hopper_short_kv_backward", 32, 64, 128): Rates(0.51, 0.6, 7.27, 1.97),

@@ -9,6 +9,9 @@ from headway.dense.problem import FP8, Problem
 from headway.device.card import Card
 from headway.device.sizes import cdiv, padded, width_of
 
+# SMs differ a little in speed. Beyond so many equal items to each, that costs more than a counter of items does.
+_MANY_WAVES = 8
+
 
 class Tiling(NamedTuple):
     """How one kernel divides its work.
@@ -44,6 +47,10 @@ class Tiling(NamedTuple):
     @property
     def short(self) -> bool:
         return self.kernel.startswith("hopper_short")
+
+    @property
+    def lean(self) -> bool:
+        return self.kernel == "hopper_lean_forward"
 
     @property
     def items(self) -> int:
@@ -123,13 +130,14 @@ def tiling(problem: Problem, card: Card, shape: Shape, splits: int = 1, rounds: 
         tail = 1
     items = lanes * tiles * splits
     teams = math.gcd(splits, problem.heads // problem.kv_heads) if by_keys else 1
-    anchored = shape.kernel in ("hopper_forward", "hopper_short_forward") and _anchors(problem)
+    forward = shape.kernel.endswith("forward")
+    anchored = forward and shape.kernel.startswith("hopper") and _anchors(problem)
     each = Tiling(*shape, lanes, tiles, tail, items, False, anchored, by_keys, splits, False, teams, rounds)
     if not shape.persistent:
         return each
     uneven = problem.ragged or rounds > 1 or options.left is not None or options.right is not None
     # The backward's counters cost nothing.
-    contested = (uneven or shape.kernel != "hopper_forward") and items > card.sms
+    contested = items > card.sms * (1 if uneven or not forward else _MANY_WAVES)
     return each._replace(programs=min(items, card.sms), contested=contested, bias_tiles=tiles_bias(problem))
 
 
@@ -143,15 +151,20 @@ def is_plain(problem: Problem) -> bool:
 # By width, for plain calls. More groups hide more of the exponentials, and narrow tiles make less code.
 _PERSISTENT = {32: [(192, 128, 12, 3)], 64: [(256, 64, 16, 4)]}
 _PERSISTENT |= {128: [(128, 64, 8, 4), (128, 128, 8, 2)], 256: [(128, 64, 8, 2)]}
+# At the other widths the short kernel, or the one for long walks, is about as quick.
+_LEAN = {128: [(128, 64, 8, 4), (192, 64, 12, 3)]}
 # Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
 _SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
+# Rows, stages and residents, where there is a slot for every tile of keys.
+_KEYS_STAY = {32: (512, 4, 5), 64: (256, 2, 4), 128: (256, 1, 3)}
 
 
 def hopper_forwards(problem: Problem) -> list[Shape]:
     """The persistent kernel's."""
     widest, fp8 = max(widths(problem, "hopper")), problem.dtype in FP8
     if is_plain(problem):
-        return [Shape("hopper_forward", *x) for x in _PERSISTENT[widest]]
+        lean = [Shape("hopper_lean_forward", *x) for x in _LEAN.get(widest, ())]
+        return [Shape("hopper_forward", *x) for x in _PERSISTENT[widest]] + lean
     if widest == 512:  # two groups share 64 rows, and divide the output's columns
         return [Shape("hopper_forward", 64, 64 if fp8 else 32, 8, 2)]
     keys, stages = (128 if widest <= 128 else 64), (4 if fp8 else 3 if widest <= 64 else 2)
@@ -181,8 +194,9 @@ def hopper_shorts(problem: Problem) -> list[Shape]:
         return []
     width = widths(problem, "hopper")[0]
     shapes = [Shape("hopper_short_forward", 64, keys, 4, 1, residents) for keys, residents in _SHORT[width]]
-    if width == 32 and problem.kv_size <= 256:
-        shapes.append(Shape("hopper_short_forward", 512, 64, 4, 4, 5))
+    rows, stages, residents = _KEYS_STAY.get(width, (0, 0, 0))
+    if rows and problem.kv_size <= 64 * stages:
+        shapes.append(Shape("hopper_short_forward", rows, 64, 4, stages, residents))
     if problem.packed:
         return shapes
     # A thread has room for 64 values of dQ, or of each of dK and dV.

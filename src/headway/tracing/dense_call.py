@@ -22,6 +22,8 @@ from headway.tracing.blocks import FLOATS
 from headway.tracing.machine import arguments, kernel_name
 
 _MOST_TILE = 2**16
+# Kernels that are forms of another.
+_FORMS = {"hopper_dkdv": "hopper_backward", "hopper_lean_forward": "hopper_forward"}
 _ONE_KERNEL = "This plan has no dQ kernel: it adds dQ up in its dkdv pass."
 
 
@@ -60,7 +62,7 @@ class DenseCall:
             kernel_name(x): x for x in (launches.forward() if self.pass_name == "forward" else launches.backward())
         }
         if self.pass_name != "delta":
-            return steps[self.tiling.kernel.replace("hopper_dkdv", "hopper_backward")]
+            return steps[_FORMS.get(self.tiling.kernel, self.tiling.kernel)]
         delta = steps["delta_rows"]
         if self.tile is None:
             return delta

@@ -10,6 +10,7 @@ from headway.dense.kernels.bias_tiles import allocate_bias
 from headway.dense.kernels.bounded import Bounded, load_rows
 from headway.dense.kernels.hopper_attend import attend
 from headway.dense.kernels.hopper_fp8 import attend_fp8
+from headway.dense.kernels.hopper_lean import attend_lean
 from headway.dense.kernels.items import allocate_items, count_items, next_item, post_item
 from headway.dense.kernels.masking import key_walk, tile_at
 from headway.dense.kernels.parts import origin_of, share, store_lse
@@ -52,6 +53,7 @@ class Pipeline(NamedTuple):
     stages: int
     anchored: bool
     hold_q: bool  # in registers, which spares shared memory's bandwidth
+    lean: bool = False  # see `hopper_lean`
 
 
 class Part(NamedTuple):
@@ -63,7 +65,7 @@ class Part(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """Shared memory. `q` has a part for each strip, and `out` for each group. `overflowed` has two for each group."""
+    """Shared memory. `q` has a part for each strip of a stage, `out` one for each group, and `overflowed` two."""
 
     items: Any
     q: Any
@@ -107,7 +109,7 @@ def _descales(terms, work, kv_head):
 @gluon.jit
 def _send_item(Q, K, V, BIAS, shared, batch, order, work, mode, n, tiles, F: gl.constexpr):
     """Send `work` as item `n`, after so many key `tiles`. Returns their new count."""
-    STRIPS: gl.constexpr = shared.q.shape[0]
+    STRIPS: gl.constexpr = shared.q.shape[0] // shared.q_ring.full.shape[0]
     KEYS: gl.constexpr = shared.k.shape[1]
     walk = key_walk(work, work.first, batch.terms, 64 * STRIPS, KEYS, F)
     span, kv_head = share(walk, work, order, F).steps, work.head // batch.group
@@ -115,8 +117,9 @@ def _send_item(Q, K, V, BIAS, shared, batch, order, work, mode, n, tiles, F: gl.
     more = _descales(batch.terms, work, kv_head) if F.fp8 else ()
     post_item(shared.item_ring, shared.items, n, work, (mode, span.start, span.end, origin) + more)
     arrived = claim(shared.q_ring, n, STRIPS * Q.descriptor.block_type.nbytes)
+    stage = n % shared.q_ring.full.shape[0] * STRIPS
     for strip in gl.static_range(STRIPS):
-        load_rows(Q, work, work.q, work.head, work.first + 64 * strip, 0, arrived, shared.q.index(strip))
+        load_rows(Q, work, work.q, work.head, work.first + 64 * strip, 0, arrived, shared.q.index(stage + strip))
     for place in range(span.start * KEYS, span.end * KEYS, KEYS):
         key = tile_at(walk, place // KEYS, KEYS, F) * KEYS if F.listed else place
         arrived = claim(shared.k_ring, tiles, K.descriptor.block_type.nbytes + (256 * KEYS if F.bias_tiles else 0))
@@ -172,6 +175,8 @@ def _group(OUT, LSE, shared, scale, terms, ME: gl.constexpr, P: gl.constexpr, F:
             skip(rings, tiles, gl.where(span.start < span.end, origin + span.start, tiles))
         if F.fp8:
             sums, rate = attend_fp8(shared, item, n, own, origin, scale, OWN, F)
+        elif P.lean:
+            sums, rate = attend_lean(shared, item, n, own, origin, scale, OWN, P, F), scale
         else:
             sums, rate = attend(shared, item, n, own, origin, scale, OWN, P, F), scale
         skip(rings, gl.where(span.start < span.end, origin + span.end, tiles), origin + item.end)
@@ -203,16 +208,17 @@ def hopper_forward(
     The loader runs ahead by the depth of the rings, so the next item's Q and K arrive during this one's epilogue.
     In fp8, V is the tiles of `turn_values`, and its step for a head is their count.
     """
+    Q_STAGES: gl.constexpr = 2 if P.lean else 1
     shared = Shared(
         allocate_items(2, batch.terms),
-        allocate_tiles(Q.dtype, P.strips, 64, Q.block_shape[3]),
+        allocate_tiles(Q.dtype, Q_STAGES * P.strips, 64, Q.block_shape[3]),
         allocate_tiles(K.dtype, P.stages, K.block_shape[2], K.block_shape[3]),
         allocate_tiles(V.dtype, P.stages, V.block_shape[2], V.block_shape[3]),
         allocate_bias(BIAS, 2 * P.stages),
         allocate_tiles(OUT.dtype, P.groups, 64, OUT.block_shape[3]),
         allocate_words(gl.int32, 2 * P.groups, 64),
         allocate_ring(2, 1, P.groups),
-        allocate_ring(1, 1, P.groups),
+        allocate_ring(Q_STAGES, 1, P.groups),
         allocate_ring(P.stages, 1, P.groups),
         allocate_ring(P.stages, 1, P.groups),
     )

@@ -9,29 +9,18 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.dense.kernels.anchors import TOO_LARGE, dominant_weight, land_stores, no_peaks, partial_sums, raise_peaks
+from headway.dense.kernels.anchors import land_stores
 from headway.dense.kernels.bounded import Bounded
 from headway.dense.kernels.masking import key_walk
+from headway.dense.kernels.one_loop import add_tile, no_tiles, sums_of
 from headway.dense.kernels.parts import between, origin_of, share
-from headway.dense.kernels.row_items import Sums, by_row, store_result
+from headway.dense.kernels.row_items import store_result
 from headway.dense.kernels.rows import finish_rows, scores
 from headway.dense.kernels.slots import Source, allocate_slots, fetch
 from headway.dense.kernels.tiles import locate, mask_keys, needs_mask
-from headway.device.hopper import barrier, fence_async_shared, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
+from headway.device.hopper import barrier, fence_async_shared, tma_store_wait, warpgroup_mma_wait
 from headway.device.overlap import follow
-from headway.device.pipeline import (
-    accumulator_layout,
-    keep_barriers,
-    opaque,
-    operand_layout,
-    slot,
-    start_product,
-    wait_for,
-)
-from headway.device.softmax import level_of_top, softmax_step, weights
-
-# A row's weights sum to about 1 or more, unless it had no anchor. Far less may have lost bits of its product with V.
-_TOO_SMALL = gl.constexpr(2.0**-24)
+from headway.device.pipeline import accumulator_layout, keep_barriers, opaque, slot, start_product, wait_for
 
 
 class Inputs(NamedTuple):
@@ -64,25 +53,11 @@ def _pass_on(source, slots, walk, tile, shift, STREAMS: gl.constexpr):
 
 
 @gluon.jit
-def _anchor(s):
-    """The largest of a row's first 16 scores, or 0 if it sees none of those."""
-    for _ in gl.static_range(3):
-        if s.shape[1] > 16:
-            s = gl.split(s.reshape(64, 2, s.shape[1] // 2).permute(0, 2, 1))[0]
-    top = gl.max(s, 1)
-    return gl.where(top == float("-inf"), 0.0, top)
-
-
-@gluon.jit
 def _attend(q, rows, span, shared, sources, walk, shift, scale, ANCHORED: gl.constexpr, F: gl.constexpr):
     """The sums of 64 rows, which see the tiles of `span` among those of the program's `walk`."""
     KEYS: gl.constexpr = shared.k.tiles.shape[1]
-    WIDTH: gl.constexpr = shared.v.tiles.shape[2]
     STREAMS: gl.constexpr = shared.q.tiles.shape[0] == 1
-    acc = gl.zeros([64, WIDTH], gl.float32, accumulator_layout(WIDTH))
-    top = gl.full([64], 0.0 if ANCHORED else float("-inf"), gl.float32, rows.type.layout)
-    peaks = gl.max(no_peaks().reshape(64, 4, 2), 2)  # like the total, one for each thread of a row
-    total = peaks.to(gl.float32) if ANCHORED else gl.zeros_like(top)
+    state = no_tiles(KEYS, shared.v.tiles.shape[2], ANCHORED)
     for tile in range(span.start, span.end):
         n = tile + shift
         wait_for(shared.k.full, n)
@@ -91,25 +66,9 @@ def _attend(q, rows, span, shared, sources, walk, shift, scale, ANCHORED: gl.con
         _pass_on(sources.k, shared.k, walk, tile, shift, STREAMS)
         if needs_mask(span, tile):
             s = mask_keys(s, rows, tile * KEYS, gl.arange(0, KEYS, gl.SliceLayout(0, s.type.layout)), sources.k.work, F)
-        if ANCHORED:
-            if tile == span.start:
-                top = gl.convert_layout(_anchor(s), top.type.layout, assert_trivial=True)
-            p = weights(s, level_of_top(top, scale, F.scaled)[:, None], scale, F.scaled)
-            sums = partial_sums(p).reshape(64, 4, 2)
-            total, peaks = total + gl.sum(sums, 2), raise_peaks(peaks, gl.max(sums, 2))
-        else:
-            p, top, shrink = softmax_step(s, top, scale, F.scaled, True)
-            total = total * shrink + gl.sum(p, 1)
-        p = gl.convert_layout(p.to(q.dtype), operand_layout(WIDTH))
-        wait_for(shared.v.full, n)
-        acc = warpgroup_mma(p, slot(shared.v.tiles, n), acc if ANCHORED else acc * by_row(shrink, acc))
+        state = add_tile(state, s, tile == span.start, shared.v.tiles, shared.v.full, n, scale, ANCHORED, F)
         _pass_on(sources.v, shared.v, walk, tile, shift, STREAMS)
-    if ANCHORED:
-        total = gl.convert_layout(gl.sum(total, 1), top.type.layout)
-        divisor = total + dominant_weight(peaks, top, q.dtype)[1]
-        return Sums(acc, top, total, divisor, ~((total > _TOO_SMALL) & (total < TOO_LARGE)) & (span.start < span.end))
-    else:
-        return Sums(acc, top, total, total, False)
+    return sums_of(state, (rows < sources.q.work.q.length) & (span.start < span.end), q.dtype, ANCHORED)
 
 
 @gluon.jit
@@ -148,7 +107,7 @@ def _run(item, call, shared, STRIPS: gl.constexpr, ANCHORED: gl.constexpr, AGAIN
         rows = first + gl.arange(0, 64, overflowed.type.layout)
         wait_for(shared.q.full, earlier + strip)
         sums, live = _attend(q, rows, span, shared, sources, walk, shift, scale, ANCHORED, F), rows < work.q.length
-        overflowed |= (live & sums.overflowed).to(gl.int32)
+        overflowed |= sums.overflowed.to(gl.int32)
         factor, lse = finish_rows(sums.top, sums.total, sums.divisor, live, scale, work.head, batch.terms, F)
         store_result(out, q, sums.acc, factor, work, origin, first, 0, q.shape[1], F)
         gl.store(LSE + origin + rows, lse, rows < work.q.size)
