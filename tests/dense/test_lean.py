@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.dense.harness import GPU, check_packed, draw, ints, on_hopper
+from tests.dense.harness import GPU, draw, ints, on_hopper
 from tests.dense.test_scores import normal
-from tests.dense.test_short import candidates, check_each
+from tests.dense.test_short import check_each
 
 LEAN = "hopper_lean_forward"
 pytestmark = on_hopper
@@ -31,21 +31,8 @@ def test_an_item_is_repeated_where_one_row_overflows_its_anchor(backend, row):
     check_each(LEAN, backend, (q, k, v, dout))
 
 
-@pytest.mark.parametrize("score", [-120, -70, 120])
-def test_rows_that_see_none_of_the_keys_of_an_anchor(backend, score):
-    q, k, v, dout = draw(1, 130, heads=1, dim=128, dtype=torch.bfloat16)
-    q[..., 0], k[..., 0] = 128**0.5, score
-    check_each(LEAN, backend, (q, k, v, dout), window=(5, 5))
-
-
 def test_sinks(backend):
     check_each(LEAN, backend, draw(1, 200, 77, dim=128, dtype=torch.bfloat16), sinks=normal(2) + 4)
-
-
-def test_packed(backend):
-    problem = draw(1, 400, 300, heads=1, dim=128)
-    for plan in candidates(LEAN, backend, *problem[:3]):
-        check_packed(backend, *problem, [2, 2, 300, 390], [0, 30, 290, 300], {"plan": plan}, causal=True)
 
 
 @pytest.mark.gpu

@@ -50,8 +50,9 @@ def test_deterministic_calls_take_the_kernels_without_atomics():
 
 
 def test_items_are_contested_if_uneven_ones_outnumber_the_sms_or_even_ones_do_by_far():
-    assert planned(H100, batch=1, causal=True).forward.contested and planned(H100, batch=32).forward.contested
-    assert not planned(H100, batch=1).forward.contested
+    assert planned(H100, causal=True).forward.contested
+    assert not planned(H100).forward.contested
+    assert planned(H100, batch=32).forward.contested
     assert not planned(H100, batch=1, length=256, causal=True).forward.contested
 
 

@@ -54,18 +54,23 @@ def test_forward_repeats_where_one_row_overflows_its_anchor(backend, row, kv_len
     check_each("hopper_short_forward", backend, (q, k, v, dout), parts, kv_lengths=ints(kv_len, 70))
 
 
+ONE_LOOP = pytest.mark.parametrize(("kernel", "dim"), [("hopper_short_forward", 32), ("hopper_lean_forward", 128)])
+
+
 @on_hopper
+@ONE_LOOP
 @pytest.mark.parametrize("score", [-120, -70, 120])
-def test_forward_rows_that_see_none_of_the_keys_of_an_anchor(backend, score):
-    q, k, v, dout = draw(1, 130, heads=1, dim=32, dtype=torch.bfloat16)
-    q[..., 0], k[..., 0] = 32**0.5, score
-    check_each("hopper_short_forward", backend, (q, k, v, dout), window=(5, 5))
+def test_forward_rows_that_see_none_of_the_keys_of_an_anchor(backend, kernel, dim, score):
+    q, k, v, dout = draw(1, 130, heads=1, dim=dim, dtype=torch.bfloat16)
+    q[..., 0], k[..., 0] = dim**0.5, score
+    check_each(kernel, backend, (q, k, v, dout), window=(5, 5))
 
 
 @on_hopper
-def test_forward_packed(backend):
-    problem = draw(1, 400, 300, heads=1, dim=32)
-    for plan in candidates("hopper_short_forward", backend, *problem[:3]):
+@ONE_LOOP
+def test_forward_packed(backend, kernel, dim):
+    problem = draw(1, 400, 300, heads=1, dim=dim)
+    for plan in candidates(kernel, backend, *problem[:3]):
         check_packed(backend, *problem, [2, 2, 300, 390], [0, 30, 290, 300], {"plan": plan}, causal=True)
 
 

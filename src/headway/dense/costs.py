@@ -114,12 +114,10 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     """The tiling's kernel, and those that it needs before and after."""
     work, (rows, keys) = _work(problem, card, tiling), _lengths(problem)
     rates = rates_of(tiling.kernel, max(width, v_width), tiling.rows, tiling.keys)
-    if problem.dtype == torch.float32:
-        rates = rates._replace(block=rates.block * _FLOAT32)
-    if not tiling.anchored:
-        rates = rates._replace(block=rates.block * rates.rescaling)
-    if problem.dim < width:
-        rates = rates._replace(block=rates.block * rates.padded)
+    block = rates.block * (_FLOAT32 if problem.dtype == torch.float32 else 1)
+    block *= 1 if tiling.anchored else rates.rescaling
+    block *= rates.padded if problem.dim < width else 1
+    rates = rates._replace(block=block)
     computing, bandwidth, besides = _computing(work, card, tiling, rates), _BYTES_FOR_EACH_SM * card.sms, rates.launch
     if tiling.contested and tiling.kernel.endswith("forward"):
         besides += _COUNTER

@@ -77,7 +77,7 @@ def forward(call: Operands, tiling: Tiling, lse: Pointer) -> tuple[Launch, ...]:
         before.append(call.launch(turn_values, turned, *args, num_warps=4))
     args = (q, k, v, out, steps, _bias(call, tiling, 64, tiling.keys), lse, *taken(tiling.contested))
     crowded = groups > 2 and not call.features.fp8
-    hold_q = not tiling.lean and plan.width <= (32 if crowded else 64 if call.features.ranges else 128)
+    hold_q = plan.width <= (32 if crowded else 64 if call.features.ranges else 128)
     pipeline = Pipeline(strips, groups, tiling.stages, tiling.anchored, hold_q, tiling.lean)
     return *before, _launch(call, hopper_forward, tiling, *args, *call.work(tiling), pipeline)
 

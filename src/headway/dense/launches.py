@@ -19,7 +19,7 @@ from headway.dense.kernels.sum_parts import sum_parts
 from headway.dense.kernels.tiles import Features
 from headway.dense.launch_terms import pointer
 from headway.dense.operands import DELTA, LSE, SUMS, Operands, taken
-from headway.dense.strides import padded_strides
+from headway.dense.strides import padded_row, padded_strides
 from headway.dense.tilings import Tiling
 from headway.device.arguments import Pointer
 from headway.device.launch import Launch
@@ -45,7 +45,7 @@ class Launches(Operands):
         if backward:
             sizes["delta"] = rows
             if self.levelled:
-                sizes |= {"dout": rows * cdiv(problem.v_dim, 8) * 8, "lse": rows, "dlse": rows}
+                sizes |= {"dout": rows * padded_row(problem.v_dim, problem.dtype), "lse": rows, "dlse": rows}
             if plan.backward[0].kernel == "hopper_backward":  # the last tile may overhang
                 sizes["sums"] = cdiv((rows + plan.backward[0].rows) * plan.width, _ROW_TILE) * _ROW_TILE
             if any(tiling.contested for tiling in plan.backward):

@@ -28,13 +28,20 @@ def addressable(problem: Problem, name: str, strides: tuple[int, ...]) -> bool:
     )
 
 
+def padded_row(dim: int, dtype: torch.dtype) -> int:
+    """The values in a row of an addressable copy: a multiple of 8, and of 16 bytes."""
+    unit = max(8, 16 // dtype.itemsize)
+    return cdiv(dim, unit) * unit
+
+
 def padded_strides(problem: Problem, name: str) -> tuple[int, ...]:
-    """Those of an addressable copy of the named tensor, whose rows are padded to a multiple of 8 values."""
+    """Those of an addressable copy of the named tensor."""
     *outer, dim = problem.shape_of(name)
-    return *(math.prod(outer[axis + 1 :]) * cdiv(dim, 8) * 8 for axis in range(len(outer))), 1
+    row = padded_row(dim, problem.dtype_of(name))
+    return *(math.prod(outer[axis + 1 :]) * row for axis in range(len(outer))), 1
 
 
 def padded_like(x: Tensor) -> Tensor:
     """An addressable tensor of the same shape."""
-    dim, unit = x.shape[-1], max(8, 16 // x.itemsize)
-    return torch.empty((*x.shape[:-1], -(-dim // unit) * unit), dtype=x.dtype, device=x.device)[..., :dim]
+    dim = x.shape[-1]
+    return torch.empty((*x.shape[:-1], padded_row(dim, x.dtype)), dtype=x.dtype, device=x.device)[..., :dim]

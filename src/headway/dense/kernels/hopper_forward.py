@@ -53,7 +53,7 @@ class Pipeline(NamedTuple):
     stages: int
     anchored: bool
     hold_q: bool  # in registers, which spares shared memory's bandwidth
-    lean: bool = False  # see `hopper_lean`
+    lean: bool = False  # see `hopper_lean`, which never holds Q
 
 
 class Part(NamedTuple):
