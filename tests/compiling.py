@@ -14,6 +14,7 @@ import re
 import struct
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,12 +27,17 @@ TRITONS = [
 ]
 
 
+def release_of(triton):
+    """Of one of `TRITONS`, as in "3.6"."""
+    return ".".join((Path(triton).name or version("triton")).split(".")[:2])
+
+
 def compile_all(launches, triton, *args):
     """What each kernel of `launches(*args)` costs, by name, as a `Resources` (None for an AMD target).
 
     `launches` is a module-level function that yields `(name, launch, arch)`, and `triton` is one of `TRITONS`.
     """
-    from headway.device.resources import Resources
+    from headway.runtime.resources import Resources
 
     paths = [triton, str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH", "")]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "TRITON_INTERPRET": "0"}
@@ -47,7 +53,7 @@ def compile_all(launches, triton, *args):
 
 def compiled_for(launch):
     """The launch's variant, which a kernel in Triton's interpreter cannot give. Only its constants are annotated."""
-    from headway.device.build import Variant
+    from headway.runtime.build import Variant
 
     parameters = inspect.signature(launch.kernel.fn).parameters.values()
     kernel = SimpleNamespace(params=[SimpleNamespace(is_constexpr=x.annotation is not x.empty) for x in parameters])
@@ -55,8 +61,8 @@ def compiled_for(launch):
 
 
 def check_parameters(launch, compiled):
-    """The kernel takes just what `headway.device.driver` would pass it."""
-    from headway.device.driver import parameters
+    """The kernel takes just what `headway.runtime.driver` would pass it."""
+    from headway.runtime.driver import parameters
 
     header = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)[1]
     declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+) [^,\[]*(?:\[(\d+)\])?", header)
@@ -67,12 +73,29 @@ def check_parameters(launch, compiled):
 
 
 def check_barriers(compiled):
-    """Each keeps its bytes to the end of the kernel, as `headway.device.pipeline.keep_barriers` explains."""
+    """Each keeps its bytes to the end of the kernel, as `headway.blocks.pipeline.keep_barriers` explains."""
     body = re.sub(r" loc\(.*", "", compiled.asm["ttgir"]).split("tt.func public")[1]
     made = re.findall(r"(%\S+) = ttg.local_alloc : \(\) -> !ttg.memdesc<\d+x1xi64", body)
     ending = re.search(r"(\s+ttg.local_dealloc .*)*\s+tt.return", body)[0]
     assert set(made) <= set(re.findall(r"local_dealloc (%\S+)", ending)), compiled.name
     assert made or "init_barrier" not in body, f"the barriers of {compiled.name} were not found"
+
+
+def check_slots(compiled):
+    """A tile that a product may still be reading as its loop goes round needs a slot for every stage.
+
+    Triton's pipeliner gives one fewer to a tile that is also read into registers, and the next load then overwrites it.
+    """
+    body = re.sub(r" loc\(.*", "", compiled.asm["ttgir"])
+    slots = dict(re.findall(r"(%\S+) = ttg.local_alloc : \(\) -> !ttg.memdesc<(\d+)x", body))
+    views = dict(re.findall(r"(%\S+) = ttg.memdesc_\w+ (%[\w.]+)", body))
+    stages = compiled.metadata.num_stages
+    for line, rest in re.findall(r"warp_group_dot_wait (.*?) \{pendings = [1-9](?=(.*?)scf.yield)", body, re.DOTALL):
+        for tile in line.split("warp_group_dot_wait ")[-1].split(", "):
+            while tile in views:
+                tile = views[tile]
+            awaited = "pendings = 0" in rest.split("async_copy_global_to_local")[0]
+            assert awaited or int(slots.get(tile, stages)) >= stages, f"{compiled.name} overwrites {tile} in use"
 
 
 def check_overlap(launch, compiled):
@@ -83,8 +106,8 @@ def check_overlap(launch, compiled):
 if __name__ == "__main__":
     import triton
 
-    from headway.device.build import build
-    from headway.device.resources import resources
+    from headway.runtime.build import build
+    from headway.runtime.resources import resources
 
     kernels = {}
     for name, launch, arch in getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*json.loads(sys.argv[3])):
@@ -96,5 +119,7 @@ if __name__ == "__main__":
             check_overlap(launch, compiled)
             if launch.kernel.is_gluon():
                 check_barriers(compiled)
+            else:
+                check_slots(compiled)
             kernels[name] = resources(compiled, log.getvalue())
     print(json.dumps({"triton": triton.__file__, "kernels": kernels}))

@@ -24,16 +24,18 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def patched_interpreter():
-    from headway.check import patches  # only now, since Triton must be imported after the choice of interpreter
+    from headway.runtime import (
+        private_triton,  # only now, since Triton must be imported after the choice of interpreter
+    )
 
-    with patches.quick_interpreter(), patches.ordered_products():
+    with private_triton.quick_interpreter(), private_triton.ordered_products():
         yield
 
 
 @pytest.fixture(autouse=True)
 def poisoned_empty():
     """Outputs and scratch start as NaN, so that what nothing wrote cannot pass for a result. Closing this ends it."""
-    from headway.check import patches
+    from headway.testing import patches
 
     def poison(x):
         return x.fill_(torch.nan) if x.is_floating_point() and x.itemsize > 1 else x
@@ -74,3 +76,14 @@ def shared_card():
         pytest.exit(f"the GPU's context is spoilt: {error}", 1)
     if torch.cuda.memory_reserved() > 1 << 30:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def unread_indices(monkeypatch):
+    """Treat a cache's lengths and tables as on a GPU, where the host does not read them."""
+    for check in ("decode.paged.reference.check_keys", "decode.latent.reference.check_keys"):
+        monkeypatch.setattr(f"headway.{check}", lambda *_: None)
+    for check in ("check_places", "check_room"):
+        monkeypatch.setattr(f"headway.decode.append.ops.{check}", lambda *_: None)
+    for check in ("check_pages", "check_lengths"):
+        monkeypatch.setattr(f"headway.compat._pages.{check}", lambda *_: None)

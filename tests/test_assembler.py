@@ -5,12 +5,13 @@ import torch
 import triton as installed
 from triton.backends.nvidia.compiler import get_ptxas
 
-from headway.dense.paged.launches import launches_for
-from headway.dense.paged.plan import plan_for
-from headway.dense.paged.problem import Inputs, Options, describe
-from headway.device.assembler import has_unset_descriptor, sound_binary
-from headway.device.build import build
-from headway.device.card import H100
+from headway.call.arguments import Options
+from headway.decode.paged.launches import launches_for
+from headway.decode.paged.plan import plan_for
+from headway.decode.paged.problem import describe
+from headway.runtime.assembler import has_unset_descriptor, sound_binary
+from headway.runtime.build import build
+from headway.runtime.card import H100
 from tests.compiling import TRITONS, compile_all
 from tests.paged.test_plans import meta
 
@@ -42,8 +43,9 @@ def launches():
     """Keys and values of an fp8 cache are widened into one piece of shared memory, in two layouts."""
     for dim, dtype, release in ((32, torch.float8_e5m2, "3.6."), (64, torch.float8_e4m3fn, "3.7.")):
         q, cache, each = meta(torch.float16, 1, 3, 20, dim), meta(dtype, 1, 1, 20, dim), meta(torch.int32, 1)
-        inputs = Inputs(q, cache, cache, each, q_offset=each, v_descale=meta(torch.float32))
-        call = describe(inputs, Options("bhsd", 20, 0, None, -0.1, 50.0, torch.float32))
+        tensors = {"q": q, "k_cache": cache, "v_cache": cache, "kv_lengths": each, "q_offset": each}
+        options = Options("bhsd", 20, 0, None, -0.1, softcap=50.0, out_dtype=torch.float32)
+        call = describe(tensors | {"v_descale": meta(torch.float32)}, options)
         (decode,) = launches_for(call, plan_for(call, H100))
         compiled = build(decode.variant, 90)
         if installed.__version__.startswith(release) and get_ptxas(90).version == "12.8":

@@ -8,9 +8,9 @@ import torch
 
 import headway
 from headway.depth import Norm, attend_block, merge_running_sum
-from headway.device import card
-from headway.device.card import A100, H100, RTX_3090, Card
-from headway.device.launch import Chain, Launch
+from headway.runtime import card
+from headway.runtime.card import A100, H100, RTX_3090, Card
+from headway.runtime.launch import Chain, Launch
 from tests.compiling import TRITONS, compile_all
 
 L40S, B200 = Card(89, 142, 99 << 10, 96 << 20), Card(100, 148, 227 << 10, 126 << 20)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+import headway
 from headway.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -35,11 +36,11 @@ def test_the_default_run_on_the_cpu(tmp_path):
     records = records_in(tmp_path / "out.jsonl")
     assert len({record["run"] for record in records}) == 1
     assert len({(record["wl"]["name"], record["impl"], record["pass"]) for record in records}) == len(records)
-    grouped = {(r["impl"], r["pass"]): r for r in records if r["wl"]["name"] == "causal_gqa_d128_t4096_small"}
+    grouped = {(r["impl"], r["pass"]): r for r in records if r["wl"]["name"] == "llama3_8b_small"}
     ours = grouped["headway", "fwd_bwd"]
     assert ours["ok"]
     assert set(ours["grads"]) == {"dq", "dk", "dv"}
-    assert (ours["wl"]["mask"], ours["wl"]["kv_heads"], ours["wl"]["kv_len"]) == ("causal", 2, 128)
+    assert (ours["wl"]["mask"], ours["wl"]["kv_heads"], ours["wl"]["kv_len"]) == ("causal", 2, 256)
     assert grouped["sdpa", "fwd"]["fastest_peer"]
     assert grouped["cudnn", "fwd"]["err"] == {"type": "Unavailable", "msg": "needs a GPU"}
 
@@ -55,6 +56,11 @@ def test_chosen_rows_and_peers(tmp_path):
     assert {(r["wl"]["name"], r["wl"]["seed"], r["tags"]["peers"]) for r in records} == {
         ("self_d32_t512_small", 3, "sdpa,flex")
     }
+
+
+def test_the_version_is_shown():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.output) == (0, f"headway {headway.__version__}\n")
 
 
 def test_our_failure_sets_the_exit_status(monkeypatch):

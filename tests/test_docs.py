@@ -25,7 +25,7 @@ def test_the_latent_page(monkeypatch):
     code, names = first + second, {}
     if not torch.cuda.is_available():  # as with no interpreter, which cannot compute in bf16
         code = code.replace('"cuda"', '"cpu"')
-        monkeypatch.setattr("headway.device.backends.card_of", lambda device: None)
+        monkeypatch.setattr("headway.runtime.backends.card_of", lambda device: None)
     exec(code, names)
     assert names["out"].shape == (4, 1, 16, 512) and torch.equal(names["values"][1, 6], names["values"][0, 0])
 
@@ -43,8 +43,6 @@ def test_every_link_leads_somewhere():
 
 def test_the_readme():
     (block,) = examples("README.md")
-    if not torch.cuda.is_available():
-        block = block.replace('"cuda"', '"cpu"').replace("4096", "64")
     names = {}
     exec(block, names)
     assert names["q"].grad.isfinite().all() and names["q"].grad.any()

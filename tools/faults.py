@@ -23,56 +23,67 @@ class Fault(NamedTuple):
     tests: str = "dense/test_hard_inputs.py"
 
 
-_SHORT_FORWARD, _HUGE = "dense/kernels/hopper_short_forward.py", "dense/test_huge_bias.py"
-_SHORT_Q = "dense/kernels/hopper_short_q_backward.py"
+_SHORT_FORWARD, _HUGE = "dense/hopper/short/forward.py", "dense/test_huge_bias.py"
+_SHORT_Q, _WEIGHTS = "dense/hopper/short/q_backward.py", "dense/test_weights.py"
 FAULTS = {
-    "diagonal": Fault("dense/kernels/tiles.py", "rows + work.high + 1,", "rows + work.high,"),
-    "window": Fault(
-        "dense/kernels/tiles.py", "work.low - first_row + 1", "work.low - first_row", "dense/test_options.py"
-    ),
-    "full-tile": Fault(
-        "dense/kernels/tiles.py", "first + high + 1, 0,", "first + high + 2, 0,", "dense/test_options.py"
-    ),
-    "full-tile-left": Fault("dense/kernels/tiles.py", "last + low, 0", "last + low - 1, 0", "dense/test_options.py"),
-    "rescale": Fault("dense/kernels/portable_forward.py", "times(acc, shrink[:, None])", "acc"),
-    "hopper-rescale": Fault("dense/kernels/hopper_attend.py", "acc *= by_row(shrink, acc)", "pass"),
-    "anchor-overflow": Fault("dense/kernels/hopper_attend.py", "peak > TOO_LARGE", "peak < 0", "dense/test_splits.py"),
-    "barrier": Fault("dense/kernels/hopper_attend.py", "release(shared.v_ring, last)", "pass"),
-    "last-dq": Fault("dense/kernels/hopper_gradients.py", "shared, m, end - 1, ME", "shared, m, start, ME"),
+    "diagonal": Fault("blocks/tiles.py", "rows + work.high + 1,", "rows + work.high,"),
+    "window": Fault("blocks/tiles.py", "work.low - first_row + 1", "work.low - first_row", "dense/test_options.py"),
+    "full-tile": Fault("blocks/tiles.py", "first + high + 1, 0,", "first + high + 2, 0,", "dense/test_options.py"),
+    "full-tile-left": Fault("blocks/tiles.py", "last + low, 0", "last + low - 1, 0", "dense/test_options.py"),
+    "rescale": Fault("dense/portable/forward.py", "times(acc, rescale[:, None])", "acc"),
+    "hopper-rescale": Fault("dense/hopper/forward/mainloop.py", "acc *= by_row(rescale, acc)", "pass"),
+    "anchor-overflow": Fault("dense/hopper/forward/mainloop.py", "row_sum < TOO_LARGE", "row_sum >= 0", _WEIGHTS),
+    "anchor-ties": Fault("dense/hopper/forward/anchors.py", "row_sum * per_pair", "tile * per_pair", _WEIGHTS),
+    "anchor-level": Fault("dense/hopper/forward/mainloop.py", " | too_high)", ")", _WEIGHTS),
+    "sticky-repeat": Fault("dense/hopper/forward/kernel.py", "newest, usual", "newest, mode", _WEIGHTS),
+    "swallowed-nan": Fault("blocks/rows.py", " | (row_sum != row_sum)", "", _WEIGHTS),
+    "fp8-tail": Fault("dense/hopper/forward/fp8.py", "row_max - deepest", "row_max", _WEIGHTS),
+    "barrier": Fault("dense/hopper/forward/mainloop.py", "release(shared.v_ring, last)", "pass"),
+    "last-dq": Fault("dense/hopper/backward/mainloop.py", "shared, m, end - 1, ME", "shared, m, start, ME"),
     "early-store": Fault(
-        "dense/kernels/hopper_gradients.py", "wait_for(shared.ring.empty, end - 1)", "pass", "dense/test_scores.py"
+        "dense/hopper/backward/mainloop.py", "wait_for(shared.ring.empty, end - 1)", "pass", "dense/test_scores.py"
     ),
-    "32-bit-offset": Fault("dense/kernels/views.py", "entry * view.entry", "(entry * view.entry).to(tl.int32)"),
-    "hidden-nan": Fault("dense/kernels/portable_forward.py", "keys < work.kv.length if", "keys < work.kv.size if"),
-    "lse-gradient": Fault("dense/kernels/delta.py", " - dlse, live", ", live", "dense/test_options.py"),
-    "dropout": Fault("dense/kernels/terms.py", "terms.boost, 0.0)", "1.0, 0.0)", "dense/test_dropout.py"),
-    "split-remainder": Fault("dense/kernels/parts.py", "(part < spare)", "(part < 0)", "dense/test_splits.py"),
-    "split-rounds": Fault("dense/kernels/parts.py", "left - (left >> 1)", "left >> 1", "dense/test_splits.py"),
-    "split-heads": Fault("dense/kernels/parts.py", "work.part % order.split.teams * count", "0", "dense/test_short.py"),
+    "32-bit-offset": Fault("blocks/views.py", "entry * view.entry", "(entry * view.entry).to(tl.int32)"),
+    "hidden-nan": Fault("dense/portable/forward.py", "keys < work.kv.length if", "keys < work.kv.size if"),
+    "lse-gradient": Fault("dense/common/preprocess.py", " - dlse, live", ", live", "dense/test_options.py"),
+    "dropout": Fault("blocks/dropout.py", "score_args.boost, 0.0)", "1.0, 0.0)", "dense/test_dropout.py"),
+    "split-remainder": Fault(
+        "dense/common/splits.py", "(split_index < spare)", "(split_index < 0)", "dense/test_splits.py"
+    ),
+    "split-rounds": Fault("dense/common/splits.py", "left - (left >> 1)", "left >> 1", "dense/test_splits.py"),
+    "split-heads": Fault(
+        "dense/common/splits.py", "work.split_index % order.split.teams * count", "0", "dense/test_short.py"
+    ),
     "unseen-keys": Fault(_SHORT_Q, "tile < band.start", "tile < 0", "dense/test_short.py"),
     "unseen-parts": Fault(_SHORT_Q, "i < band.start", "i < 0", "dense/test_splits.py"),
     "stale-statistics": Fault(
-        "dense/kernels/hopper_short_kv_backward.py",
+        "dense/hopper/short/kv_backward.py",
         "shared.statistics, n + 1,",
         "shared.statistics, n,",
         "dense/test_short.py",
     ),
-    "no-anchor": Fault("dense/kernels/one_loop.py", "total > _TOO_SMALL", "total >= 0", "dense/test_short.py"),
+    "no-anchor": Fault(
+        "dense/hopper/forward/one_loop.py", "row_sum > _TOO_SMALL", "row_sum >= 0", "dense/test_short.py"
+    ),
     "early-strip": Fault(_SHORT_FORWARD, "overflowed |= sums", "overflowed = sums", "dense/test_short.py"),
     "repeat-phase": Fault(_SHORT_FORWARD, "strips if AGAIN else 0", "0", "dense/test_short.py"),
-    "lean-stage": Fault("dense/kernels/hopper_lean.py", "(n & 1) * P.strips", "0", "dense/test_lean.py"),
-    "lean-release": Fault("dense/kernels/hopper_lean.py", "step == span.end - 1", "step == 0", "dense/test_lean.py"),
-    "lean-repeat": Fault("dense/kernels/hopper_lean.py", "item.mode == EXACT", "item.mode < 0", "dense/test_lean.py"),
-    "folded-pieces": Fault("dense/kernels/statistics.py", "x - first - second", "0.0", "dense/test_short.py"),
-    "trailing-dq": Fault("dense/kernels/hopper_narrow_walk.py", "gl.maximum(m - 1, 0)", "m", "dense/test_short.py"),
-    "huge-sum": Fault("dense/kernels/levels.py", "tl.where(huge, total, 1.0)", "divisor", _HUGE),
-    "huge-merged": Fault("dense/kernels/levels.py", "* 2.0**-23", "* 1.0", _HUGE),
-    "huge-parts": Fault("dense/kernels/parts.py", "0.0, total)", "0.0, 1.0)", _HUGE),
-    "huge-sink": Fault("dense/kernels/rows.py", "if F.bias:  # which", "if False:  # which", _HUGE),
-    "paged-window": Fault("dense/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
-    "fp8-scale": Fault("latent/kernels/portable.py", "(total) * cache_scale", "(total)", "latent"),
-    "mxfp4-nibbles": Fault("latent/kernels/portable.py", "codes & 15, codes >> 4", "codes >> 4, codes & 15", "latent"),
-    "latent-merge": Fault("latent/kernels/portable_merge.py", "total * shrink +", "total +", "latent"),
+    "lean-stage": Fault("dense/hopper/forward/lean.py", "(n & 1) * P.strips", "0", "dense/test_lean.py"),
+    "lean-release": Fault("dense/hopper/forward/lean.py", "step == span.end - 1", "step == 0", "dense/test_lean.py"),
+    "lean-repeat": Fault(
+        "dense/hopper/forward/lean.py", "work_tile.mode == EXACT", "work_tile.mode < 0", "dense/test_lean.py"
+    ),
+    "folded-pieces": Fault("dense/hopper/backward/statistics.py", "x - first - second", "0.0", "dense/test_short.py"),
+    "trailing-dq": Fault("dense/hopper/short/narrow.py", "gl.maximum(m - 1, 0)", "m", "dense/test_short.py"),
+    "huge-sum": Fault("dense/portable/large_bias.py", "tl.where(huge, row_sum, 1.0)", "divisor", _HUGE),
+    "huge-merged": Fault("dense/portable/large_bias.py", "* 2.0**-23", "* 1.0", _HUGE),
+    "huge-parts": Fault("dense/common/splits.py", "0.0, row_sum)", "0.0, 1.0)", _HUGE),
+    "huge-sink": Fault("blocks/rows.py", "(level, tl.where(live, row_sum, 1.0),", "(lse, 1.0,", _HUGE),
+    "paged-window": Fault("decode/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
+    "fp8-scale": Fault("decode/latent/kernels/portable.py", "1) * cache_scale", "1)", "latent"),
+    "mxfp4-nibbles": Fault(
+        "decode/latent/kernels/portable.py", "codes & 15, codes >> 4", "codes >> 4, codes & 15", "latent"
+    ),
+    "latent-merge": Fault("decode/latent/kernels/portable_merge.py", "row_sum * rescale +", "row_sum +", "latent"),
     "depth-norm": Fault("depth/kernels/backward_single.py", " - (slope * z * rstd / D) * v", "", "depth"),
     "depth-carry": Fault("depth/kernels/merge_backward.py", "dp += later.to(tl.float32)", "pass", "depth"),
 }

@@ -10,15 +10,15 @@ import runpy
 import sys
 from importlib import metadata
 
-ANY = ((), None)
-# Each package's oldest release that serves, and the first that is too new, as in pyproject.toml.
-RUNTIME = {"torch": ((2, 11), None), "triton": ((3, 6), (3, 9)), "typer": ((0, 12), None), "rich": ((13,), None)}
-PLOT = {"matplotlib": ((3, 8), None)}
+ANY = ()
+# Each package's oldest release that serves, as in pyproject.toml.
+RUNTIME = {"torch": (2, 11), "triton": (3, 6), "typer": (0, 12), "rich": (13,), "charset-normalizer": (3,)}
+PLOT = {"matplotlib": (3, 8)}
 # Tests that need Matplotlib, Playwright, diffusers, JAX or Flax skip where it is missing.
 EXTRAS = {
     "test": dict.fromkeys(["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "numpy", "ml_dtypes"], ANY)
-    | {"transformers": ((5,), None)},
-    "lint": dict.fromkeys(["ruff", "mypy"], ANY) | PLOT,
+    | {"transformers": (5,)},
+    "lint": dict.fromkeys(["ruff", "mypy", "import-linter"], ANY) | PLOT,
     "plot": PLOT,
 }
 
@@ -30,12 +30,12 @@ def release(package: str) -> tuple[int, ...]:
 def lack(command: str, device: str) -> str | None:
     if sys.version_info[:2] < (3, 11):  # noqa: UP036
         return "it is older than 3.11"
-    for package, (oldest, too_new) in (RUNTIME | EXTRAS.get(command, {})).items():
+    for package, oldest in (RUNTIME | EXTRAS.get(command, {})).items():
         try:
             found = release(package)
         except metadata.PackageNotFoundError:
             return f"it has no {package}"
-        if found < oldest or (too_new and found >= too_new):
+        if found < oldest:
             return f"its {package} {metadata.version(package)} is not supported"
     if device == "cuda":
         build = runpy.run_path(str(metadata.distribution("torch").locate_file("torch/version.py")))

@@ -1,13 +1,13 @@
 """Attention kernels for NVIDIA GPUs, in Triton and Gluon."""
 
 from headway import functional, nn
-from headway.dense.api import attention, attention_varlen, explain
-from headway.dense.masks import Mask
+from headway.api import attention, attention_varlen, paged_attention
+from headway.call.masks import Mask
+from headway.decode.latent.api import append_latents, dequantize_latents, mla_decode, quantize_latents
+from headway.dense.api import explain
 from headway.dense.merge import merge_attention
-from headway.dense.paged.api import paged_attention
-from headway.dense.plan import Plan
+from headway.dense.tilings import Plan
 from headway.depth import depth_attention
-from headway.latent.api import append_latents, dequantize_latents, mla_decode, quantize_latents
 from headway.tracing import trace
 
 __all__ = [

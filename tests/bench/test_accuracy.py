@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headway.bench.accuracy import Standard, attention_standards, full_precision
+from headway.testing.accuracy import Standard, attention_standards, full_precision
 
 
 def standards(length, shift=0, dtype=torch.bfloat16):

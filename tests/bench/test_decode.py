@@ -26,7 +26,7 @@ def test_each_kind_of_row_is_checked_timed_and_readable(tmp_path, capsys):
     ours = [record for record in records if record["impl"] == "headway"]
     assert not run.failed and [record["wl"]["name"] for record in ours] == [f"{name}_small" for name in names]
     assert all(record["lat_ms"]["p50"] > 0 and record["floor_ms"] > 0 and record["corr"]["ok"] for record in ours)
-    assert "flashinfer-fa3: needs a GPU [every row]" in capsys.readouterr().out
+    assert "flashinfer-fa3 (every row): needs a GPU" in capsys.readouterr().out
     measurements, warnings = read_results(tmp_path / "out.jsonl")
     assert not warnings and len({each.shape for each in measurements}) == len(names)
 

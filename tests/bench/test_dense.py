@@ -13,17 +13,18 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.torch_version import TorchVersion
 
 import headway
+from headway.bench import packages
 from headway.bench.dense import compiled, runner
 from headway.bench.dense.contenders import HEADWAY, PEERS, Contender, Setup
 from headway.bench.dense.inputs import Inputs
 from headway.bench.dense.measure import Entry
 from headway.bench.dense.row import Row
 from headway.bench.dense.workloads import BOTH, FORWARD, PASSES, Workload, all_workloads
-from headway.bench.failure import Failure
 from headway.bench.records import RecordWriter, Result
 from headway.bench.run import Run
 from headway.bench.timing import Timing
-from headway.bench.workers import Sandbox
+from headway.testing.failure import Failure
+from headway.testing.workers import Worker
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 PEER = {peer.name: peer for peer in PEERS}
@@ -38,9 +39,9 @@ def on_cpu(name, set_up):
     return Contender(name, set_up, devices=("cpu",))
 
 
-def measured(workload, contenders, device=CPU, sandbox=None, passes=PASSES):
+def measured(workload, contenders, device=CPU, home=None, passes=PASSES):
     entries = [Entry(contender, pass_name) for contender in contenders for pass_name in passes]
-    return {(r.impl, r.pass_name): r for r in runner.measure_entries(workload, entries, device, sandbox)}
+    return {(r.impl, r.pass_name): r for r in runner.measure_entries(workload, entries, device, home)}
 
 
 def zeros(inputs):
@@ -127,6 +128,13 @@ def test_wrong_answers_are_not_timed(set_up, mask):
         assert (result.failure.kind, result.timing) == ("Inaccurate", None)
 
 
+@pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
+def test_zeros_do_not_pass_for_an_fp8_row_with_many_keys(dtype):
+    inputs = Inputs(tiny(dtype=dtype, kv_len=8192), CPU)
+    standard = inputs.standards(inputs.workload.lengths)["out"]
+    assert standard.judge(standard.truth * 1.03).ok and not standard.judge(standard.truth * 0).ok
+
+
 def test_a_wrong_gradient_fails_only_its_pass():
     results = measured(tiny(), [on_cpu("peer", wrong_gradient)])
     assert results["peer", FORWARD].timing
@@ -140,10 +148,25 @@ def test_a_refusal_is_contained_and_keeps_its_reasons():
 
 
 def test_a_crash_is_contained():
-    with contextlib.closing(Sandbox()) as sandbox:
-        results = measured(tiny(), [PEER["sdpa"], on_cpu("peer", crashes)], sandbox=sandbox, passes=[FORWARD])
+    with contextlib.closing(Worker()) as home:
+        results = measured(tiny(), [PEER["sdpa"], on_cpu("peer", crashes)], home=home, passes=[FORWARD])
     assert results["peer", FORWARD].failure.kind == "BrokenProcessPool"
     assert results["sdpa", FORWARD].timing
+
+
+def crashes_when_causal(inputs):
+    return crashes(inputs) if inputs.workload.mask == "causal" else PEER["sdpa"].set_up(inputs)
+
+
+def test_a_peer_that_crashes_while_the_workers_compile_fails_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("headway.bench.crew.workers_for", lambda device, bytes: 1)
+    monkeypatch.setattr(runner, "HEADWAY", on_cpu("headway", PEER["sdpa"].set_up))
+    monkeypatch.setattr(runner, "PEERS", [on_cpu("peer", crashes_when_causal)._replace(compiles=True)])
+    run = Run(CPU, RecordWriter(tmp_path / "out.jsonl", CPU), peers=["peer"])
+    runner.run_on_gpu([tiny(mask, backward=False) for mask in ("none", "causal")], run)
+    records = [json.loads(line) for line in run.records.path.read_text().splitlines()]
+    assert [record["err"] and record["err"]["type"] for record in records] == [None, None, None, "BrokenProcessPool"]
+    assert not run.failed
 
 
 def test_a_stand_in_is_judged_on_its_own_problem():
@@ -164,9 +187,9 @@ def test_a_stand_in_counts_only_in_its_peers_absence(cudnn_ms, fastest, ratio):
 @pytest.mark.parametrize(
     ("name", "peers", "expected"),
     [
-        ("self_d64_t512", None, "cudnn flash2 efficient flex flash3 flash4"),
-        ("flux_4224", None, "cudnn flash2 efficient flex sdpa-autotune flash3 flash4"),
-        ("selfm_d64_t512", None, "cudnn cudnn-mean flash2 flex flash3 flash4"),
+        ("self_d64_t512", None, "cudnn flash2 efficient flex flex-flash flash3 flash4"),
+        ("flux_4224", None, "cudnn flash2 efficient flex flex-flash sdpa-autotune flash3 flash4"),
+        ("selfm_d64_t512", None, "cudnn cudnn-mean flash2 flex flex-flash flash3 flash4"),
         ("selfm_d64_t512", ["cudnn"], "cudnn cudnn-mean"),
         ("self_d64_t512", ["cudnn", "flash2"], "cudnn flash2"),
     ],
@@ -176,14 +199,13 @@ def test_each_row_gets_its_fair_peers(name, peers, expected):
     assert [c.name for c in runner.contenders_for(all_workloads()[name], run)] == ["headway", *expected.split()]
 
 
-def test_everything_that_compiles_is_warmed_and_each_kind_of_ours_first():
+def test_everything_that_compiles_is_warmed_and_the_slowest_first(monkeypatch):
+    monkeypatch.setattr(packages, "import_failure", lambda module: None)
     rows = [all_workloads()[name] for name in ("flux_4224", "flux_4608")]
     tasks = runner.compile_tasks(rows, Run(GPU, RecordWriter(None, CPU)))
-    assert [entry.contender.name for _, entry in tasks] == [
-        *["headway"] * 2,
-        *["flex", "sdpa-autotune"] * 4,
-        *["headway"] * 2,
-    ]
+    tuned, by_kind = ["flex", "flex-flash", "sdpa-autotune"], ["headway", "flash3", "flash4"]
+    assert [entry.contender.name for _, entry in tasks] == tuned * 4 + by_kind * 4
+    assert [workload.name for workload, _ in tasks[12:]] == ["flux_4608"] * 6 + ["flux_4224"] * 6
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -210,7 +232,7 @@ def test_a_failing_row_does_not_end_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "HEADWAY", on_cpu("headway", fails_when_causal))
     console = Console(file=io.StringIO(), width=40, markup=False)
     run = Run(CPU, RecordWriter(tmp_path / "out.jsonl", CPU), console=console)
-    runner.run_workloads([tiny("causal"), tiny("none")], run, None)
+    runner.run_workloads([tiny("causal"), tiny("none")], run)
 
     assert set(run.failed) == {"tiny_causal"}
     records = [json.loads(line) for line in run.records.path.read_text().splitlines()]

@@ -54,6 +54,27 @@ def test_a_file_as_people_save_it(how):
     assert read(SAVED[how]) == ([first, second], [])
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "batch_size,num_heads,num_kv_heads,seq_len,kv_len,head_dim,v_head_dim,is_causal",
+        "Batch size,Number of heads,KV heads,Sequence length,Key length,Head size,Value size,Causal",
+        "bsz,nheads,nheads_k,seqlen_q,seqlen_k,headdim,headdim_v,isCausal",
+        "B,H,Hkv,Lq,Lkv,D,Dv,causal",
+        "batch,num_attention_heads,num_key_value_heads,q_len,kv_seq_len,d_head,v_dim,causal",
+    ],
+)
+def test_the_usual_headings_are_read(header):
+    (shape,), warnings = read(f",{header},#layers\n0,2,8,4,100,100,32,16,yes,12\n")
+    sizes = shape.batch, shape.heads, shape.kv_heads, shape.q_len, shape.kv_len, shape.head_dim, shape.v_dim
+    assert (sizes, shape.mask, warnings) == ((2, 8, 4, 100, 100, 32, 16), "causal", [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_name_keeps_its_accents(encoding):
+    assert read(CLEAN.replace("first", "größe café").encode(encoding))[0][0].name == "größe café"
+
+
 def test_the_suites_own_file_reads_as_shapes():
     shapes, warnings = read_shapes(ROOT / "src/headway/bench/dense/workloads.csv")
     assert [vars(shape) | {"layout": "bhsd"} for shape in shapes] == [
@@ -68,7 +89,7 @@ def test_the_suites_own_file_reads_as_shapes():
         (CLEAN + "third,1,8", 2, "line 4 is cut short"),
         (CLEAN + "third,1,8,16,no,,bf", 2, "line 4 seems cut short"),
         (CLEAN + "first,1,8,16,no,,bf16\n", 3, "first_line4"),
-        (CLEAN.replace("causal", "casual"), 2, "not used: casual"),
+        ("length,notes\n8,the first try\n", 1, "not used: notes"),
     ],
 )
 def test_what_is_passed_over_is_reported(content, count, words):
@@ -87,6 +108,13 @@ def test_what_is_passed_over_is_reported(content, count, words):
         (CLEAN.replace("4096", "4,096"), "line 2 has 8 cells"),
         (CLEAN.replace("true", "maybe"), "line 2, column causal"),
         (CLEAN.replace("fp16", "int8"), "line 3, column dtype"),
+        (CLEAN.replace("causal", "casual"), "column casual is not known.*one of causal"),
+        ("length,width,batch\n8,128,2\n", "column width is not known.*head_dim"),
+        ("length,,batch\n8,128,2\n", "column number 2 is not known"),
+        ("length,format\n8,half\n", "column format is not known.*one of dtype,"),
+        ("length,masks\n8,sliding\n", "column masks is not known.*one of mask,"),
+        ("length,sliding_window\n8,4\n", "column sliding_window is not known.*window"),
+        (b"PK\x03\x04" + bytes(range(256)), "save a workbook as CSV"),
         ("length,mask,causal\n8,none,yes\n", "contradicts"),
     ],
 )
@@ -110,6 +138,22 @@ def test_every_flag_reaches_the_call_and_the_records(monkeypatch):
     assert (options["scale"], options["layout"], options["kv_lengths"].tolist()) == (0.7, "bshd", [24, 5])
     assert [(each["impl"], each["ok"]) for each in records()] == [("headway", True), ("sdpa", True)] * 2
     assert records()[0]["wl"].items() >= {"scale": 0.7, "v_transposed": True, "kv_lengths": [24, 5]}.items()
+
+
+@pytest.mark.parametrize(
+    ("flags", "window", "pairs"),
+    [("--causal --window 2", [2, 0], 21), ("--window 1,2", [1, 2], 28), ("--window none,1", [None, 1], 43)],
+)
+def test_a_window_and_a_value_size_are_checked_timed_and_recorded(flags, window, pairs):
+    headway(f"bench --length 8 --head-dim 16 --v-dim 8 --dtype fp32 {flags} --peers sdpa --json out")
+    assert [(each["impl"], each["ok"]) for each in records()] == [("headway", True), ("sdpa", True)] * 2
+    first = records()[0]
+    assert (first["wl"]["v_dim"], first["wl"]["window"], first["flops"]) == (8, window, 2 * pairs * (16 + 8))
+
+
+def test_a_file_gives_windows_and_value_sizes():
+    shapes, _ = read('length,v_dim,window,causal\n64,32,"7,none",\n64,,7,yes\n64,64,,\n')
+    assert [(shape.v_dim, shape.window) for shape in shapes] == [(32, (7, None)), (None, (7, 0)), (None, None)]
 
 
 def test_an_interrupted_run_keeps_its_rows(monkeypatch):
@@ -146,6 +190,14 @@ def test_on_a_gpu_the_reference_is_never_timed_as_headway(monkeypatch):
         ("--length 8 --kv-lengths 9", "--kv-lengths"),
         ("--length 8 --batch 2 --kv-lengths 4", "--kv-lengths"),
         ("--length 8 --scale nan", "--scale"),
+        ("--length 8 --v-dim 0", "--v-dim"),
+        ("--length 8 --window 3", "--window"),
+        ("--length 8 --window -1,0", "--window"),
+        ("--length 8 --window 1,2,3", "--window"),
+        ("--length 8 --kv-length 9 --window 3,0", "--window"),
+        ("--length 8 --kv-lengths 4 --window 3,0", "--window"),
+        ("--length 8 --window 3,0 --framework jax", "--window"),
+        ("--length 8 --v-dim 8 --framework jax", "--v-dim"),
         ("--length 8 --peers flashinfer", "--peers"),
         ("--shapes absent.csv", "cannot read absent.csv"),
         ("--shapes absent.csv --causal", "--causal"),

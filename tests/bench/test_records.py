@@ -4,9 +4,9 @@ import math
 import pytest
 import torch
 
-from headway.bench.accuracy import Verdict
 from headway.bench.records import RecordWriter, Result
 from headway.bench.timing import Timing
+from headway.testing.accuracy import Verdict
 
 CPU = torch.device("cpu")
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from headway.bench import timing
-from headway.bench.failure import Failure
 from headway.bench.floors import Rates, measure_rates
 from headway.bench.memory import peak_bytes
 from headway.bench.timing import Timing, host_times, rounds_within, time_calls
+from headway.testing.failure import Failure
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -67,6 +67,14 @@ def test_an_odd_row_is_timed_again_with_all_its_contenders(clock):
     results = time_calls({"a": clock.call("a", noisy), "b": clock.call("b", itertools.repeat(50))}, CPU)
     assert results["a"].times == pytest.approx([100] * 15)
     assert clock.log.count("b") == 2 + 5 + 15
+
+
+def test_a_rival_that_cannot_be_the_fastest_is_timed_only_once(clock):
+    noisy = itertools.chain([100, 100], [100, 300, 150, 400, 200], itertools.repeat(100))
+    steady = {name: clock.call(name, itertools.repeat(ms)) for name, ms in [("best", 50), ("near", 70), ("far", 80)]}
+    results = time_calls({"ours": clock.call("ours", noisy)} | steady, CPU, rivals=steady)
+    assert [len(result.times) for result in results.values()] == [15, 15, 15, 5]
+    assert results["far"].ms == pytest.approx(80)
 
 
 @pytest.mark.parametrize("good_calls", [0, 1, 4])

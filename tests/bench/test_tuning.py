@@ -45,7 +45,7 @@ def test_plans_are_each_pinned_checked_and_compared(monkeypatch, tmp_path):
         pinned.add(plan)
         return attention(*qkv, plan=plan, **options)
 
-    def in_turn(calls, device):
+    def in_turn(calls, device, rivals):
         return {key: Timing((4.0 if i == 0 else 2.0,)) for i, key in enumerate(calls)}
 
     monkeypatch.setattr(headway, "attention", spy)

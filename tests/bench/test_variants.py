@@ -7,11 +7,11 @@ import pytest
 import torch
 from rich.console import Console
 from torch.nn.attention import SDPBackend
-from torch.nn.attention.flex_attention import flex_attention
 
 import headway
 from headway.bench import dense, registry
-from headway.bench.dense import compiled, contenders, preparation, runner
+from headway.bench.dense import compiled, contenders, preparation, pytorch, runner
+from headway.bench.dense.calls import as_packed
 from headway.bench.dense.contenders import HEADWAY
 from headway.bench.dense.inputs import Inputs
 from headway.bench.dense.terms import Terms
@@ -65,8 +65,7 @@ def test_work_counts_only_what_is_seen(variant):
 
 @pytest.mark.parametrize("variant", [variant for variant in KINDS if PEER["flex"].counts_on(KINDS[variant])])
 def test_flex_is_given_the_same_problem(variant, monkeypatch):
-    monkeypatch.setattr(compiled, "flex", lambda: flex_attention)
-    monkeypatch.setattr(compiled, "flex_with_sinks", lambda: compiled.attend_with_sinks)
+    monkeypatch.setattr(compiled.inductor, "compiled", lambda function, mode: function)
     inputs = Inputs(tiny(variant), CPU)
     with torch.compiler.set_stance("force_eager"):
         out = inputs.sample(PEER["flex"].set_up(inputs).run(FORWARD), inputs.workload.lengths)["out"]
@@ -79,8 +78,8 @@ def test_sdpa_is_given_the_bias_and_packed_peers_the_documents():
         return headway.attention_varlen(q, k, v, starts, starts, causal=True, backend="reference")
 
     for variant, set_up in {
-        "bias": lambda inputs: contenders._sdpa(SDPBackend.FLASH_ATTENTION, inputs, inputs.bshd),
-        "documents": functools.partial(contenders._by_document, attend=packed),
+        "bias": lambda inputs: pytorch.sdpa(SDPBackend.FLASH_ATTENTION, inputs, inputs.bshd),
+        "documents": lambda inputs: as_packed(inputs, lambda *qkv: packed(*qkv, *inputs.sequences[1:3])),
     }.items():
         assert measured(tiny(variant), [on_cpu("peer", set_up)], passes=[FORWARD])["peer", FORWARD].failure is None
 
@@ -105,10 +104,10 @@ def test_a_wrong_mask_is_not_timed_as_prepared():
 @pytest.mark.parametrize(
     ("variant", "expected"),
     [
-        ("softcap", "flex flash3 flash4"),
+        ("softcap", "flex flex-flash flash3 flash4"),
         ("dropout", "cudnn flash2 efficient"),
-        ("sinks", "headway-plain flex"),
-        ("documents", "cudnn flash2 efficient flex flash3 flash4"),
+        ("sinks", "headway-plain flex flex-flash flash4"),
+        ("documents", "cudnn flash2 efficient flex flex-flash flash3 flash4"),
     ],
 )
 def test_each_row_gets_the_peers_that_have_its_feature(variant, expected):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import headway
-from headway.check import jobs, pool
+from headway.check import jobs
 from headway.check.jobs import Job, Outcome
 from tests import commands
 
@@ -63,7 +63,7 @@ def misbehave(job, send):
 
 
 def test_a_crash_or_a_hang_fails_only_its_own_job():
-    ended = pool.run_jobs(misbehave, [Job(name, "", 0, range(1)) for name in ("fine", "crash", "hang")], 2, 5)
+    ended = jobs.run_jobs(misbehave, [Job(name, "", 0, range(1)) for name in ("fine", "crash", "hang")], 2, 5)
     kinds = {job.operator: outcome.failure and outcome.failure.kind for job, (outcome,) in ended}
     assert kinds == {"fine": None, "crash": "Crash", "hang": "Timeout"}
 

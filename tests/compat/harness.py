@@ -7,6 +7,7 @@ import torch
 
 import headway
 from headway.compat import sdpa
+from headway.dense.api import attend
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -44,13 +45,17 @@ def watching():
     attention = headway.attention
 
     def run(*args, **options):
-        return attention(*args, **options, backend=None if GPU else "reference")
+        return (attend if "finite_minimum" in options else attention)(
+            *args, **options, backend=None if GPU else "reference"
+        )
 
     def transposed(*qkv, **options):
         return calls(*(x.transpose(1, 2) for x in qkv), **options).transpose(1, 2)
 
     with (
-        mock.patch.object(headway, "attention", side_effect=run) as calls,
+        mock.patch.object(headway.api, "attention", side_effect=run) as calls,
+        mock.patch("headway.dense.api.attend", calls),
         mock.patch.object(sdpa, "attention_transposed", transposed),
+        mock.patch.object(sdpa, "attend", calls),
     ):
         yield calls

@@ -6,10 +6,11 @@ from functools import partial
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from headway.compat import _kvcache
 from headway.compat import flash_attn as flash
 from headway.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from headway.decode.append import ops
 from tests.compat.harness import DEVICE, assert_close, ints, normal, watching, with_gradients
 from tests.compiling import TRITONS, compile_all
 
@@ -156,8 +157,67 @@ def test_packed_queries_over_pages():
     with pytest.raises(ValueError, match="block_table must be an int tensor with a row"):
         flash_attn_varlen_func(q, *caches, cu_q, cu_k, 5, 9, block_table=table[:2])
     if DEVICE == "cpu":
-        with pytest.raises(RuntimeError, match="longer than max_seqlen_k"):
+        with pytest.raises(ValueError, match="sequence 2 9 keys, but max_seqlen_k has room for 8"):
             flash_attn_varlen_func(q, *caches, cu_q, cu_k, 5, 8, block_table=table)
+
+
+def over_pages(table, cu_seqlens_k, longest=12, **options):
+    """Two sequences of two queries. The first page holds NaN."""
+    q, (k, v) = normal(4, 2, 16), normal(2, 6, 4, 1, 16, seed=1)
+    k[0] = v[0] = torch.nan
+    return flash_attn_varlen_func(q, k, v, ints(0, 2, 4), cu_seqlens_k, 2, longest, block_table=table, **options)
+
+
+MISSING = [
+    (ints([1, -1], [3, 4]), ints(0, 5, 11), 12, "block_table gives sequence 0 the page -1"),
+    (ints([6, 2], [3, 4]), ints(0, 5, 11), 12, "block_table gives sequence 0 the page 6"),
+    (ints([1, 2], [3, 4]), ints(0, 9, 15), 12, "sequence 0 9 keys, but block_table has room for 8"),
+    (ints([1, 2], [3, 4]), ints(0, 8, 14), 6, "sequence 0 8 keys, but max_seqlen_k has room for 6"),
+]
+
+
+@pytest.mark.parametrize("arguments", [arguments[:3] for arguments in MISSING])
+@pytest.mark.usefixtures("unread_indices")
+def test_a_packed_sequence_that_lacks_a_key_gets_nan(arguments):
+    out, lse, _ = over_pages(*arguments, return_attn_probs=True)
+    truths = over_pages(ints([1, 2], [3, 4]), ints(0, 5, 11), return_attn_probs=True)
+    assert out[:2].isnan().all() and lse[:, :2].isnan().all()
+    assert_close([out[2:], lse[:, 2:]], [truths[0][2:], truths[1][:, 2:]])
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs tensors on the CPU")
+@pytest.mark.parametrize("arguments", MISSING)
+def test_on_the_host_a_packed_sequence_that_lacks_a_key_is_an_error(arguments):
+    with pytest.raises(ValueError, match=arguments[3]):
+        over_pages(*arguments[:3])
+
+
+def test_packed_queries_ignore_the_pages_behind_their_window():
+    tables = ints([-1, 2], [0, 4]), ints([1, 2], [3, 4])
+    assert torch.equal(*(over_pages(table, ints(0, 7, 15), window_size=(1, 0)) for table in tables))
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_longest_length_that_depends_on_data_compiles_whole(paged):
+    q, keys, table = normal(6, 1, 16), normal(3, 2, 1, 16, seed=1), ints([0, 0], [1, 2])
+    cache = {"k": keys, "v": keys, "block_table": table} if paged else dict.fromkeys("kv", keys.flatten(0, 1))
+
+    def call(bounds):
+        longest = bounds.diff().max().item()
+        sizes = {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": longest, "max_seqlen_k": longest}
+        return flash_attn_varlen_func(q, **cache, **sizes, causal=True)
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_close([torch.compile(call, fullgraph=True, backend="aot_eager")(ints(0, 2, 6))], [call(ints(0, 2, 6))])
+
+
+def test_it_takes_tensors_for_numbers_and_slopes_made_in_inference_mode():
+    with torch.inference_mode():
+        slopes = SLOPES.clone()
+    numbers, q = (0.0, 0.5, True, (2, 0), 2.0), normal(1, 6, 2, 16)
+    results = with_gradients(lambda x: flash_attn_func(x, x, x, *map(torch.tensor, numbers), slopes), q)
+    assert_close(results, with_gradients(lambda x: flash_attn_func(x, x, x, *numbers, SLOPES), q))
 
 
 @pytest.mark.parametrize(
@@ -188,7 +248,7 @@ def rotate(x, angles, interleaved):
 @pytest.fixture(params=["kernel", "reference"])
 def appender(request, monkeypatch):
     if request.param == "reference":
-        monkeypatch.setattr(_kvcache, "card_of", lambda device: None)
+        monkeypatch.setattr(ops, "card_of", lambda device: None)
 
 
 @pytest.mark.parametrize(
@@ -263,21 +323,81 @@ def test_the_kernel_rounds_half_precision_once_over_many_heads():
     q, k, v = normal(2, 3, 40, 16, dtype=torch.float16).split([20, 10, 10], 2)
     caches = normal(2, 2, 10, 6, 16, dtype=torch.float16).transpose(2, 3)
     tables, expected = (normal(6, 8).cos().half(), normal(6, 8).sin().half()), caches.clone()
-    truths = _kvcache.reference(_kvcache.Step(q[:, :2], *expected, k, v, *tables, ints(0, 3)), False, 1)
-    results = _kvcache.append(_kvcache.Step(q[:, :2], *caches, k, v, *tables, ints(0, 3)), None, False, 1)
+    truths = ops.reference(ops.Step(q[:, :2], *expected, k, v, *tables, ints(0, 3)), False, 1)
+    results = ops.append(ops.Step(q[:, :2], *caches, k, v, *tables, ints(0, 3)), None, False, 1)
     torch.testing.assert_close([*results, caches], [*truths, expected], rtol=2**-10, atol=1e-7)
 
 
 @pytest.mark.parametrize("start", [5, -1, 2**31 - 1])
-@pytest.mark.usefixtures("appender")
+@pytest.mark.usefixtures("appender", "unread_indices")
 def test_a_sequence_with_no_room_writes_nothing_and_gets_nan(start):
-    tensors, before = _kvcache.Step(**step(cache_seqlens=ints(start, 4))), step()
-    q, lengths = _kvcache.append(tensors, None, True, 1)
-    assert q[0].isnan().all() and q[1].isfinite().all() and lengths.tolist() == [6, 6]
+    tensors, before = ops.Step(**step(cache_seqlens=ints(start, 4))), step()
+    out = flash_attn_with_kvcache(**tensors._asdict())
+    assert out[0].isnan().all() and out[1].isfinite().all()
     assert torch.equal(tensors.k_cache[0], before["k_cache"][0])
     assert torch.equal(
         tensors.v_cache, torch.stack([before["v_cache"][0], torch.cat([before["v_cache"][1, :4], tensors.v[1]])])
     )
+
+
+# Each spoils the first of two sequences, which write their keys to rows 2 and 3 of two pages of three.
+LOST = [
+    ({"block_table": ints([0, -1], [1, 2])}, "block_table gives sequence 0 the page -1 for its keys from 3 on"),
+    ({"block_table": ints([4, 0], [1, 2])}, "block_table gives sequence 0 the page 4 for its keys from 0 on"),
+    ({"cache_batch_idx": ints(-1, 1)}, "cache_batch_idx gives sequence 0 the page -1"),
+    ({"cache_batch_idx": ints(-1, 1), "cache_leftpad": ints(0, 1)}, "cache_batch_idx gives sequence 0 the page -1"),
+    ({"cache_seqlens": ints(5, 2), "cache_leftpad": ints(0, 1)}, "cache_seqlens is 5"),
+]
+
+
+def losing_step(change):
+    caches = normal(2, 4, 3 if "block_table" in change else 6, 1, 16, seed=1)
+    options = {"cache_seqlens": ints(2, 2), "causal": True, "window_size": (0, 0)}
+    return step(k_cache=caches[0], v_cache=caches[1], **options | change)
+
+
+@pytest.mark.parametrize("change", [change for change, _ in LOST])
+@pytest.mark.usefixtures("appender", "unread_indices")
+def test_a_token_with_no_page_gives_nan_and_its_sequence_writes_nothing(change):
+    both, alone = losing_step(change), losing_step(change)
+    for name in {"q", "k", "v", "cache_seqlens", *change}:
+        alone[name] = alone[name][[1, 1]]
+    if "block_table" not in change:
+        alone["cache_batch_idx"] = ints(1, 1)
+    results, truths = (flash_attn_with_kvcache(**x, return_softmax_lse=True) for x in (both, alone))
+    assert all(x[0].isnan().all() for x in results)
+    assert_close([x[1] for x in results], [x[1] for x in truths])
+    assert torch.equal(both["k_cache"], alone["k_cache"]) and torch.equal(both["v_cache"], alone["v_cache"])
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs tensors on the CPU")
+@pytest.mark.parametrize(("change", "words"), [*LOST, ({"cache_leftpad": ints(-1, 0)}, "cache_leftpad must not be")])
+def test_on_the_host_a_token_with_no_page_is_an_error(change, words):
+    arguments = losing_step(change)
+    with pytest.raises(ValueError, match=words):
+        flash_attn_with_kvcache(**arguments)
+    assert torch.equal(arguments["v_cache"], losing_step(change)["v_cache"])
+
+
+def test_a_page_behind_the_window_may_have_been_freed():
+    freed, kept = (
+        losing_step({"block_table": ints([page, 0], [1, 2]), "cache_seqlens": ints(3, 2)}) for page in (-1, 3)
+    )
+    assert torch.equal(flash_attn_with_kvcache(**freed), flash_attn_with_kvcache(**kept))
+
+
+def test_a_step_refuses_a_tangent_before_it_writes():
+    arguments = step()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda k: flash_attn_with_kvcache(**arguments | {"k": k}), *[(arguments["k"].clone(),)] * 2)
+    assert torch.equal(arguments["k_cache"], step()["k_cache"])
+
+
+def test_a_traced_step_follows_new_lengths():
+    traced = make_fx(lambda x: flash_attn_with_kvcache(**x))(step())
+    given, expected = step(cache_seqlens=ints(3, 0)), step(cache_seqlens=ints(3, 0))
+    assert torch.equal(traced(given), flash_attn_with_kvcache(**expected))
+    assert torch.equal(given["k_cache"], expected["k_cache"])
 
 
 @pytest.mark.parametrize(
@@ -289,12 +409,12 @@ def test_a_sequence_with_no_room_writes_nothing_and_gets_nan(start):
         ({"cache_seqlens": None}, ValueError, "need cache_seqlens"),
         ({"cache_seqlens": 5}, ValueError, "cache_seqlens is 5 with 2 new keys"),
         ({"cache_seqlens": [1, 2]}, TypeError, "cache_seqlens must be a tensor"),
-        ({"cache_seqlens": ints(1)}, ValueError, r"cache_seqlens must have shape \[2\]"),
+        ({"cache_seqlens": ints(1)}, ValueError, r"cache_seqlens must have shape \(2,\)"),
         ({"cache_seqlens": 4, "q": normal(2, 3, 2, 16), "causal": True}, ValueError, "rotary_cos has 6 rows"),
         ({"q": normal(2, 2, 2, 8)}, ValueError, "k_cache must have shape"),
         ({"v": normal(2, 2, 1, 16).half()}, TypeError, "v must have dtype"),
         ({"v": normal(2, 1, 1, 16)}, ValueError, "v must have shape"),
-        ({"v": normal(2, 2, 1, 16).to("meta")}, ValueError, "v is on meta"),
+        ({"v": normal(2, 2, 1, 16).to("meta")}, ValueError, "v must be on device .*, got meta"),
         ({"v_cache": normal(1, 6, 1, 16).expand(2, -1, -1, -1)}, ValueError, "v_cache is written in place"),
         ({"rotary_cos": normal(6, 9), "rotary_sin": normal(6, 9)}, ValueError, "rotary_cos must have rows of 1 to 8"),
         ({"alibi_slopes": normal(3)}, ValueError, "alibi_slopes must have shape"),
@@ -337,8 +457,8 @@ def launches():
         tensors = blank(4, 1, 32, dim), *[blank(9, 256, 8, dim)] * 2, *[blank(4, 1, 8, dim)] * 2
         tables = [blank(512, pairs) if pairs else None] * 2
         table = None if interleaved else blank(4, 2, dtype=torch.int32)
-        views = _kvcache._views(_kvcache.Step(*tensors, *tables, blank(4, dtype=torch.int32), block_table=table))
-        yield f"{dim} on sm_{arch}", _kvcache.launch_for(views, interleaved, 1), arch
+        views = ops._views(ops.Step(*tensors, *tables, blank(4, dtype=torch.int32), block_table=table))
+        yield f"{dim} on sm_{arch}", ops.launch_for(views, interleaved, 1), arch
 
 
 @pytest.mark.parametrize("triton", TRITONS)

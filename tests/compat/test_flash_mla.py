@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from headway.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
-from tests.latent.harness import draw
+from tests.latent.harness import HALF, Case, draw, ints, normal
 
 
 def call(case, **options):
@@ -31,8 +31,31 @@ def test_sparse_options_are_refused(option):
         call(draw([3]), **option)
 
 
-def test_several_key_heads_are_refused():
-    case = draw([3])
-    cache = case.cache[:, :, None].expand(-1, -1, 2, -1)
-    with pytest.raises(ValueError, match="k_cache must be"):
-        flash_mla_with_kvcache(case.q, cache, case.options["block_table"], case.lengths, 512, *get_mla_metadata())
+@pytest.mark.parametrize("kv_heads", [2, 3, 8])
+def test_each_key_head_serves_its_group_of_query_heads(kv_heads):
+    lengths, table = ints([100, 7]), ints([[2, 0], [1, -1]])
+    q, cache = normal(2, 2, 4 * kv_heads, 576), normal(3, 64, kv_heads, 576, seed=1)
+    out, lse = flash_mla_with_kvcache(q, cache, table, lengths, 512, *get_mla_metadata(), causal=True)
+    for head, keys in enumerate(cache.unbind(2)):
+        group = slice(4 * head, 4 * head + 4)
+        case = Case(q[:, :, group], keys, lengths, [torch.cat([keys[2], keys[0, :36]]), keys[1, :7]], {})
+        case.judge(out[:, :, group], lse[:, group], scale=576**-0.5)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "dtype", "words"),
+    [
+        (3, HALF, "q's 16 heads must be a multiple of the 3 heads of k_cache"),
+        (1, torch.uint8, r"^(?!.*mxfp4).*\.view\(torch.float8_e4m3fn\) to headway.mla_decode"),
+        (1, torch.float8_e4m3fn, "headway.mla_decode, with its cache_scale"),
+    ],
+)
+def test_a_cache_that_it_cannot_read_is_refused(kv_heads, dtype, words):
+    cache = normal(1, 64, kv_heads, 576, dtype=dtype)
+    with pytest.raises((TypeError, ValueError), match=words):
+        flash_mla_with_kvcache(normal(1, 1, 16, 576), cache, ints([[0]]), ints([3]), 512, *get_mla_metadata())
+
+
+def test_a_query_that_is_no_tensor_is_named():
+    with pytest.raises(TypeError, match="q must be a tensor"):
+        flash_mla_with_kvcache([], torch.zeros(1, 64, 1, 576), None, None, 512, get_mla_metadata()[0])

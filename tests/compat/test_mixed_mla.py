@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import headway
 from headway.bench.latent.standards import sequence_standards
@@ -45,6 +46,16 @@ def test_queries_of_no_sequence_give_zeros_with_and_without_the_kernel(monkeypat
     out = custom_kernel(data)
     monkeypatch.setattr(mixed_mla, "card_of", lambda device: None)
     assert torch.equal(custom_kernel(data), out) and out[2].any() and not out[3:].any()
+
+
+def test_a_traced_call_follows_new_indptrs():
+    q, kv_data, *indptrs, config = task([1, 2], [70, 30])
+
+    def call(*indptrs):
+        return custom_kernel((q, kv_data, *indptrs, config))
+
+    others = ints([0, 2, 3]), ints([0, 9, 100])
+    assert torch.equal(make_fx(call)(*indptrs)(*others), call(*others))
 
 
 @pytest.mark.gpu

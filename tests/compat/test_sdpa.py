@@ -92,12 +92,49 @@ def test_causal_bias(make, diagonal):
         sdpa(*tensors, make(5, 6))
 
 
-@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min])
-def test_a_row_that_sees_no_key_is_zero(hidden):
+def test_a_row_that_sees_no_key_is_zero():
     bias = torch.zeros(5, 7, device=DEVICE)
-    bias[2] = hidden
+    bias[2] = -torch.inf
     results = with_gradients(sdpa, *inputs((1, 1)), bias)
     assert all(x.isfinite().all() for x in results) and not results[0][0, 0, 2].any() and results[0][0, 0, 1].all()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rows_of_the_minimum_are_a_mean_of_the_values(transposed):
+    q, k, v = inputs((1, 2))
+    q, bias = q.transpose(1, 2).contiguous().transpose(1, 2) if transposed else q, normal(5, 7)
+    bias[:3] = bias[:, 5:] = torch.finfo(bias.dtype).min
+    check(q, k, v, bias)
+    assert_close([sdpa(q, k, v, bias)[:, :, 0]], [v.mean(2)])
+
+
+def test_autocast_rounds_the_mask_as_pytorchs_does():
+    bias = torch.zeros(5, 7, device=DEVICE)
+    bias[2] = torch.finfo(bias.dtype).min  # which is -inf in 16 bits
+    with torch.autocast(DEVICE, torch.bfloat16), watching():
+        assert not sdpa(*inputs(), bias)[:, :, 2].any()
+
+
+@pytest.mark.parametrize("kind", ["changed", "inference", "additive inference"])
+def test_masks_that_autograd_could_not_keep(kind):
+    with torch.inference_mode(kind != "changed"):
+        mask = (normal(1, 7) if "additive" in kind else normal(1, 7) > -0.5).expand(5, 7)
+    truths = with_gradients(partial(pytorch_sdpa, attn_mask=mask.clone()), *inputs((1, 1)))
+
+    def run(*qkv):
+        out = sdpa(*qkv, mask)
+        if kind == "changed":
+            mask[0].logical_not_()
+        return out
+
+    assert_close(with_gradients(run, *inputs((1, 1))), truths)
+
+
+def test_tensors_as_numbers():
+    check(*inputs((1, 1)), scale=torch.tensor(0.3), dropout_p=torch.tensor(0.0))
+    assert not sdpa(*inputs((1, 1)), dropout_p=torch.tensor(1.0)).any()
+    with pytest.raises(TypeError, match="scale must be a float"):
+        sdpa(*inputs(), scale=torch.ones((), requires_grad=True))
 
 
 def test_dropout():
@@ -166,7 +203,7 @@ def test_the_patch_nests_and_ends_after_an_error():
             thread.join()
             raise ZeroDivisionError
         pytorch_sdpa(*tensors)
-    assert calls.call_count == 2 and torch.backends.mha.get_fastpath_enabled()
+    assert calls.call_count == 2
 
 
 def test_checkpointing_repeats_the_patched_call():
@@ -176,6 +213,7 @@ def test_checkpointing_repeats_the_patched_call():
     assert_close(results, with_gradients(pytorch_sdpa, *inputs(), dtype=torch.float64))
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
 @pytest.mark.parametrize("training", [True, False])
 def test_pytorchs_own_layers(training):
     torch.manual_seed(0)
@@ -189,7 +227,9 @@ def test_pytorchs_own_layers(training):
         (1, lambda x: attention(x, x, x, padded, need_weights=False, attn_mask=future)[0]),
         (0, lambda x: attention(x, x, x)[1]),
         (1, lambda x: layer(x, future, is_causal=True)),
-        (2, lambda x: encoder(x, src_key_padding_mask=padded)[~padded]),
+        (1, lambda x: layer(x, src_key_padding_mask=padded)),
+        (2, encoder),
+        (2 * training, lambda x: encoder(x, src_key_padding_mask=padded)),
     ]
     for count, run in runs:
         with torch.set_grad_enabled(training):

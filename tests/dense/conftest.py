@@ -1,11 +1,13 @@
 import pytest
 
-from headway.dense import passes, plan
+from headway.dense import passes
+from headway.dense.kernels import KERNELS
+from headway.dense.plan import planner
 from tests.dense.harness import GPU
 
 
 def forget_plans():
-    for cache in (plan.plan, plan._quickest, passes._prepare, passes._prepare_plain):
+    for cache in (planner.plan, planner._quickest, passes._prepare, passes._prepare_plain):
         cache.cache_clear()
 
 
@@ -13,7 +15,7 @@ def forget_plans():
 def modelled_hopper(request, monkeypatch):
     """Without a GPU, tests of the Hopper back end run its kernels on `hopper_model`.
 
-    The planner would give most of them short kernels. It is swayed to those for long walks, unless a test is `short`.
+    The planner would give most of them short kernels. It is swayed to the persistent ones, unless a test is `short`.
     """
     backend = getattr(getattr(request.node, "callspec", None), "params", {}).get("backend")
     if not GPU and backend == "hopper":
@@ -21,11 +23,12 @@ def modelled_hopper(request, monkeypatch):
 
         hopper_model.install(monkeypatch)
     if backend == "hopper":
-        duration, short = plan.duration, request.node.get_closest_marker("short") is not None
+        duration, short = planner.duration, request.node.get_closest_marker("short") is not None
 
         def swayed(problem, card, tiling, *widths):
-            return duration(problem, card, tiling, *widths) * (1 if tiling.short == short and not tiling.lean else 1e6)
+            kernel = KERNELS[tiling.kernel]
+            return duration(problem, card, tiling, *widths) * (1 if kernel.short == short and kernel.splits else 1e6)
 
-        monkeypatch.setattr(plan, "duration", swayed)
+        monkeypatch.setattr(planner, "duration", swayed)
         forget_plans()
         request.addfinalizer(forget_plans)

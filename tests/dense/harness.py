@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import headway
-from headway.bench.accuracy import attention_standards
+from headway.testing.accuracy import attention_standards
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

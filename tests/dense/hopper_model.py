@@ -14,13 +14,13 @@ import torch
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
+from headway.blocks import hopper, pipeline
 from headway.dense import api, passes
-from headway.dense.kernels import dq_sums
-from headway.dense.plan import plan
-from headway.device import hopper, pipeline
-from headway.device.arguments import Tiles
-from headway.device.card import H100
-from headway.device.launch import Launch
+from headway.dense.hopper.backward import dq_sums
+from headway.dense.plan.planner import plan
+from headway.runtime.arguments import Tiles
+from headway.runtime.card import H100
+from headway.runtime.launch import Launch
 from headway.tracing.blocks import FLOATS, Block, data_of
 from headway.tracing.machine import Machine
 
@@ -76,7 +76,9 @@ class Hopper(Machine):
         def flat(x):
             return x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize - x.storage_offset(),), (1,))
 
-        super().__init__({name: flat(x.view(torch.uint8) if name == "turned" else x) for name, x in buffers.items()})
+        super().__init__(
+            {name: flat(x.view(torch.uint8) if name == "v_transposed" else x) for name, x in buffers.items()}
+        )
         self.buffers |= {name: x.view(torch.int32) for name, x in self.buffers.items() if name == "taken"}
         self.counts, self.changes, self.delays, self.loads = {}, 0, delays, []
         self.scheduler = types.SimpleNamespace(switch=self._land_one)  # for a kernel of one partition
@@ -135,8 +137,10 @@ class Hopper(Machine):
             exact = args[0].data.double() + args[1].data.double()
             near = exact.float()
             return Block(near.where(near <= exact, near.nextafter(torch.tensor(-math.inf))))
-        if text.startswith("tanh"):
-            return Block(args[0].data.tanh())
+        if "max.s32" in text:
+            return self.maximum(args[0], self.maximum(*args[1:]))
+        if function := {"tanh": torch.tanh, "rcp": torch.reciprocal, "lg2": torch.log2}.get(text.split(".")[0]):
+            return Block(function(args[0].data))
         assert text.startswith(("mov.b32", "cp.async.bulk.wait_group")), text
         return args[0] if args else None
 

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from headway import Mask
-from headway.dense.launch_terms import BiasLayout
-from headway.dense.launches import Launches
-from headway.dense.options import named_settings
-from headway.dense.plan import plan
-from headway.dense.problem import describe
-from headway.device.card import A100, H100, RTX_3090
-from tests.compiling import TRITONS, compile_all
+from headway.call.arguments import named_settings
+from headway.call.problem import describe
+from headway.dense import sequence
+from headway.dense.launch.operands import Operands
+from headway.dense.launch.scores import BiasLayout
+from headway.dense.plan.planner import plan
+from headway.runtime.card import A100, H100, RTX_3090
+from tests.compiling import TRITONS, compile_all, release_of
 
 CARDS = {card.arch: card for card in (A100, RTX_3090, H100)}
 SPLIT = {
@@ -19,6 +20,13 @@ SPLIT = {
 }
 FEW_KEYS = [(128, f"main hopper_lean_forward:{rows}x64") for rows in (128, 192)]
 FEW_KEYS += [(dim, "main hopper_short_forward:256x64") for dim in (64, 128)]
+# Known spills, in bytes. This one is outside the loop: it is what a repeat after an overflow needs.
+SPILLS = {"short rows hopper_short_forward 128": 32}
+# These kernels take all the registers that they may, and under one Triton release a few more.
+SPILLS_UNDER = {
+    "3.7": {"short rows hopper_short_q_backward 128": 4},
+    "3.9": {"main hopper_forward 256": 8, "short keys hopper_short_kv_backward 32": 4, "main portable_dkdv 128": 64},
+}
 
 
 def meta(*shape, dtype=torch.float32):
@@ -59,9 +67,9 @@ def launches(backend, arch, cases):
         bias, learned = (BiasLayout((99, 1), False), ["dbias", "dsinks"]) if kind == "rare" else (None, [])
         if kind == "bias":
             bias, learned = BiasLayout((8192, 1), True), ["dbias"]
-        every = Launches(problem, plan(problem, CARDS[arch]), strides, bias)
+        call = Operands(problem, plan(problem, CARDS[arch]), strides, bias)
         forward_only = kind == "e4m3" or kind.startswith("main hopper")
-        for launch in (*every.forward(), *(() if forward_only else every.backward(["dlse", *learned]))):
+        for launch in (*sequence.forward(call), *(() if forward_only else sequence.backward(call, ["dlse", *learned]))):
             yield f"{kind} {launch.kernel.__name__} {dim}", launch, arch
 
 
@@ -85,8 +93,5 @@ def test_kernels_fit(triton, backend, arch, cases):
     for name, cost in compile_all(launches, triton, backend, arch, cases).items():
         assert cost.shared_bytes <= CARDS[arch].shared_bytes, (name, cost)
         assert not cost.serialised_wgmma, (name, cost)
-        # This one needs all 255 registers, and under Triton 3.7 one word more.
-        known = 4 if name == "short rows hopper_short_q_backward 128" and triton.endswith("3.7.1") else 0
-        if name == "short rows hopper_short_forward 128":  # outside its loop, what a repeat after an overflow needs
-            known = 32
+        known = (SPILLS | SPILLS_UNDER.get(release_of(triton), {})).get(name, 0)
         assert not (name.startswith(("main", "short")) and cost.spilled_bytes > known), (name, cost)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import headway
-from headway.bench.accuracy import Standard
+from headway.testing.accuracy import Standard
 from tests.dense.harness import (
     DEVICE,
     GPU,

@@ -5,7 +5,7 @@ import torch
 
 import headway
 from headway import Mask
-from headway.dense import mask_tables
+from headway.call import mask_tables
 from tests.dense.harness import DEVICE, assert_accurate, check, draw, every_backend, every_kernel, ints, run
 
 
@@ -97,7 +97,7 @@ def test_spans_hold_all_that_is_seen_and_call_full_only_what_is(monkeypatch, see
     tiles, tables = mask.to_dense(1024).view(2, 1, 8, 128, 8, 128), mask._for_keys(1024)
     some, every, at = tiles.any((3, 5)), tiles.all((3, 5)), torch.arange(8, device=DEVICE)
     for spans, turn in ((tables.by_rows, lambda x: x), (tables.by_keys, lambda x: x.mT)):
-        start, full_start, full_end, end = spans[..., :4, None].unbind(-2)
+        start, full_start, full_end, end = spans[..., :-1, :4, None].unbind(-2)
         assert not (turn(some) & ((at < start) | (at >= end))).any()
         full = (full_start <= at) & (at < full_end)
         assert not (full & ~turn(every)).any() and torch.equal(full.any(-1), turn(every).any(-1))

@@ -25,3 +25,26 @@ def test_empty_parts_add_nothing_whatever_they_hold():
     assert (out.flatten().tolist(), lse.flatten().tolist()) == ([0, 3], [-torch.inf, -200])
     gradients = torch.autograd.grad((out, lse), (outs, lses), (torch.ones_like(out), torch.ones_like(lse)))
     assert [x.flatten().tolist() for x in gradients] == [[0, 0, 0, 1], [0, 0, 0, 1]]
+
+
+def test_flash_attns_empty_parts_add_nothing():
+    """Row 0 is empty in both parts, row 1 in the first, and row 2 has overflowed in the first."""
+    outs = torch.tensor([[0, 0, torch.nan], [0, 3, 3]]).view(2, 3, 1, 1).requires_grad_()
+    lses = torch.tensor([[torch.inf] * 3, [-torch.inf, -200, 1]]).view(2, 1, 3).requires_grad_()
+    out, lse = headway.merge_attention(outs, lses, layout="thd")
+    assert (out.flatten()[:2].tolist(), lse.flatten()[:2].tolist()) == ([0, 3], [-torch.inf, -200])
+    assert out[2].isnan()
+    gradients = torch.autograd.grad((out, lse), (outs, lses), (torch.ones_like(out), torch.ones_like(lse)))
+    assert [x.view(2, 3)[:, :2].tolist() for x in gradients] == [[[0, 0], [0, 1]]] * 2
+
+
+def test_the_tangent_is_right_in_a_compiled_graph():
+    def merge(outs, lses):
+        return headway.merge_attention(outs, lses, layout="thd")[0]
+
+    def tangent(function, *given):
+        return torch.func.jvp(function, given[:2], given[2:])[1]
+
+    given = [torch.randn(shape) for shape in ((2, 3, 1, 4), (2, 1, 3)) * 2]
+    expected = tangent(lambda outs, lses: (outs * lses.softmax(0).mT[..., None]).sum(0), *given)
+    torch.testing.assert_close(torch.compile(tangent, backend="aot_eager")(merge, *given), expected)

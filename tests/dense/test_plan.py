@@ -2,10 +2,11 @@ import pytest
 import torch
 
 import headway
-from headway.dense.options import named_settings
-from headway.dense.plan import _quickest, plan
-from headway.dense.problem import describe
-from headway.device.card import A100, H100, Card
+from headway.call.arguments import named_settings
+from headway.call.problem import describe
+from headway.dense.kernels import KERNELS
+from headway.dense.plan.planner import _quickest, plan
+from headway.runtime.card import A100, H100, Card
 from tests.dense.harness import HOPPER, draw
 
 
@@ -49,47 +50,47 @@ def test_deterministic_calls_take_the_kernels_without_atomics():
         torch.use_deterministic_algorithms(False)
 
 
-def test_items_are_contested_if_uneven_ones_outnumber_the_sms_or_even_ones_do_by_far():
-    assert planned(H100, causal=True).forward.contested
-    assert not planned(H100).forward.contested
-    assert planned(H100, batch=32).forward.contested
-    assert not planned(H100, batch=1, length=256, causal=True).forward.contested
+def test_work_is_scheduled_dynamically_if_uneven_tiles_outnumber_the_sms_or_even_ones_do_by_far():
+    assert planned(H100, causal=True).forward.dynamic_schedule
+    assert not planned(H100).forward.dynamic_schedule
+    assert planned(H100, batch=32).forward.dynamic_schedule
+    assert not planned(H100, batch=1, length=256, causal=True).forward.dynamic_schedule
 
 
 @pytest.mark.parametrize("card", [H100, A100])
 def test_the_long_axis_is_split_where_the_short_one_cannot_fill_the_card(card):
     few_rows, few_keys = planned(card, 1, 16, 100_000), planned(card, 1, 100_000, 100)
-    assert few_rows.forward.items > card.sms * 0.7 and few_rows.backward[-1].items > card.sms * 0.7
-    assert few_keys.backward[0].items > card.sms * 0.7 and few_keys.forward.splits == 1
+    assert few_rows.forward.work_tiles > card.sms * 0.7 and few_rows.backward[-1].work_tiles > card.sms * 0.7
+    assert few_keys.backward[0].work_tiles > card.sms * 0.7 and few_keys.forward.splits == 1
     for square in (planned(card), planned(card, causal=True), planned(card, 1, 200)):
         assert {tiling.splits for tiling in (square.forward, *square.backward)} == {1}
 
 
-def test_long_walks_of_uneven_lengths_are_split_in_rounds():
+def test_long_block_ranges_of_uneven_lengths_are_split_in_rounds():
     chosen = planned(H100, 4, 16, 100_000, kv_lengths=torch.empty(4, dtype=torch.int32, device="meta"))
-    assert chosen.forward.rounds > 1 and chosen.forward.items > 2 * H100.sms
+    assert chosen.forward.rounds > 1 and chosen.forward.work_tiles > 2 * H100.sms
     assert planned(H100, 1, 16, 100_000, plan=chosen).name == chosen.name
     assert planned(H100, 4, 16, 1000).forward.rounds == 1
 
 
 def kernels(chosen):
-    return [x.kernel.removeprefix("hopper_") for x in (chosen.forward, *chosen.backward)]
+    return [x.kernel for x in (chosen.forward, *chosen.backward)]
 
 
 def test_short_axes_take_the_kernels_with_the_least_overhead():
-    assert kernels(planned(H100, 64, 4096, 256, dim=32)) == ["short_forward", "short_kv_backward"]
-    assert kernels(planned(H100, 64, 100, 30_000, dim=64))[1:] == ["short_q_backward"]
-    assert kernels(planned(H100, 4, 16384, 256))[1:] == ["dkdv", "dq"]
-    assert kernels(planned(H100, 64, 100, 100, softcap=9.0))[0] == "forward"
+    assert kernels(planned(H100, 64, 4096, 256, dim=32)) == ["hopper_short_forward", "hopper_short_kv_backward"]
+    assert kernels(planned(H100, 64, 100, 30_000, dim=64))[1:] == ["hopper_short_q_backward"]
+    assert kernels(planned(H100, 4, 16384, 256))[1:] == ["hopper_dkdv", "hopper_dq"]
+    assert kernels(planned(H100, 64, 100, 100, softcap=9.0))[0] == "hopper_forward"
     for dim in (32, 64, 128):
-        assert kernels(planned(H100, length=8000, dim=dim)) == ["forward", "backward"]
+        assert kernels(planned(H100, length=8000, dim=dim)) == ["hopper_forward", "hopper_backward"]
 
 
 @pytest.mark.parametrize("dim", [80, 128])
 def test_wide_heads_over_few_keys_take_the_forwards_with_little_code(dim):
     chosen = {keys: planned(H100, 8, 30_000, keys, dim=dim).forward for keys in (30, 77, 160, 3000)}
-    assert chosen[30].short and chosen[30].rows > 64
-    assert chosen[77].lean and chosen[160].lean and chosen[3000].kernel == "hopper_forward"
+    assert KERNELS[chosen[30].kernel].short and chosen[30].rows > 64
+    assert [chosen[keys].kernel for keys in (77, 160, 3000)] == ["hopper_lean_forward"] * 2 + ["hopper_forward"]
 
 
 def test_a_kernel_that_keeps_an_axis_on_chip_refuses_a_longer_one():
@@ -105,6 +106,12 @@ def test_a_pinned_kernel_leaves_the_others_to_the_planner():
     assert [x.kernel for x in planned(H100, plan="portable_dq:128x64/1").backward] == ["hopper_dkdv", "portable_dq"]
     with pytest.raises(ValueError, match="plan names 'hopper_backward"):
         planned(H100, plan=free, deterministic=True)
+
+
+def test_a_mask_of_ranges_keeps_the_anchor_and_one_of_bools_does_not():
+    ids, bools = (torch.empty(1, 4096, dtype=dtype, device="meta") for dtype in (torch.int32, torch.bool))
+    assert planned(H100, mask=headway.Mask.from_segments(ids, ids)).forward.anchored
+    assert not planned(H100, mask=bools).forward.anchored
 
 
 def test_float16_is_never_anchored():

@@ -12,9 +12,9 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import headway
+from headway.call.arguments import named_settings
 from headway.dense import ops
-from headway.dense.options import named_settings
-from headway.device import build, launch
+from headway.runtime import build, launch
 from tests.compiling import ROOT
 from tests.dense.harness import (
     DEVICE,

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import headway
+from headway.dense.kernels import KERNELS, kernel_in
 from tests.dense.harness import assert_accurate, check_packed, draw, every_kernel, ints, on_hopper, run
 from tests.dense.test_scores import normal
 
 
 def candidates(kernel, backend, q, k, v, parts=1):
     names = headway.explain(q, k, v, backend=backend).candidates
-    chosen = [f"{name[:-1]}{parts}" for name in names if name.startswith(kernel) and name.endswith("/1")]
+    chosen = [f"{name[:-1]}{parts}" for name in names if kernel_in(name) is KERNELS[kernel] and name.endswith("/1")]
     assert chosen
     return chosen
 
@@ -106,7 +107,7 @@ def test_backward_clears_the_rows_on_both_sides_of_a_window(backend, parts):
     check_each("hopper_short_kv_backward", backend, problem, parts, window=(100, 3), q_offset=-200, scale=-0.2)
 
 
-FOLDING = pytest.mark.parametrize("kernel", ["hopper_short_q", "hopper_short_kv", "hopper_backward", "hopper_dkdv"])
+FOLDING = pytest.mark.parametrize("kernel", [name for name, kernel in KERNELS.items() if kernel.folds])
 
 
 @on_hopper

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import headway
+from headway.dense.kernels import kernel_in
 from tests.dense.harness import assert_accurate, check_packed, draw, every_kernel, every_plain_kernel, ints, run
 from tests.dense.test_masks import prepared
 from tests.dense.test_scores import normal
@@ -36,7 +37,7 @@ def test_lengths_and_a_window(backend, q_len, dim, v_dim):
 @every_kernel
 def test_more_parts_than_are_joined_at_once(backend):
     problem = draw(1, 3, 1100, heads=1, dim=16)
-    plan = "+".join(name for name in split(9, backend, *problem[:3]).split("+") if "forward" in name or "dq" in name)
+    plan = "+".join(name for name in split(9, backend, *problem[:3]).split("+") if not kernel_in(name).by_keys)
     assert_accurate(run(backend, *problem, plan=plan, scale=1.0), *problem, scale=1.0)
 
 

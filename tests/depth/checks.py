@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import headway
-from headway.bench.depth import definition
+from headway.testing import depth_definition
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -27,7 +27,7 @@ def draw(sources, queries, tokens, dim, dtype=HALF, seed=0):
 
 
 def defined(sources, queries, eps=1e-6):
-    return dict(zip(("out", "lse"), definition.attend(sources, queries, eps), strict=True))
+    return dict(zip(("out", "lse"), depth_definition.attend(sources, queries, eps), strict=True))
 
 
 def ours(backend, stacked=False, **options):
@@ -40,8 +40,8 @@ def ours(backend, stacked=False, **options):
 
 
 def assert_accurate(compute, define, inputs, gradients):
-    results = definition.differentiate(compute, inputs, gradients)
-    standards = definition.standards(define, inputs, gradients)
+    results = depth_definition.differentiate(compute, inputs, gradients)
+    standards = depth_definition.standards(define, inputs, gradients)
     assert results.keys() == standards.keys()
     verdicts = {name: standards[name].judge(x) for name, x in results.items()}
     wrong = {name: verdict for name, verdict in verdicts.items() if not verdict.ok}

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headway
-from headway.bench.depth import definition
 from headway.depth import attend_block
+from headway.testing import depth_definition
 from tests.depth.checks import (
     DEVICE,
     GPU,
@@ -53,9 +53,9 @@ def test_persistent_programs_take_several_tiles():
 
 def test_the_rule_rejects_zeros_and_a_missing_source():
     inputs, gradients = draw(4, 2, (9,), 64)
-    standards = definition.standards(defined, inputs, gradients)
+    standards = depth_definition.standards(defined, inputs, gradients)
     assert not any(standard.judge(torch.zeros_like(standard.truth)).ok for standard in standards.values())
-    short = definition.differentiate(lambda sources, queries: defined(sources[:-1], queries), inputs, gradients)
+    short = depth_definition.differentiate(lambda sources, queries: defined(sources[:-1], queries), inputs, gradients)
     assert not any(standards[name].judge(x).ok for name, x in short.items())
 
 
@@ -154,9 +154,11 @@ def test_views_give_what_copies_give(sources, queries, dim):
         "sources": torch.cat([inputs["sources"].new_zeros(1), inputs["sources"].flatten()])[1:].view(sources, 5, dim),
         "queries": inputs["queries"].T.contiguous().T,
     }
-    expected = definition.differentiate(ours("triton"), inputs, {name: g.contiguous() for name, g in gradients.items()})
+    expected = depth_definition.differentiate(
+        ours("triton"), inputs, {name: g.contiguous() for name, g in gradients.items()}
+    )
     for stacked in (False, True):
-        results = definition.differentiate(ours("triton", stacked), views, gradients)
+        results = depth_definition.differentiate(ours("triton", stacked), views, gradients)
         torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
@@ -196,7 +198,9 @@ def test_many_tokens_are_right_and_repeat_bit_for_bit(sources, queries, dim):
     inputs, gradients = draw(sources, queries, (9001,), dim)
     first = assert_accurate(ours("triton"), defined, inputs, gradients)
     for _ in range(3):
-        torch.testing.assert_close(definition.differentiate(ours("triton"), inputs, gradients), first, rtol=0, atol=0)
+        torch.testing.assert_close(
+            depth_definition.differentiate(ours("triton"), inputs, gradients), first, rtol=0, atol=0
+        )
 
 
 @pytest.mark.large
@@ -214,7 +218,7 @@ def test_planes_beyond_32_bit_offsets(sources, queries, dim):
     out, lse = headway.depth_attention(v, w, return_lse=True)
     dv, dw = torch.autograd.grad((out, lse), (v, w), [after_zeros(g) for g in gradients.values()])
     results = {"out": out[:, -5:], "lse": lse[:, -5:], "dsources": dv[:, -5:], "dqueries": dw}
-    assert all(s.judge(results[name]).ok for name, s in definition.standards(defined, inputs, gradients).items())
+    assert all(s.judge(results[name]).ok for name, s in depth_definition.standards(defined, inputs, gradients).items())
 
 
 @settings(max_examples=6, derandomize=True, deadline=None, database=None)
@@ -238,8 +242,8 @@ def test_compiled_equals_eager(stacked, dynamic):
     compiled = torch.compile(compute, fullgraph=True, dynamic=dynamic, backend="inductor" if GPU else "aot_eager")
     for tokens in (5, 6):
         inputs, gradients = draw(3, 6, (tokens,), 72)
-        results = definition.differentiate(compiled, inputs, gradients)
-        torch.testing.assert_close(results, definition.differentiate(compute, inputs, gradients), rtol=0, atol=0)
+        results = depth_definition.differentiate(compiled, inputs, gradients)
+        torch.testing.assert_close(results, depth_definition.differentiate(compute, inputs, gradients), rtol=0, atol=0)
 
 
 def test_the_reference_passes_gradcheck():

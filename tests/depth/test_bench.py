@@ -32,7 +32,7 @@ def test_the_whole_suite_runs_small_on_the_cpu(tmp_path):
     assert {name for name, _ in timed} == set(ROWS)
     assert len(timed) == 2 * len(ROWS) - 2  # the sweep and the training step have one pass each
     assert "the published five, summed" in text.getvalue()
-    assert "fla: needs a GPU" in text.getvalue()
+    assert "fla (every row): needs a GPU" in text.getvalue()
 
 
 def test_a_wrong_answer_is_not_timed(monkeypatch):

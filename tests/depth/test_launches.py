@@ -8,8 +8,8 @@ import torch
 
 from headway.depth import launches, plan
 from headway.depth.plan import Shape
-from headway.device.build import build
-from headway.device.card import A100, H100, INTERPRETER, RTX_3090
+from headway.runtime.build import build
+from headway.runtime.card import A100, H100, INTERPRETER, RTX_3090
 from tests.compiling import TRITONS, compile_all, compiled_for
 
 CUDA = torch.device("cuda", 0)

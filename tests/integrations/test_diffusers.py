@@ -95,6 +95,23 @@ def test_one_call_switches_every_layer_and_another_undoes_it(make, shapes):
     assert seen == shapes
 
 
+def test_heads_too_wide_for_headway_stay_with_pytorch():
+    layer = diffusers.models.autoencoders.autoencoder_kl_wan.WanAttentionBlock(640).to(DEVICE)
+    x, q = normal(1, 640, 1, 2, 2), normal(1, 3, 1, 640)
+    expected = layer(x), dispatch_attention_fn(q, q, q, backend="native")
+    enable(layer)
+    with pytest.warns(UserWarning, match="heads of size 640") as warned:
+        assert_close([layer(x), dispatch_attention_fn(q, q, q, backend="headway")], expected)
+    assert sum("headway" in str(warning.message) for warning in warned) == 1
+
+
+def test_an_additive_mask_is_added_even_at_its_minimum():
+    q, mask = normal(1, 5, 1, 16), torch.zeros(1, 1, 5, 5, device=DEVICE)
+    mask[:, :, :3] = torch.finfo(torch.float32).min
+    with watching():
+        assert_close([dispatch_attention_fn(q, q, q, mask, backend="headway")[0, 0]], [q[0].mean(0)])
+
+
 @pytest.mark.parametrize("make", [flux, unet])
 def test_copies_stay_switched_and_other_models_do_not(make):
     model, run = build(make)

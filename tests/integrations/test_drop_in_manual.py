@@ -57,8 +57,8 @@ def test_the_transformers_examples():
 
 
 @pytest.mark.parametrize("package", ["transformers", "diffusers"])
-def test_a_missing_package_names_its_extra(package, monkeypatch):
+def test_a_missing_package_says_what_to_install(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, f"headway.integrations.{package}", raising=False)
-    with pytest.raises(ImportError, match=rf"headway\[{package}\]"):
+    with pytest.raises(ImportError, match=f"pip install '?{package}"):
         importlib.import_module(f"headway.integrations.{package}")

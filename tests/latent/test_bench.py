@@ -9,8 +9,8 @@ from headway.bench.run import Run
 from tests.latent.harness import DEVICE
 
 
-def bench(path, *names):
-    run = Run(torch.device(DEVICE), RecordWriter(path, torch.device(DEVICE)), peers=[])
+def bench(path, *names, device=DEVICE):
+    run = Run(torch.device(device), RecordWriter(path, torch.device(device)), peers=[])
     latent.run_rows(names, run)
     return run, [json.loads(line) for line in path.read_text().splitlines()]
 
@@ -27,6 +27,6 @@ def test_each_format_and_layout_is_checked_timed_and_shown(tmp_path, capsys):
 
 def test_a_wrong_result_is_not_timed(tmp_path, monkeypatch):
     monkeypatch.setattr(contenders, "ours", lambda q, *_: lambda: torch.zeros_like(q[..., :512]))
-    run, records = bench(tmp_path / "mla.jsonl", "mla_4x1k")
+    run, records = bench(tmp_path / "mla.jsonl", "mla_4x1k", device="cpu")  # a GPU's rows run in other processes
     assert run.failed == ["mla_4x1k"]
     assert all(record["err"]["type"] == "Inaccurate" and record["lat_ms"] is None for record in records)

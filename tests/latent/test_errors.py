@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import headway
-from headway.device.backends import warn_once
+from headway.runtime.backends import warn_once
 from tests.latent.harness import HALF, draw, ints, normal
 
 Q, CACHE, LENGTHS, TABLE = normal(2, 1, 4, 576), normal(3, 8, 576), ints([3, 9]), ints([[0, 1], [1, 2]])
@@ -27,7 +27,8 @@ def refused(*cases):
     ({"cache": FP4, "cache_scale": FP4_SCALE[..., :17]}, r"cache_scale of shape \(3, 8, 17\) is too small"),
     ({"cache": FP4, "cache_scale": FP4_SCALE.view(24, 18)[:23]}, r"cache_scale .* too small .* \(24, 18\)"),
     ({"cache": FP4, "cache_scale": FP4_SCALE.flatten()}, "cache_scale has shape"),
-    ({"cache": FP8.view(torch.uint8), "cache_scale": FP4_SCALE}, "cache has width 576, which is 1152 values in mxfp4"),
+    ({"cache": FP8.view(torch.uint8), "cache_scale": FP8_SCALE}, r"^(?!.*mxfp4).*cache.view\(torch.float8_e4m3fn\)"),
+    ({"cache": FP4[..., :256], "cache_scale": FP4_SCALE}, "cache has width 256, which is 512 values in mxfp4"),
     ({"cache": FP8[..., :288], "cache_scale": FP8_SCALE}, "cache has width 288, but q has width 576"),
     ({"cache": CACHE.float()}, "but cache is torch.float32"),
     ({"cache": CACHE.to(torch.float8_e5m2)}, "cache must be of a float dtype"),
@@ -96,6 +97,7 @@ def test_quantize(change, message):
 @refused(
     ({"data": CACHE}, "data must be float8_e4m3fn"),
     ({"scale": None}, "scale must be a tensor"),
+    ({"data": FP8.view(torch.uint8), "scale": FP8_SCALE}, r"data.view\(torch.float8_e4m3fn\)"),
     ({"scale": FP4_SCALE[:2]}, "scale of shape .* too small"),
     ({"dtype": torch.int32}, "dtype must be"),
 )

@@ -116,7 +116,7 @@ def test_append_writes_its_slots_and_no_others(backend, format, paired):
     headway.append_latents(
         guarded[1:4].split(guarded.shape[-1] * 8 // 9, -1) if "cache" in paired else guarded[1:4],
         [part.contiguous() for part in new.split(512, -1)] if "new" in paired else new,
-        ints([14, -1, 0, 15, -4, 6]),
+        ints([14, -1, 0, -15, -4, 6]),
         cache_scale=scale[1:4] if format == "mxfp4" else scale,
         backend=backend,
     )

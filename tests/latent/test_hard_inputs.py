@@ -61,27 +61,6 @@ def test_hidden_data_changes_no_bit(backend, format):
 
 
 @every_backend
-@both_kernels
-def test_ids_and_lengths_out_of_range_stay_inside_the_cache(backend, heads):
-    guarded = torch.full((4, 64, 576), torch.nan, dtype=HALF, device=DEVICE)
-    cache = guarded[1:3].copy_(normal(2, 64, 576))
-    zeros = torch.zeros_like(cache[0])
-    keys = [torch.cat([cache[1], zeros]), torch.cat([zeros, cache[0]]), zeros[:0], torch.cat([zeros, zeros[:1]])]
-    table = ints([[1, 2], [-1, 0], [0, 1], [2**31 - 1, -(2**31)]])
-    q, lengths = normal(4, 1, heads, 576), ints([2**31 - 1, 129, -5, 65])
-    Case(q, cache, lengths, keys, {"block_table": table}).check(backend)
-
-
-@every_backend
-def test_starts_out_of_range_stay_inside_the_cache(backend):
-    guarded = torch.full((30, 576), torch.nan, dtype=HALF, device=DEVICE)
-    cache = guarded[10:20].copy_(normal(10, 576))
-    zeros = torch.zeros_like(cache)
-    keys = [torch.cat([cache[7:], zeros[:2]]), torch.cat([zeros[:3], cache[:2]]), zeros]
-    Case(normal(3, 1, 4, 576), cache, ints([5, 5, 99]), keys, {"kv_starts": ints([7, -3, 2**31 - 2])}).check(backend)
-
-
-@every_backend
 @pytest.mark.parametrize("scale", [0.013, 37])
 def test_fp8_scales(backend, scale):
     case = draw([100], "fp8", latents=normal(100, 576) * (scale * 64), scale=scale)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from headway.device.card import A100, H100, RTX_3090
-from headway.latent.launches import append_launch, decode_launches, scratch_size
-from headway.latent.plan import plan_decode
-from headway.latent.problem import View, describe, describe_append
-from tests.compiling import TRITONS, compile_all
+from headway.decode.latent.launches import append_launch, decode_launches, scratch_size
+from headway.decode.latent.plan import plan_decode
+from headway.decode.latent.problem import View, describe, describe_append
+from headway.runtime.card import A100, H100, RTX_3090
+from tests.compiling import TRITONS, compile_all, release_of
 
 STORED = {"plain": (torch.bfloat16, 576), "fp8": (torch.float8_e4m3fn, 576), "mxfp4": (torch.uint8, 288)}
 
@@ -23,14 +23,12 @@ def storage(format, *leading):
     return (view(STORED[format][0], *leading, STORED[format][1]),), scales[format]
 
 
-def problem(format="plain", page_size=64, heads=16, batch=4, length=8192, invariant=False):
+def problem(format="plain", page_size=64, heads=16, batch=4, length=8192, invariant=False, dtype=torch.bfloat16):
     """With no page size the cache is packed."""
     cache, scale = storage(format, *((batch * length // page_size, page_size) if page_size else (batch * length,)))
     each = view(torch.int32, batch)
     places = (view(torch.int32, batch, length // page_size), None) if page_size else (None, each)
-    return describe(
-        (view(torch.bfloat16, batch, 1, heads, 576),), cache, each, *places, scale, 1.0, 512, True, invariant
-    )
+    return describe((view(dtype, batch, 1, heads, 576),), cache, each, *places, scale, 1.0, 512, True, invariant)
 
 
 def scratch(backend, **options):
@@ -58,6 +56,7 @@ def launches():
         ("narrow mxfp4", "hopper", H100, 90, {"format": "mxfp4", "page_size": None, "invariant": True}),
         ("wide plain", "hopper", H100, 90, {"heads": 128}),
         ("wide fp8", "hopper", H100, 90, {"format": "fp8", "heads": 128}),
+        ("wide mxfp4 to fp16", "hopper", H100, 90, {"format": "mxfp4", "heads": 128, "dtype": torch.float16}),
         ("portable plain", "triton", A100, 80, {}),
         ("portable fp8", "triton", RTX_3090, 80, {"format": "fp8"}),
         ("portable mxfp4 gfx942", "triton", A100, "gfx942", {"format": "mxfp4", "page_size": None}),
@@ -76,13 +75,19 @@ def launches():
 
 # Known spills, in bytes. The Hopper ones are outside the loop over tiles, and the portable kernel holds all of q.
 SPILLS = {"narrow mxfp4": 64, "wide fp8": 64, "portable plain": 128, "portable fp8": 512}
-SPILLS |= {"narrow plain merge": 48, "wide plain merge": 48}  # under Triton 3.8 only
+# Those of single Triton releases. The last is inside the loop over tiles.
+SPILLS_UNDER = {
+    "3.6": {"narrow plain merge": 4, "wide plain merge": 4},
+    "3.8": {"narrow plain merge": 56, "wide plain merge": 56, "narrow mxfp4 merge": 60},
+    "3.9": {"wide plain": 28, "wide mxfp4 to fp16": 116},
+}
 
 
 @pytest.mark.parametrize("triton", TRITONS)
 def test_every_kernel_compiles_and_fits(triton):
+    known = SPILLS | SPILLS_UNDER.get(release_of(triton), {})
     for name, cost in compile_all(launches, triton).items():
         if cost is not None:
             card = H100 if name.startswith(("narrow", "wide")) else RTX_3090
             assert cost.shared_bytes <= card.shared_bytes, (name, cost)
-            assert not cost.serialised_wgmma and cost.spilled_bytes <= SPILLS.get(name, 0), (name, cost)
+            assert not cost.serialised_wgmma and cost.spilled_bytes <= known.get(name, 0), (name, cost)

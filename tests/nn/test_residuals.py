@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from headway.bench.depth import definition
 from headway.nn import AttentionResiduals
+from headway.testing import depth_definition
 from tests.depth.checks import DEVICE, GPU, HALF, assert_accurate, every_backend, normals
 
 DIM = 32
@@ -34,7 +34,7 @@ class Model(nn.Module):
         count, residuals = len(self.sublayers), self.residuals
         if way == "definition":
             steps = [nn.Sequential(*pair) for pair in zip(self.norms, self.sublayers, strict=True)]
-            return definition.run_model(x, steps, residuals.queries * residuals.gains, residuals.block_size)
+            return depth_definition.run_model(x, steps, residuals.queries * residuals.gains, residuals.block_size)
         stream = residuals.start(x)
         if way == "checkpoint layers":
             for first in range(0, count, 2):
@@ -93,6 +93,12 @@ def hooked():
     return norm
 
 
+def with_its_own_forward():
+    norm = nn.RMSNorm(DIM)
+    norm.forward = lambda x: 2 * nn.RMSNorm.forward(norm, x)
+    return norm
+
+
 @pytest.mark.parametrize(
     "norm",
     [
@@ -101,11 +107,69 @@ def hooked():
         lambda: nn.RMSNorm(DIM, elementwise_affine=False),
         lambda: Doubled(DIM),
         hooked,
+        with_its_own_forward,
     ],
-    ids=["none", "layer norm", "no gain", "subclass", "hook"],
+    ids=["none", "layer norm", "no gain", "subclass", "hook", "own forward"],
 )
 def test_other_norms(norm):
     check(Model(3, 3, norm=norm))
+
+
+def test_a_norm_is_called_if_its_class_is_patched_or_every_module_is_hooked(monkeypatch):
+    x, norm = normals(torch.float32)(3, DIM), nn.RMSNorm(DIM, device=DEVICE)
+    residuals = AttentionResiduals(DIM, 1, 1, device=DEVICE)
+    with nn.modules.module.register_module_forward_hook(lambda module, _, out: 2 * out if module is norm else None):
+        torch.testing.assert_close(residuals.start(x).read(norm), norm(x))
+    monkeypatch.setattr(nn.RMSNorm, "forward", lambda self, x: x + 1)
+    torch.testing.assert_close(residuals.start(x).read(norm), x + 1)
+
+
+def through_one_buffer(model, x):
+    buffer = x.clone()
+    stream = model.residuals.start(buffer)
+    for norm, sublayer in zip(model.norms, model.sublayers, strict=True):
+        stream.add(buffer.copy_(sublayer(stream.read(norm))))
+    return stream.finish()
+
+
+@every_backend
+@pytest.mark.parametrize("block_size", [1, 3])
+@torch.no_grad()
+def test_one_buffer_for_every_output_is_an_error_or_right(backend, block_size):
+    model, x = Model(4, block_size, backend), normals(torch.float32)(3, DIM)
+    expected = model(x, "definition")
+    with pytest.raises(RuntimeError, match="changed in place"):
+        through_one_buffer(model, x)
+    with torch.inference_mode():
+        torch.testing.assert_close(through_one_buffer(model, x), expected)
+    torch.compiler.reset()
+    torch.testing.assert_close(
+        torch.compile(through_one_buffer, backend="aot_eager", fullgraph=True)(model, x), expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("block_size", "changed", "needed"), [(1, 0, True), (4, 1, True), (4, 0, False), (2, 0, False)]
+)
+def test_an_output_may_change_only_once_it_has_been_added(block_size, changed, needed):
+    x, *outputs = (y.clone() for y in normals(torch.float32)(5, 3, DIM))
+    residuals = AttentionResiduals(DIM, 4, block_size, device=DEVICE)
+
+    def run(outputs, change):
+        stream = residuals.start(x)
+        for i, y in enumerate(outputs):
+            stream.read()
+            stream.add(y)
+            if change and i == 2:
+                outputs[2 * changed].zero_()
+        return stream.finish()
+
+    expected = run(outputs, False)
+    if needed:
+        with pytest.raises(RuntimeError, match="changed in place"):
+            run(outputs, True)
+    else:
+        torch.testing.assert_close(run(outputs, True), expected)
 
 
 def test_a_norm_with_no_eps_takes_pytorchs():
@@ -133,7 +197,7 @@ def test_reads_may_be_repeated_or_skipped():
 
     x = normals(torch.float32)(3, DIM).requires_grad_()
     steps = [lambda _: x.sin(), lambda _: x.cos(), lambda _: x.tanh(), torch.square]
-    outs = run(x), definition.run_model(x, steps, model.residuals.queries * model.residuals.gains, 4)
+    outs = run(x), depth_definition.run_model(x, steps, model.residuals.queries * model.residuals.gains, 4)
     torch.testing.assert_close(*((out, torch.autograd.grad(out.sum(), (x, model.residuals.queries))) for out in outs))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 import headway
-from headway.bench.accuracy import Standard, full_precision
+from headway.testing.accuracy import Standard, full_precision
 from tests.dense.harness import DEVICE, HALF, visibility
 
 E4M3, E5M2 = FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)

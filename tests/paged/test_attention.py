@@ -58,6 +58,8 @@ def cases(draws):
     case.options = {name: value for name, value in offered.items() if draws(st.booleans())}
     if not case.options.get("causal", True) and not {"window", "alibi_slopes"} & set(case.options):
         case.options.pop("q_offset", None)
+    elif "q_lengths" in case.options and queries > 1:
+        case.options.setdefault("q_offset", case.lengths - queries)
     if dtype in FP8:
         case.options.setdefault("out_dtype", HALF)
     return case
@@ -107,7 +109,7 @@ def test_float64_is_exact_in_the_reference():
 
 
 def test_the_reference_joins_its_pieces(monkeypatch):
-    monkeypatch.setattr("headway.dense.paged.reference._PIECE", 1)
+    monkeypatch.setattr("headway.decode.paged.reference._PIECE", 1)
     draw([90, 20, 0], queries=2).check("reference", window=(60, 0), sinks=normal(4))
 
 

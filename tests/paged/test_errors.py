@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import headway
-from headway.dense.paged import ops
-from headway.dense.paged.plan import refusal
-from headway.device.backends import warn_once
-from headway.device.card import A100
+from headway.decode.paged import ops
+from headway.decode.paged.plan import refusal
+from headway.runtime.backends import warn_once
+from headway.runtime.card import A100
 from tests.dense.harness import DEVICE
-from tests.paged.harness import E4M3, E5M2, ints
+from tests.paged.harness import E4M3, E5M2, draw, ints, normal
 from tests.paged.test_plans import problem
 
 
@@ -37,15 +37,15 @@ F32, F64 = torch.float32, torch.float64
         ({"k_cache": zeros(6, 4, 2, 16, dtype=F32)}, TypeError, "k_cache must have dtype torch.float16 or"),
         (FP8_CACHES | {"v_cache": zeros(6, 4, 2, 16, dtype=E5M2)}, TypeError, "v_cache must have dtype"),
         ({"v_cache": zeros(5, 4, 2, 16)}, ValueError, r"v_cache must have shape \(6, 4, 2, 16\)"),
-        (caches(6, 4, 2, 8), ValueError, "k_cache has head size 8, but q has 16"),
+        (caches(6, 4, 2, 8), ValueError, r"k_cache must have shape \(6, 4, 2, 16\) to match q"),
         (caches(6, 4, 3, 16), ValueError, "q's 4 heads must be a multiple of the 3"),
-        ({"v_cache": zeros(6, 4, 2, 513)}, ValueError, "v_cache must have a head size from 1 to 512, got 513"),
-        ({"block_table": ints([[0], [1]])}, ValueError, "q has 3 sequences, but block_table has 2 rows"),
-        ({"block_table": ints([0, 1, 2])}, ValueError, "block_table must have 2 axes"),
+        ({"v_cache": zeros(6, 4, 2, 513)}, ValueError, "v_cache must have a head size of 1 to 512, got 513"),
+        ({"block_table": ints([[0], [1]])}, ValueError, r"block_table must have shape \(3, max_pages\), got \(2, 1\)"),
+        ({"block_table": ints([0, 1, 2])}, ValueError, r"block_table must have shape \(3, max_pages\), got \(3,\)"),
         ({"block_table": zeros(3, 2)}, TypeError, "block_table must have dtype"),
         (caches(2, 4, 2, 16) | {"block_table": None}, ValueError, "3 sequences need as many pages in k_cache, got 2"),
         ({"kv_lengths": ints([1, 2])}, ValueError, r"kv_lengths must have shape \(3,\)"),
-        ({"kv_lengths": ints([1, 2, 3]).to("meta")}, ValueError, "kv_lengths is on meta"),
+        ({"kv_lengths": ints([1, 2, 3]).to("meta")}, ValueError, "kv_lengths must be on device .*, got meta"),
         ({"q_lengths": zeros(3)}, TypeError, "q_lengths must have dtype"),
         ({"q_offset": 1.5}, TypeError, "q_offset must be an int"),
         ({"q_offset": 0, "causal": False}, ValueError, "q_offset places the diagonal"),
@@ -57,7 +57,7 @@ F32, F64 = torch.float32, torch.float64
         ({"softcap": 0.0}, ValueError, "softcap must be positive"),
         ({"alibi_slopes": zeros(2)}, ValueError, r"alibi_slopes must have shape \(4,\) or \(3, 4\)"),
         ({"sinks": zeros(4, dtype=F64)}, TypeError, "sinks must have dtype"),
-        ({"v_descale": zeros(1, dtype=F32)}, ValueError, "v_descale is for fp8 values, but v_cache is torch.float16"),
+        ({"v_descale": zeros(1, dtype=F32)}, ValueError, "v_descale is for fp8 .* v_cache has dtype torch.float16"),
         (FP8_CACHES | {"k_descale": zeros(1)}, TypeError, "k_descale must have dtype torch.float32"),
         (FP8_CACHES | {"k_descale": zeros(3, dtype=F32)}, ValueError, r"k_descale must broadcast to \[B, Hkv\]"),
         ({"out_dtype": torch.int8}, TypeError, "out_dtype must be"),
@@ -80,8 +80,19 @@ def test_the_kernel_says_what_it_cannot_serve():
 
 
 def test_a_gpu_call_that_falls_to_the_reference_warns_once(monkeypatch):
-    monkeypatch.setattr("headway.device.backends.card_of", lambda device: A100)
+    monkeypatch.setattr("headway.runtime.backends.card_of", lambda device: A100)
     warn_once.cache_clear()
     with pytest.warns(UserWarning, match="slow reference.*float64") as caught:
         assert [ops._chosen(problem(q=F64)) for _ in range(2)] == [None, None]
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("positions", [{}, {"window": (3, None)}, {"alibi_slopes": normal(4)}])
+def test_several_queries_with_lengths_need_an_offset(positions):
+    case, lengths = draw([9, 5], queries=3), ints([3, 1])
+    options = {"q_lengths": lengths, "causal": not positions} | positions
+    with pytest.raises(ValueError, match=r"q_offset is required with q_lengths.*kv_lengths - q_lengths"):
+        case.attend(None, **options)
+    case.check(None, **options, q_offset=case.lengths - lengths)
+    case.check(None, q_lengths=lengths, causal=False)
+    draw([9, 5]).check(None, **options)

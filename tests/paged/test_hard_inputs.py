@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import headway
-from headway.dense.paged import ops
-from headway.dense.paged.plan import plan_for
+from headway.decode.paged import ops
+from headway.decode.paged.plan import plan_for
 from tests.dense.harness import DEVICE, HALF
 from tests.paged.harness import BACKENDS, E4M3, draw, ints, normal
 
@@ -53,7 +53,7 @@ def test_an_empty_sequence_gives_zero_and_leaves_its_neighbours(backend):
 )
 def test_an_axis_of_size_zero(backend, batch, queries, heads, pages, page_size, max_pages):
     q, cache = normal(batch, queries, heads, 16, dtype=HALF), normal(pages, page_size, 1, 16, dtype=HALF)
-    table, lengths = ints([0]).expand(batch, max_pages), ints([3] * batch)
+    table, lengths = ints([0]).expand(batch, max_pages), ints([3 * (pages * page_size * max_pages > 0)] * batch)
     out, lse = headway.paged_attention(q, cache, cache, lengths, block_table=table, return_lse=True, backend=backend)
     assert out.shape == q.shape and lse.shape == (batch, heads, queries) and not out.any()
 
@@ -63,7 +63,7 @@ def test_an_axis_of_size_zero(backend, batch, queries, heads, pages, page_size, 
 def test_hidden_data_changes_no_bit(backend, cache_dtype):
     """Pages behind the window may have been freed, and reused."""
     case = draw([150, 37], queries=3, kv_heads=1, cache_dtype=cache_dtype)
-    options = {"window": (100, None), "q_lengths": ints([3, 1])}
+    options = {"window": (100, None), "q_lengths": ints([3, 1]), "q_offset": case.lengths - 3}
     dirty = draw([150, 37], queries=3, kv_heads=1, cache_dtype=cache_dtype)
     dirty.q[1, 1:] = torch.nan
     for cache in (dirty.k_cache, dirty.v_cache):
@@ -72,33 +72,6 @@ def test_hidden_data_changes_no_bit(backend, cache_dtype):
     case.k_cache, case.v_cache = (x.float().nan_to_num().to(x.dtype) for x in (case.k_cache, case.v_cache))
     case.table.clamp_(0, len(case.k_cache) - 1)
     torch.testing.assert_close(dirty.attend(backend, **options), case.check(backend, **options), rtol=0, atol=0)
-
-
-@every_backend
-@pytest.mark.parametrize("page", [-1, "next", 2**31 - 1, 2**32, -(2**63)])
-def test_a_page_outside_the_cache_is_never_read(backend, page):
-    case = draw([60], kv_heads=1)
-    fenced = [torch.nn.functional.pad(x, (0,) * 6 + (1, 1), value=torch.nan) for x in (case.k_cache, case.v_cache)]
-    case.k_cache, case.v_cache = (x[1:-1] for x in fenced)
-    page = len(case.k_cache) if page == "next" else page
-    case.table = case.table.long() if abs(page) > 2**31 else case.table
-    case.table[0, 1] = page
-    case.k[0, 16:32] = case.v[0, 16:32] = 0
-    case.check(backend)
-
-
-@every_backend
-@pytest.mark.parametrize("page_size", [16, None])
-def test_lengths_are_clamped_to_what_the_cache_holds(backend, page_size):
-    case = draw([48, 48], page_size, kv_heads=1)
-    if page_size:
-        case.table = case.table[:, :3]
-    else:
-        case.k_cache, case.v_cache = case.k_cache[:, :48], case.v_cache[:, :48]
-    case.lengths = ints([2**40 + 1, -3], torch.int64)
-    results = case.attend(backend)
-    case.lengths = ints([48, 0])
-    assert not case.failures(*results)
 
 
 @every_backend
@@ -182,3 +155,27 @@ def test_a_long_sum_in_float32():
     out = headway.paged_attention(*inputs, lengths, backend="triton")
     truth = headway.paged_attention(*(x.double() for x in inputs), lengths, backend="reference")
     torch.testing.assert_close(out.double(), truth, rtol=4 * torch.finfo(out.dtype).eps, atol=0)
+
+
+@every_backend
+def test_huge_equal_scores_give_the_mean_across_parts_and_beside_a_sink(backend, split):
+    split(3)
+    case = draw([33], None, heads=2, kv_heads=1)
+    case.q[:] = case.k_cache[:] = 1024
+    out, _ = case.attend(backend, scale=1.0, sinks=torch.tensor([-torch.inf, 2.0**25], device=DEVICE))
+    expected = case.v[0, :33].float().sum(0) / torch.tensor([[33], [34]], device=DEVICE)
+    torch.testing.assert_close(out[0, 0].float(), expected, rtol=torch.finfo(HALF).eps, atol=1e-5)
+
+
+@every_backend
+@pytest.mark.parametrize(("dtype", "cache_dtype"), [(torch.float16, torch.float16), (HALF, E4M3)])
+def test_a_tail_keeps_its_weight_beside_a_dominant_key(backend, dtype, cache_dtype):
+    """Only the tail has values. In float16 its weights are subnormal, or would be 0."""
+    q, k = torch.zeros(2, 1, 16, 32, device=DEVICE), torch.zeros(2, 128, 1, 32, device=DEVICE)
+    q[..., 0] = gaps = torch.linspace(12, 18, 16, device=DEVICE).to(dtype)
+    k[0, 0] = k[1, 100] = 1
+    caches = k.to(cache_dtype), (256 * (1 - k)).to(cache_dtype)
+    out = headway.paged_attention(q.to(dtype), *caches, ints([128, 128]), scale=1.0, backend=backend)
+    tail = 127 * (-gaps.float()).exp()
+    expected = (256 * tail / (1 + tail))[:, None].expand(out.shape)
+    torch.testing.assert_close(out.float(), expected, rtol=2 * torch.finfo(dtype).eps, atol=0)

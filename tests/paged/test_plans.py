@@ -5,17 +5,18 @@ import re
 import pytest
 import torch
 
-from headway.dense.paged.launches import launches_for, scratch_size
-from headway.dense.paged.plan import plan_for
-from headway.dense.paged.problem import Inputs, Meta, Options, describe
-from headway.device.build import build
-from headway.device.card import A100, H100, RTX_3090
+from headway.call.arguments import Options
+from headway.decode.paged.launches import launches_for, scratch_size
+from headway.decode.paged.plan import plan_for
+from headway.decode.paged.problem import Meta, describe
+from headway.runtime.build import build
+from headway.runtime.card import A100, H100, RTX_3090
 from tests.compiling import TRITONS, compile_all
 
 
 def meta(dtype, *shape):
     return Meta(
-        shape, torch.empty(shape, device="meta", dtype=torch.uint8).stride(), dtype, torch.device("cuda", 0), True
+        shape, dtype, torch.device("cuda", 0), torch.empty(shape, device="meta", dtype=torch.uint8).stride(), True
     )
 
 
@@ -23,11 +24,14 @@ def problem(q=torch.bfloat16, cache=None, dim=128, page_size=16, batch=4, querie
     """32 heads over 8. With no page size there is no table."""
     each, by_head, size = meta(torch.int32, batch), meta(torch.float32, 32), page_size or length
     stored = meta(cache or q, batch * length // size, size, 8, dim)
-    table = meta(torch.int32, batch, length // size) if page_size else None
-    descale = meta(torch.float32) if cache else None
-    extras = (each, each, by_head, by_head) if options else (None,) * 4
-    inputs = Inputs(meta(q, batch, queries, 32, dim), stored, stored, each, table, *extras, None, descale, descale)
-    return describe(inputs, Options(softcap=30.0 if options else None))
+    tensors = {"q": meta(q, batch, queries, 32, dim), "k_cache": stored, "v_cache": stored, "kv_lengths": each}
+    if page_size:
+        tensors["block_table"] = meta(torch.int32, batch, length // size)
+    if cache:
+        tensors |= dict.fromkeys(("k_descale", "v_descale"), meta(torch.float32))
+    if options:
+        tensors |= {"q_offset": each, "q_lengths": each, "alibi_slopes": by_head, "sinks": by_head}
+    return describe(tensors, Options("bshd", None, 0, None, softcap=30.0 if options else None))
 
 
 def test_scratch_grows_with_neither_length_nor_batch():
@@ -73,7 +77,7 @@ def launches():
         call = problem(**shape)
         decode, *merge = launches_for(call, plan_for(call, card))
         ptx = build(decode.variant, card.arch).asm["ptx"]
-        stored = call.inputs.k_cache.dtype.itemsize * 2 * call.dim * plan_for(call, card).cut.keys
+        stored = call.tensor("k_cache").dtype.itemsize * 2 * call.dim * plan_for(call, card).cut.keys
         copies = len(re.findall(r"cp\.async\.cg\.shared\.global[^;]*\], (?:0x10|16)\b", ptx))
         assert copies * 16 * 128 == 3 * stored, f"{name}: K and V are not copied 16 bytes at a time, two tiles ahead"
         assert re.search(r"cp\.async\.wait_group\s+[1-9]", ptx), f"{name}: no copy stays in flight"

@@ -1,14 +1,16 @@
 """Compilers, graphs, streams and gradients."""
 
+import functools
 import re
 
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import headway
 from headway.bench.graphs import capture
-from headway.dense.paged.problem import Inputs, Options
 from tests.compiling import ROOT
 from tests.dense.harness import DEVICE
 from tests.paged.harness import BACKENDS, E4M3, draw, normal
@@ -30,8 +32,11 @@ def test_it_compiles_whole(dynamic):
 @every_backend
 def test_the_operator_passes_opcheck(backend):
     case = draw([40], kv_heads=1, v_dim=16)
-    tensors = Inputs(case.q, case.k_cache.nan_to_num(), case.v_cache.nan_to_num(), case.lengths, case.table)
-    torch.library.opcheck(torch.ops.headway.paged_attention, (*tensors, *Options(left=7, backend=backend)))
+    tensors = case.q, case.k_cache.nan_to_num(), case.v_cache.nan_to_num(), case.lengths, case.table
+    options = {"layout": "bshd", "left": 7, "right": 0, "backend": backend}
+    operator = torch.ops.headway.paged_attention.default
+    rest = [options.get(argument.name) for argument in operator._schema.arguments[len(tensors) :]]
+    torch.library.opcheck(operator, (*tensors, *rest))
 
 
 def test_meta_tensors_give_shapes():
@@ -52,11 +57,34 @@ def test_a_gradient_is_refused_by_name(name):
         assert not case.check(None)[0].requires_grad
 
 
-def test_a_tangent_is_refused():
-    case = draw([9])
+@pytest.mark.parametrize(("meta", "keys"), [(False, 40 + 9), (True, 2 * 96)])
+def test_its_operations_are_counted(meta, keys):
+    case = draw([40, 9], queries=2, v_dim=16)
+    *tensors, table = (
+        x.to("meta") if meta else x for x in (case.q, case.k_cache, case.v_cache, case.lengths, case.table)
+    )
+    with FlopCounterMode(display=False) as counter:
+        headway.paged_attention(*tensors, block_table=table)
+    assert counter.get_total_flops() == 2 * 4 * 2 * keys * (32 + 16)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_tangent_is_refused(compiled):
+    torch.compiler.reset()
+    case = draw([9], None)
+
+    def attend(q):
+        return headway.paged_attention(q, case.k_cache, case.v_cache, case.lengths)
+
+    wrap = functools.partial(torch.compile, backend="aot_eager", disable=not compiled)
+    wrap(attend)(case.q)
+    with pytest.raises(ValueError, match="q requires a gradient"):
+        wrap(lambda q: torch.func.jvp(attend, (q,), (q,)))(case.q)
     with forward_ad.dual_level(), pytest.raises(ValueError, match="q requires a gradient"):
-        case.q = forward_ad.make_dual(case.q, torch.ones_like(case.q))
-        case.attend(None)
+        wrap(attend)(forward_ad.make_dual(case.q, torch.ones_like(case.q)))
+    traced = make_fx(attend)(case.q)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        traced(forward_ad.make_dual(case.q, torch.ones_like(case.q)))
 
 
 def test_autocast_changes_nothing():

@@ -70,11 +70,14 @@ def test_the_benchmark_chooses_the_peer_of_latent_and_depth_rows():
         a=lines(
             *(latent("headway", 1.0, layout, form) for layout, form in (("page 1", "fp8"), ("packed", "bf16"))),
             *(latent("peer", ms, layout, "bf16") for layout, ms in (("page 1", 3.0), ("page 64", 2.0))),
+            latent("small", 1.5, "page 1", "fp8") | {"fastest_peer": True},
+            latent("headway", 1.0, "page 64", "fp8"),
             *(record(impl, ms, **step, fastest_peer=impl == "eager") for impl, ms in (("plain", 0.5), ("eager", 4.0))),
             record(**step, fastest_peer=False),
         )
     )
-    assert "mla_4x1k, page 1, fp8 headway 1.0000 peer (page 1, bf16) 3.0000 3.00x" in shown
+    assert "mla_4x1k, page 1, fp8 headway 1.0000 small 1.5000 1.50x" in shown
+    assert "mla_4x1k, page 64, fp8 headway 1.0000 peer (page 64, bf16) 2.0000 2.00x" in shown
     assert "mla_4x1k, packed, bf16 headway 1.0000 peer (page 64, bf16) 2.0000 2.00x" in shown
     assert "depth_training headway 1.0000 eager 4.0000 4.00x" in shown
 
@@ -112,6 +115,22 @@ def test_the_baseline_tells_of_another_card_and_of_rows_that_are_gone():
     shown = report("--baseline old", 1, **files)
     assert "short fwd peer 1.0000 2.0000 2.00x another card" in shown and "not now: headway on long" in shown
     assert "from another card: Card Z" in report("--baseline old --subject headway", 0, **files)
+
+
+@pytest.mark.parametrize(
+    ("new", "flags"),
+    [
+        ([record("peer"), record("peer", name="long", length=2048)], ""),
+        ([record("peer"), record(name="other", length=64)], ""),
+        ([record("peer"), record(ms=None, err={"type": "Unavailable", "msg": "no card"})], ""),
+        ([record(), record("peer", name="long", length=2048)], ""),
+        ([record(), record("peer", name="long", length=2048)], "--subject headway"),
+    ],
+)
+def test_it_is_a_failure_if_we_are_missing_from_every_row_or_from_one_that_ran(new, flags):
+    old = [record(impl, **row) for impl in ("headway", "peer") for row in ({}, {"name": "long", "length": 2048})]
+    shown = report(f"--baseline old {flags}", 1, old=lines(*old), a=lines(*new))
+    assert "Missing beside the baseline" in shown and "headway cannot be compared on" in shown
 
 
 def texts(path):

@@ -5,6 +5,7 @@ import functools
 import torch
 
 import headway
+from headway.dense.kernels import KERNELS
 from tests.dense import harness as dense
 from tests.depth import checks as depth
 from tests.latent import harness as latent
@@ -19,7 +20,7 @@ def _dense(backend, rows, keys, dim, heads=1 + SIZE, pinned=None, **options):
     options |= {"backend": backend}
     if backend == "hopper" and pinned:
         options["plan"] = pinned
-    summed_in_any_order = "hopper_backward" in headway.explain(q, k, v, **options).name
+    summed_in_any_order = any(KERNELS[x.kernel].sums_dq for x in headway.explain(q, k, v, **options).backward)
 
     def call():
         out, lse = headway.functional.forward(q, k, v, **options)
@@ -62,7 +63,7 @@ def _paged(backend):
 
 def _depth(backend, queries):
     inputs, gradients = depth.draw(3, queries, (2 * SIZE**3,), 512)
-    return lambda: tuple(depth.definition.differentiate(depth.ours(backend), inputs, gradients).values())
+    return lambda: tuple(depth.depth_definition.differentiate(depth.ours(backend), inputs, gradients).values())
 
 
 def _dense_of(*sizes, **options):

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import headway
-from headway.check import patches
-from headway.device.launch import Launch
+from headway.runtime.launch import Launch
+from headway.testing import patches
 from tests.compiling import compiled_for
 from tests.dense.harness import (
     DEVICE,
@@ -64,25 +64,44 @@ def test_wild_lengths_offsets_and_boundaries(guarded, backend, packed, parts):
         assert_no_nan(out, lse, *headway.functional.backward(dout, q, k, v, out, lse.clamp(min=9), **options))
 
 
+def assert_nan_only_where_keys_are_missing(results, missing):
+    """Any other NaN has come from a guard."""
+    assert_no_nan(*(x[~missing] for x in results))
+
+
+def lacks_keys(lengths, table, pages, page_size):
+    used = torch.arange(table.shape[1], device=DEVICE) * page_size < lengths[:, None]
+    return (lengths > table.shape[1] * page_size) | (used & ((table < 0) | (table >= pages))).any(1)
+
+
+@pytest.mark.usefixtures("unread_indices")
 def test_wild_page_tables(guarded):
     q, k, v = (guarded(normal(*shape, 2, 32, dtype=HALF)) for shape in ((4, 2), (70, 16), (70, 16)))
     for seed in range(0, 300 if GPU else 6, 3):
         lengths, offsets, table = (guarded(wild(seed + i, *shape)) for i, shape in enumerate([(4,), (4,), (4, 9)]))
         options = {"block_table": table, "q_offset": offsets, "return_lse": True, "backend": "triton"}
-        assert_no_nan(*headway.paged_attention(q, k, v, lengths, **options))
+        results = headway.paged_attention(q, k, v, lengths, **options)
+        assert_nan_only_where_keys_are_missing(results, lacks_keys(lengths, table, 70, 16))
 
 
 @pytest.mark.parametrize("kernel", LATENT_BACKENDS[:-1])
 @pytest.mark.parametrize("format", ["fp8", "mxfp4"])
 @pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.usefixtures("unread_indices")
 def test_wild_latent_tables_starts_and_slots(guarded, kernel, format, paged):
     latents = normal(*(70, 2) if paged else (70,), 576, dtype=HALF)
     q, cache, scale = map(guarded, (normal(4, 1, 16, 576, dtype=HALF), *headway.quantize_latents(latents, format)))
-    headway.append_latents(cache, normal(len(WILD), 576, dtype=HALF), ints(*WILD), cache_scale=scale, backend="triton")
+    slots = ints(*(slot for slot in WILD if slot < 70))
+    headway.append_latents(cache, normal(len(slots), 576, dtype=HALF), slots, cache_scale=scale, backend="triton")
     for seed in range(0, 200 if GPU else 2, 2):
         places = {"block_table": guarded(wild(seed, 4, 40))} if paged else {"kv_starts": guarded(wild(seed, 4))}
         options = {"scale": 0.04, "cache_scale": scale, "return_lse": True, "backend": kernel}
-        assert_no_nan(*headway.mla_decode(q, cache, guarded(wild(seed + 1, 4)), **places, **options))
+        lengths = guarded(wild(seed + 1, 4))
+        table = places["block_table"] if paged else places["kv_starts"][:, None] + torch.arange(70, device=DEVICE)
+        missing = lacks_keys(lengths, table, 70, 2 if paged else 1)
+        results = headway.mla_decode(q, cache, lengths, **places, **options)
+        assert_nan_only_where_keys_are_missing(results, missing)
+        assert all(x[missing].isnan().all() for x in results)
 
 
 @pytest.mark.parametrize("name", ["dense few queries", "latent fp8 16", "paged", "depth 8"])

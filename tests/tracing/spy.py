@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
-from headway.device.launch import Launch
+from headway.runtime.launch import Launch
 
 
 class Event(NamedTuple):

@@ -39,7 +39,7 @@ def check_forward(trace):
 def test_the_classic_walk_through_in_an_ordinary_process():
     """With no interpreter, where the kernels are ones that Triton would compile, and are so afterwards."""
     script = (
-        "import sys, triton; from headway.cli import app; from headway.dense.kernels import tiles\n"
+        "import sys, triton; from headway.cli import app; from headway.blocks import tiles\n"
         "before = dict(vars(tiles)), dict(vars(triton.language)), dict(vars(triton.language.tensor))\n"
         "app(sys.argv[1:], standalone_mode=False)\n"
         "after = vars(tiles), vars(triton.language), vars(triton.language.tensor)\n"

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import headway
-from headway.dense.options import named_settings
-from headway.dense.plan import plan, with_candidates
-from headway.dense.problem import describe
-from headway.device.card import H100, Card
+from headway.call.arguments import named_settings
+from headway.call.problem import describe
+from headway.dense.kernels import DQ, OUT, kernel_in
+from headway.dense.plan.planner import plan, with_candidates
+from headway.runtime.card import H100, Card
 from headway.tracing import TooLarge, trace_decode, trace_depth
 from headway.tracing.cards import MOST_DEALT, balance
 
@@ -98,9 +99,9 @@ def test_every_candidate_has_a_trace(dim):
     q = meta(1, 60, 2, dim)
     problem = describe(q, q, q, *named_settings(q, {}))
     for name in with_candidates(plan(problem, H100), problem, H100).candidates:
-        kernel = name.partition(":")[0]
-        pass_name = kernel.split("_")[-1].replace("backward", "dkdv")
-        assert headway.trace(q, q, q, plan=name, pass_name=pass_name).kernel.startswith(kernel)
+        kernel = kernel_in(name)
+        pass_name = {OUT: "forward", DQ: "dq"}.get(kernel.gives, "dkdv")
+        assert headway.trace(q, q, q, plan=name, pass_name=pass_name).kernel.startswith(kernel.name)
 
 
 def test_the_trace_follows_the_plan_of_each_card():

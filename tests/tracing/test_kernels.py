@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import headway
-from headway.dense.kernels import portable_scores
-from headway.dense.options import Extras
-from headway.device.card import INTERPRETER, interpreting
+from headway.call.arguments import Extras
+from headway.dense.portable import scores
+from headway.runtime.card import INTERPRETER, interpreting
 from headway.tracing import trace_decode, trace_depth
 from tests.tracing.spy import Spy
 
@@ -43,7 +43,7 @@ def test_dense(shape, kv_shape, options, monkeypatch):
     q, k, v = (randn(*size).requires_grad_() for size in (shape, kv_shape, kv_shape))
     spy = Spy(monkeypatch)
     for name in ("mask_keys", "mask_rows"):
-        spy.note_calls(portable_scores, name)
+        spy.note_calls(scores, name)
     headway.attention(q, k, v, backend="triton", **options).backward(randn(*shape))
 
     for pass_name, streamed, written in (("forward", "k", "out"), ("dq", "k", "dq"), ("dkdv", "q", "dk")):
@@ -109,7 +109,8 @@ def test_latent(batch_invariant, monkeypatch):
     for program, events in zip(trace.programs, spy.programs("decode_portable"), strict=True):
         latents = [(e.first, e.bytes // 32) for e in events if e.name == "cache" and e.first % 32 == 0]
         assert latents == [(t.offsets["cache"], t.k[1] - t.k[0]) for t in program.tiles if t.k[1] > t.k[0]]
-        slots = [e.first // (16 * rows) for e in events if e.name == "parts"][::2]
+        slots = [e.first // (16 * rows) for e in events if e.name == "parts"]
+        slots = [slot for slot in slots if slot < trace._plan.slots]  # the rest of the scratch holds no outputs
         assert slots == list(program.details["parts"].values())
         for tile in program.tiles:
             least_seen = int(lengths[tile.place["batch"]]) - (q.shape[1] - 1 - tile.q[0] // q.shape[2])

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from headway.bench.failure import Failure
 from headway.bench.timing import Call, time_calls
+from headway.testing.failure import Failure
 
 
 class Rates(NamedTuple):

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from headway.runtime import private_torch
+
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
@@ -39,7 +41,7 @@ def capture(call: Callable[[], object], device: torch.device) -> torch.cuda.CUDA
 def _recover(device: torch.device, pool: tuple[int, int]) -> None:
     """An invalidated capture may leave the allocator filling its pool, and the generator believing itself captured."""
     with contextlib.suppress(RuntimeError, AttributeError):
-        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        private_torch.stop_allocating_to_pool(torch.cuda.current_device(), pool)
     _side_stream.cache_clear()
     # The first launch collects the error that the capture left behind. A capture that ends well resets the generator.
     with contextlib.suppress(RuntimeError):

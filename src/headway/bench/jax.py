@@ -3,30 +3,39 @@
 import dataclasses
 import functools
 import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 import headway
+from headway.bench.dense.calls import eager_call
 from headway.bench.dense.inputs import Inputs
 from headway.bench.dense.own import for_the_cpu
-from headway.bench.dense.report import TITLES, summary
-from headway.bench.dense.row import Row
+from headway.bench.dense.report import TITLES
 from headway.bench.dense.workloads import FORWARD, PASSES, Workload, all_workloads
-from headway.bench.failure import Failure
+from headway.bench.packages import Unavailable
 from headway.bench.records import Result
+from headway.bench.rows import Row, race, run_workloads, show_remarks
 from headway.bench.run import OURS, Run
-from headway.bench.tables import figure, geometric_mean, new_table
-from headway.bench.timing import Call, Timing, synchronize, time_calls
+from headway.bench.timing import Call, Timing, median, synchronize, time_calls
 from headway.integrations.jax import dot_product_attention
+from headway.testing.failure import Failure
+from headway.testing.tables import factor, figure, geometric_mean, new_table, over
 
 # isort: split
 import jax  # only now, so that the error for a missing JAX is the one that names the extra
 
 PEERS = ("cudnn", "xla")
+DEFAULT_ROWS = (
+    "self_d32_t8192",
+    "self_d64_t2048",
+    "self_d128_t8192",
+    "selfm_d64_t8192",
+    "flux_4608",
+    "causal_gqa_d128_t4096",
+)
 LEGEND = (
     "Wall time for each of several calls in a row, so dispatch counts where it outlasts the kernels. ratio: the "
     "fastest peer's time over headway's. in PyTorch: headway on the same inputs, called eagerly and timed alike."
@@ -42,9 +51,19 @@ def check_devices() -> None:
         raise RuntimeError("PyTorch has a GPU, but JAX has none: pip install 'jax[cuda13]'")
 
 
+@dataclasses.dataclass
+class _JaxRow(Row[Workload]):
+    """`torch_ms` is headway's time in PyTorch."""
+
+    torch_ms: float | None = None
+
+    def records(self) -> Iterator[tuple[Result, Mapping[str, Any]]]:
+        for result, fields in super().records():
+            yield result, {**fields, "torch_ms": self.torch_ms} if result.impl == OURS else fields
+
+
 def run_rows(names: Sequence[str], run: Run) -> None:
-    chosen = [all_workloads()[name] for name in names]
-    _run([workload if run.device.type == "cuda" else workload.small() for workload in chosen], run)
+    _run([run.sized(all_workloads()[name]) for name in names], run)
 
 
 def run_own(workloads: Sequence[Workload], run: Run) -> None:
@@ -54,20 +73,14 @@ def run_own(workloads: Sequence[Workload], run: Run) -> None:
 def _run(workloads: Sequence[Workload], run: Run) -> None:
     run.records.env["jax"] = jax.__version__
     run.say(f"Under JAX {jax.__version__}" + ", whose own operations use every core" * (run.device.type != "cuda"))
-    rows: list[tuple[Row, float | None]] = []
-    try:
-        for i, workload in enumerate(workloads, 1):
-            inputs = Inputs(dataclasses.replace(workload, seed=run.seed, layout="bshd"), run.device)
-            # JAX would round float32 products to TF32, and so fail the accuracy rule.
-            with jax.default_matmul_precision("highest" if workload.dtype == "fp32" else None):
-                passes = [_measure(inputs, pass_name, run) for pass_name in PASSES]
-            for row, torch_ms in passes:
-                _record(row, torch_ms, run)
-            rows += passes
-            run.progress(f"[{i}/{len(workloads)}] {workload.name}: {'; '.join(summary(row) for row, _ in passes)}")
-    finally:  # an interrupted run still shows what it finished
-        if rows:
-            _show(rows, run)
+
+    def measure(workload: Workload) -> list[_JaxRow]:
+        inputs = Inputs(dataclasses.replace(workload, seed=run.seed, layout="bshd"), run.device)
+        # JAX would round float32 products to TF32, and so fail the accuracy rule.
+        with jax.default_matmul_precision("highest" if workload.dtype == "fp32" else None):
+            return [_measure(inputs, pass_name, run) for pass_name in PASSES]
+
+    run_workloads(workloads, measure, _show, run)
 
 
 def _jitted(impl: str, inputs: Inputs, pass_name: str) -> Callable[[], dict[str, jax.Array]]:
@@ -94,33 +107,13 @@ def _jitted(impl: str, inputs: Inputs, pass_name: str) -> Callable[[], dict[str,
 def _eager(inputs: Inputs, pass_name: str) -> Call:
     w = inputs.workload
     *qkv, dout = (x.transpose(1, 2).detach() for x in inputs.bshd[:4])
-    leaves = [x.requires_grad_(pass_name != FORWARD) for x in qkv]
     options: dict[str, Any] = {
         "causal": w.mask == "causal",
         "kv_lengths": inputs.kv_lengths if w.mask == "lengths" else None,
         "scale": w.scale,
         "backend": None if inputs.device.type == "cuda" else "reference",
     }
-
-    def step() -> object:
-        out = headway.attention(*leaves, **options)
-        return out if pass_name == FORWARD else torch.autograd.grad(out, leaves, dout)
-
-    return step
-
-
-def _check(inputs: Inputs, result: Result) -> Call | None:
-    """Fill in all of `result` but its timing. Returns the call to time, if its answer is right."""
-    lengths = inputs.workload.lengths
-    try:
-        call, start = _jitted(result.impl, inputs, result.pass_name), time.perf_counter()
-        arrays = jax.block_until_ready(call())
-        result.first_call_ms = (time.perf_counter() - start) * 1e3
-        samples = inputs.sample({name: from_dlpack(x).transpose(1, 2) for name, x in arrays.items()}, lengths)
-        result.judged({name: inputs.standards(lengths)[name].judge(x) for name, x in samples.items()})
-    except Exception as error:
-        result.failure = Failure.of(error)
-    return None if result.failure else call
+    return eager_call(functools.partial(headway.attention, **options), qkv, dout, pass_name)
 
 
 def _time(calls: dict[str, Call], device: torch.device) -> dict[str, Timing | Failure]:
@@ -140,58 +133,42 @@ def _time(calls: dict[str, Call], device: torch.device) -> dict[str, Timing | Fa
     }
 
 
-def _measure(inputs: Inputs, pass_name: str, run: Run) -> tuple[Row, float | None]:
-    """The row, and headway's time in PyTorch."""
-    inputs.standards(inputs.workload.lengths)
+def _measure(inputs: Inputs, pass_name: str, run: Run) -> _JaxRow:
+    def check(impl: str, result: Result) -> Call:
+        if impl == "cudnn" and run.device.type != "cuda":
+            raise Unavailable("needs a GPU")
+        call = _jitted(impl, inputs, pass_name)
+        with result.first_call(run.device):
+            arrays = jax.block_until_ready(call())
+        result.judged(inputs.judge({name: from_dlpack(x).transpose(1, 2) for name, x in arrays.items()}))
+        return call
+
+    w = inputs.workload
+    inputs.standards(w.lengths)
     torch.cuda.empty_cache()
     results = {impl: Result(impl, pass_name) for impl in (OURS, *filter(run.wants, PEERS))}
-    calls = {_IN_PYTORCH: _eager(inputs, pass_name)}
-    for impl, result in results.items():
-        if impl == "cudnn" and run.device.type != "cuda":
-            result.failure = Failure("Unavailable", "needs a GPU")
-        elif call := _check(inputs, result):
-            calls[impl] = call
-    timings = _time(calls, run.device)
-    eager = timings.pop(_IN_PYTORCH)
-    for impl, outcome in timings.items():
-        results[impl].timed(outcome)
-    return Row(inputs.workload, pass_name, results), eager.ms if isinstance(eager, Timing) else None
+    timings = race(results, check, lambda calls: _time({_IN_PYTORCH: _eager(inputs, pass_name), **calls}, run.device))
+    setting = w.record(run.device) | {"framework": "jax"}
+    return _JaxRow(w, pass_name, results, setting, w.work(pass_name), median(timings[_IN_PYTORCH]))
 
 
-def _record(row: Row, torch_ms: float | None, run: Run) -> None:
-    w = row.workload
-    work = {"flops": w.flops(row.pass_name), "bytes": w.bytes(row.pass_name)}
-    for impl, result in row.results.items():
-        extra = {"fastest_peer": impl == row.fastest_peer} | ({"torch_ms": torch_ms} if impl == OURS else {})
-        run.records.write(w.record(run.device) | {"framework": "jax"}, result, **work, **extra)
-    if row.results[OURS].failure:
-        run.failed.append(w.name)
-
-
-def _show(rows: Sequence[tuple[Row, float | None]], run: Run) -> None:
+def _show(rows: Sequence[_JaxRow], run: Run) -> None:
     peers = list(filter(run.wants, PEERS))
     columns = ("row", "ms", "TFLOP/s", *(f"{peer} ms" for peer in peers), "ratio", "in PyTorch, ms", "JAX / PyTorch")
     for pass_name, title in TITLES.items():
-        table, members = new_table(title, columns), [pair for pair in rows if pair[0].pass_name == pass_name]
-        for row, torch_ms in members:
-            ms = row.ms(OURS)
+        table, members = new_table(title, columns), [row for row in rows if row.pass_name == pass_name]
+        for row in members:
             table.add_row(
                 row.workload.name,
-                figure(ms, ".4f"),
-                figure(ms and row.workload.flops(pass_name) / ms / 1e9, ".0f" if run.device.type == "cuda" else ".3f"),
+                figure(row.ms(), ".4f"),
+                figure(over(row.work["flops"] / 1e9, row.ms()), ".0f" if run.device.type == "cuda" else ".3f"),
                 *(figure(row.ms(peer), ".4f") for peer in peers),
-                figure(row.ratio(row.fastest_peer), ".2f", "x"),
-                figure(torch_ms, ".4f"),
-                figure(ms and torch_ms and ms / torch_ms, ".2f", "x"),
+                factor(row.speedup),
+                figure(row.torch_ms, ".4f"),
+                factor(over(row.ms(), row.torch_ms)),
             )
-        mean = geometric_mean(row.ratio(row.fastest_peer) for row, _ in members)
-        table.add_row("geometric mean", *[""] * (2 + len(peers)), figure(mean, ".2f", "x"), style="bold")
+        mean = geometric_mean(row.speedup for row in members)
+        table.add_row("geometric mean", *[""] * (2 + len(peers)), factor(mean), style="bold")
         run.show(table)
     run.say(LEGEND)
-    failures: dict[str, list[str]] = {}
-    for row, _ in rows:
-        for impl, result in row.results.items():
-            if result.failure:
-                failures.setdefault(f"{impl}: {result.failure}", []).append(f"{row.workload.name} {row.pass_name}")
-    for text, places in failures.items():
-        run.say(f"{text} ({'every row' if len(places) == len(rows) else ', '.join(places)})")
+    show_remarks(rows, run)

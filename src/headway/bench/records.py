@@ -1,22 +1,22 @@
 """Results as lines of JSON, in the format of Hugging Face's kernels-benchmarks. `docs/benchmark.md` has the fields."""
 
+import contextlib
 import json
 import math
-import platform
+import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import headway
-from headway.bench.accuracy import Verdict
-from headway.bench.failure import Failure
-from headway.bench.timing import Timing
+from headway.bench.timing import Timing, synchronize
+from headway.testing.accuracy import Verdict
+from headway.testing.environment import environment
+from headway.testing.failure import Failure
 
 FORMAT_VERSION = 1
 
@@ -49,27 +49,27 @@ class Result:
         if wrong:
             self.failure = Failure("Inaccurate", ", ".join(wrong))
 
+    @contextlib.contextmanager
+    def containing(self) -> Iterator[None]:
+        """An exception is this result's failure, and no other's."""
+        try:
+            yield
+        except Exception as error:
+            self.failure = Failure.of(error)
+
+    @contextlib.contextmanager
+    def first_call(self, device: torch.device) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        synchronize(device)
+        self.first_call_ms = (time.perf_counter() - start) * 1e3
+
     def timed(self, outcome: Timing | Failure) -> None:
         if isinstance(outcome, Failure):
             self.failure = outcome
         else:
             self.timing = outcome
             self.note = "; ".join(note for note in (self.note, outcome.note) if note) or None
-
-
-def environment(device: torch.device) -> dict[str, Any]:
-    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    return {
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda,
-        "gpu": gpu.name if gpu else None,
-        "sm": f"{gpu.major}.{gpu.minor}" if gpu else None,
-        "py": platform.python_version(),
-        "plat": platform.platform(),
-        "cudnn": torch.backends.cudnn.version() if gpu else None,
-        "triton": _triton_version(),
-        "headway": headway.__version__,
-    }
 
 
 class RecordWriter:
@@ -112,13 +112,6 @@ class RecordWriter:
         }
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(_finite(record), allow_nan=False) + "\n")
-
-
-def _triton_version() -> str | None:
-    try:
-        return metadata.version("triton")
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _latency(timing: Timing) -> dict[str, Any]:

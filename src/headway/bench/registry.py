@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 # Each benchmark's module, and its suites. A module is imported only when a command may select one of its rows.
 BENCHMARKS: dict[str, tuple[str, ...]] = {
     "headway.bench.dense": (
+        "models",
         "self",
         "padded",
         "cross",
@@ -39,7 +40,7 @@ class Benchmark(Protocol):
     """The names that `--peers` may choose from."""
 
     DEFAULT_ROWS: Sequence[str]
-    """Its share of the command with no arguments, which has a minute in all. It may be empty."""
+    """Its share of the command with no arguments, which should be quick. It may be empty."""
 
     def suites(self) -> Mapping[str, Sequence[str]]:
         """The names of each suite's rows. No two benchmarks share a name."""
@@ -74,7 +75,7 @@ def select(patterns: Sequence[str]) -> dict[str, list[str]]:
         if not matches:
             close = difflib.get_close_matches(pattern, [*suite_names(), *(row for _, _, row in known)], 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise SelectionError(f"no suite or row matches {pattern!r}.{hint} Suites: {', '.join(suite_names())}.")
+            raise SelectionError(f"no suite or row matches {pattern!r}.{hint} Suites: {', '.join(suite_names())}")
         for module, row in matches:
             chosen.setdefault(module, {})[row] = None
     return {module: list(names) for module, names in chosen.items()}
@@ -86,5 +87,5 @@ def select_peers(text: str, modules: Sequence[str]) -> list[str]:
     names = list(dict.fromkeys(name.strip() for name in text.split(",")))
     for name in names:
         if name not in known:
-            raise SelectionError(f"{name!r} is not a peer of the selected rows. Theirs are: {', '.join(known)}.")
+            raise SelectionError(f"{name!r} is not a peer of the selected rows. Theirs are: {', '.join(known)}")
     return names

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
 from headway.bench.records import RecordWriter
-from headway.bench.tables import show_whole
+from headway.testing.tables import show_whole
 
 OURS = "headway"
+W = TypeVar("W", bound=Any)
 
 
 @dataclass
@@ -31,6 +33,10 @@ class Run:
     plans: bool = False
     console: Console = field(default_factory=lambda: Console(markup=False, highlight=False, emoji=False))
     failed: list[str] = field(default_factory=list)
+
+    def sized(self, workload: W) -> W:
+        """Rows of the suites always shrink on the CPU."""
+        return workload if self.device.type == "cuda" else cast(W, workload.small())
 
     def wants(self, peer: str) -> bool:
         return self.peers is None or peer in self.peers

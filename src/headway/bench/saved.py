@@ -1,7 +1,9 @@
 """Text files as editors, shells and spreadsheets save them."""
 
-import codecs
+import io
 from pathlib import Path
+
+import charset_normalizer
 
 
 class Unreadable(ValueError):
@@ -9,16 +11,11 @@ class Unreadable(ValueError):
 
 
 def read_text(path: Path) -> str:
-    """With line feeds, no byte-order mark (even where files were joined), and no half character at the end."""
+    """With line feeds, and no byte-order mark, even where files were joined."""
     try:
-        data = path.read_bytes()
+        decoded = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
     except OSError as error:
         raise Unreadable(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
-        raise Unreadable(f"{path} is a workbook or an archive: save it as plain text")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = codecs.getincrementaldecoder("utf-16" if wide else "utf-8")().decode(data)
-    except UnicodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    if decoded is None:
+        raise Unreadable(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save a workbook as CSV, in UTF-8")
+    return io.StringIO(str(decoded), newline=None).read().replace("\ufeff", "")

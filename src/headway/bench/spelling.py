@@ -1,5 +1,6 @@
 """The several ways in which people and tools write one thing."""
 
+import functools
 import re
 import unicodedata
 
@@ -12,6 +13,7 @@ _DTYPES = {
 }
 
 
+@functools.lru_cache(4096)
 def keyword(text: str) -> str:
     """A name in lower case with underscores, as `head_dim` for " Head Dim", "head-dim" or "--head-dim"."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", text)).strip("_").casefold()
@@ -25,4 +27,6 @@ def dtype_name(text: str) -> str:
 def printable(text: object) -> str:
     """On one line, and without the control characters that would steer a terminal or spoil XML."""
     line = " ".join(str(text).split())
+    if line.isprintable():
+        return line
     return "".join("\ufffd" if unicodedata.category(each) in ("Cc", "Cs", "Cn") else each for each in line)

@@ -7,14 +7,14 @@ import functools
 import random
 import statistics
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
-from headway.bench.failure import Failure
 from headway.bench.graphs import capture
+from headway.testing.failure import Failure
 
 Call = Callable[[], object]
 Key = TypeVar("Key", bound=Hashable)
@@ -23,6 +23,8 @@ FEWEST_ROUNDS, MOST_ROUNDS = 5, 31
 BURSTS, REST_SECONDS = 3, 0.2
 # A timing is odd when its quartiles lie further apart than this share of its median, and than an event's resolution.
 ODD_SPREAD, RESOLUTION_MS = 0.1, 0.001
+# No change of clock makes the fastest of a rival whose best time is this many times another's median.
+OUT_OF_THE_RACE = 1.5
 
 
 @dataclass(frozen=True)
@@ -54,17 +56,26 @@ class Timing:
         return self.iqr > max(ODD_SPREAD * self.ms, RESOLUTION_MS)
 
 
+def median(outcome: Timing | Failure | None) -> float | None:
+    return outcome.ms if isinstance(outcome, Timing) else None
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
-def time_calls(calls: Mapping[Key, Call], device: torch.device, budget_ms: float = 200) -> dict[Key, Timing | Failure]:
+def time_calls(
+    calls: Mapping[Key, Call], device: torch.device, budget_ms: float = 200, rivals: Collection[Key] = ()
+) -> dict[Key, Timing | Failure]:
     """Each call's time: graph replays from a cold L2 on a GPU, wall time on the CPU.
 
     All calls together get about `budget_ms`, but at least five repeats each. A call that raises gets a `Failure` and
-    the others go on. A call that cannot be captured is timed eagerly, and its note says so.
+    the others go on. A call that cannot be captured is timed eagerly, and its note says so. Of the `rivals` only the
+    fastest matters, so those that are far behind it are never timed a second time.
     """
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # a capture cannot reclaim cached blocks
     results: dict[Key, Timing | Failure] = {}
     ready: dict[Key, Call] = {}
     notes: dict[Key, str | None] = {}
@@ -85,7 +96,11 @@ def time_calls(calls: Mapping[Key, Call], device: torch.device, budget_ms: float
 
     rounds = rounds_within(budget_ms, sum(timing.ms for timing in sample(1).values()))
     timings = sample(rounds)
-    # All go again, so that every ratio still comes from one interleaved run. A card at its power limit switches
+    fastest = min((timings[key].ms for key in rivals if key in timings), default=0)
+    for key in [key for key in rivals if key in timings and min(timings[key].times) > OUT_OF_THE_RACE * fastest]:
+        results[key] = timings.pop(key)
+        del ready[key]
+    # The rest all go again, so that the ratio still comes from one interleaved run. A card at its power limit switches
     # between two clocks, and medians may then fall on different ones: short bursts after a rest stay under the limit.
     if any(timing.odd for timing in timings.values()):
         bursts = [sample(FEWEST_ROUNDS, REST_SECONDS * (device.type == "cuda")) for _ in range(BURSTS)]

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.bench.accuracy import Standard, attention_standards
+from headway.call.dropout import kept
 from headway.check.dice import FP8, Dice
-from headway.dense.dropout import kept
+from headway.testing.accuracy import Standard, attention_standards
 
 Options = dict[str, Any]
 # Head sizes of keys and of values. The usual ones come more often, and none is beyond the Hopper kernels.
@@ -37,7 +37,7 @@ def draw_qkv(dice: Dice, scores: str, shapes: Sequence[Sequence[int]], dtypes: S
     return [x.to(dtype) for x, dtype in zip((q, k, v), dtypes, strict=True)]
 
 
-def draw_terms(dice: Dice, features: Sequence[str], q: Tensor, k: Tensor, dtype: torch.dtype) -> Options:
+def draw_score_args(dice: Dice, features: Sequence[str], q: Tensor, k: Tensor, dtype: torch.dtype) -> Options:
     """Slopes and sinks of that dtype, and descales for what is fp8."""
     (batch, _, heads, _), terms = q.shape, {}
     if "alibi" in features:

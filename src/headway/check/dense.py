@@ -116,11 +116,13 @@ class _Problem:
         elif dice.chance(0.3):  # where plans split the long side
             self.q_len, self.kv_len = dice.sample([dice.length(dice.longest // 8), dice.length(dice.longest * 4)], 2)
         largest = max(self.q_len * self.kv_len, max(self.q_len, self.kv_len) * self.variant.dim)
-        lanes = max(2, min(dice.widest**2 // 2, dice.budget // largest))
-        group = dice.count(min(8, dice.widest, lanes))
-        self.kv_heads = dice.count(min(dice.widest, lanes) // group)
+        batch_heads = max(2, min(dice.widest**2 // 2, dice.budget // largest))
+        group = dice.count(min(8, dice.widest, batch_heads))
+        self.kv_heads = dice.count(min(dice.widest, batch_heads) // group)
         self.heads = self.kv_heads * group
-        self.batch = max(dice.count(min(dice.widest, lanes // self.heads)), dice.randint(1, 1 + self.variant.packed))
+        self.batch = max(
+            dice.count(min(dice.widest, batch_heads // self.heads)), dice.randint(1, 1 + self.variant.packed)
+        )
         self.rows, self.keys = [self.q_len] * self.batch, [self.kv_len] * self.batch
         if self.variant.packed:
             self.rows, self.keys = dice.lengths(self.batch, self.q_len), dice.lengths(self.batch, self.kv_len)
@@ -180,7 +182,7 @@ class _Problem:
             clean["dout"] = dice.normal(*by_rows, variant.v_dim, dtype=variant.dtype).to(variant.out_dtype)
             if self.with_dlse:
                 clean["dlse"] = dice.normal(*by_rows) * rows[..., None]
-        defined, given = self._terms(clean["q"], clean["k"], rows, keys)
+        defined, given = self._options(clean["q"], clean["k"], rows, keys)
 
         if ("split" in variant.features or variant.kernels is not None) and dice.backend != "reference":
             given["plan"] = self._plan(clean, given)
@@ -211,10 +213,10 @@ class _Problem:
             verdicts[name] = standard.judge(result)
         return verdicts
 
-    def _terms(self, q: Tensor, k: Tensor, rows: Tensor, keys: Tensor) -> tuple[Options, Options]:
+    def _options(self, q: Tensor, k: Tensor, rows: Tensor, keys: Tensor) -> tuple[Options, Options]:
         """The options as the definition takes them, and as headway does."""
         variant, dice = self.variant, self.dice
-        defined = self.options | definition.draw_terms(dice, variant.features, q, k, variant.terms)
+        defined = self.options | definition.draw_score_args(dice, variant.features, q, k, variant.terms)
         if "dropout" in defined:
             defined["dropout_seed"] = dice.ints([dice.getrandbits(64) - 2**63], torch.int64)
         given = defined | {name: dice.stored(dice.ints(x, variant.indices)) for name, x in self.indices.items()}
@@ -232,7 +234,7 @@ class _Problem:
         return defined, given | {"backend": dice.backend} | ({} if variant.packed else {"layout": self.layout})
 
     def _plan(self, tensors: Tensors, options: Options) -> str:
-        """Kernels, and numbers of parts, that the planner might not choose."""
+        """Kernels, and numbers of splits, that the planner might not choose."""
         shaping = {name: x for name, x in options.items() if name in _SHAPING}
         chosen = headway.explain(tensors["q"], tensors["k"], tensors["v"], **shaping)
         names = plans.pick(chosen, self.variant.kernels, self.variant.packed)

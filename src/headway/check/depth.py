@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 import headway
-from headway.bench.depth import definition
-from headway.bench.depth.definition import Results
 from headway.check.dice import STORAGES, Dice, Verdicts, calls_for
 from headway.depth import Norm, attend_block, merge_running_sum, normalize
+from headway.testing import depth_definition
+from headway.testing.depth_definition import Results
 
 _CALLS = ("sequence", "merge", "stacked", "block", "sequence", "merge", "block", "normalize")
 _EPS, _NORM_EPS = 1e-6, 0.25
@@ -57,8 +57,8 @@ class Variant(NamedTuple):
                 if name != unused
             }
             stored = {name: dice.stored(x, storage) for name, x in inputs.items()}
-            results = definition.differentiate(lambda **given: self._ours(dice.backend, given), stored, gradients)
-            standards = definition.standards(self._defined, inputs, gradients)
+            results = depth_definition.differentiate(lambda **given: self._ours(dice.backend, given), stored, gradients)
+            standards = depth_definition.standards(self._defined, inputs, gradients)
             yield {name: standard.judge(results[name]) for name, standard in standards.items()}
 
     def _inputs(self, dice: Dice, plane: tuple[int, ...]) -> Results:
@@ -78,7 +78,7 @@ class Variant(NamedTuple):
 
     def _defined(self, **x: Tensor) -> Results:
         if self.sources:
-            out, lse = definition.attend(x["sources"], x["queries"], _EPS)
+            out, lse = depth_definition.attend(x["sources"], x["queries"], _EPS)
             return {"out": out, "lse": lse} | ({"handed back": x["sources"] * 1} if self.call == "block" else {})
         hidden, results = x["out"], {}
         if self.call == "merge":

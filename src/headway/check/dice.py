@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from headway.bench.accuracy import Verdict
-from headway.device.card import interpreting
+from headway.runtime.card import interpreting
+from headway.testing.accuracy import Verdict
 
 T = TypeVar("T")
 Verdicts = dict[str, Verdict]

@@ -1,19 +1,21 @@
-"""Which variants a command checks, and the checking of one."""
+"""Which variants a command checks, and the checking of each."""
 
 import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from headway.bench.accuracy import Verdict
-from headway.bench.failure import Failure
-from headway.check import dense, depth, latent, paged, patches
+from headway.check import dense, depth, latent, paged
 from headway.check.dice import Dice, Verdicts, words
-from headway.device.card import interpreting
+from headway.runtime import private_triton
+from headway.runtime.card import interpreting
+from headway.testing import patches, pool, workers
+from headway.testing.accuracy import Verdict
+from headway.testing.failure import Failure
 
 
 class Operator(NamedTuple):
@@ -132,8 +134,8 @@ def check_job(job: Job, setting: Setting, send: Callable[[Outcome], None]) -> No
     failures = 0
     with contextlib.ExitStack() as stack:
         if interpreting():
-            stack.enter_context(patches.quick_interpreter())
-            stack.enter_context(patches.ordered_products())
+            stack.enter_context(private_triton.quick_interpreter())
+            stack.enter_context(private_triton.ordered_products())
             stack.enter_context(warnings.catch_warnings(action="ignore"))  # NumPy's, about each NaN and infinity
         for problem in job.problems:
             outcome = _check_problem(job, setting, problem, send)
@@ -141,3 +143,31 @@ def check_job(job: Job, setting: Setting, send: Callable[[Outcome], None]) -> No
             failures += outcome.failure is not None
             if failures == MOST_FAILURES or (outcome.failure and outcome.failure.kind != "Inaccurate"):
                 return
+
+
+def _use_one_thread() -> None:
+    torch.set_num_threads(1)
+
+
+def run_jobs(
+    check: Callable[..., None], jobs: Sequence[Job], processes: int, timeout: float
+) -> Generator[tuple[Job, list[Outcome]], None, None]:
+    """Each job with the outcomes of the picklable `check(job, send=...)`, as it ends.
+
+    One that is silent for `timeout` seconds fails. With no processes, jobs run in this one and have no limit.
+    """
+    if processes == 0:
+        for job in jobs:
+            sent: list[Outcome] = []
+            check(job, send=sent.append)
+            yield job, [outcome for outcome in sent if outcome.done]
+        return
+    send = functools.partial(workers.tell, seconds=timeout)
+    steps = {pool.Step(i, functools.partial(check, job, send=send), costly=True): job for i, job in enumerate(jobs)}
+    with contextlib.closing(pool.Pool(processes, _use_one_thread)) as running:
+        for step, sent, failure in running.run([pool.Job(step.key, [step]) for step in steps]):
+            if failure:  # between two problems, the fault is laid on the last, unless that has failed already
+                kind = {workers.DIED: "Crash", workers.HUNG: "Timeout"}.get(failure.kind, failure.kind)
+                last = sent.pop() if sent else Outcome(steps[step].problems[0])
+                sent.append(last._replace(done=True, failure=last.failure or failure._replace(kind=kind)))
+            yield steps[step], [outcome for outcome in sent if outcome.done]

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 import headway
-from headway.bench.accuracy import attention_standards
 from headway.check import caches
 from headway.check.definition import Options
 from headway.check.dice import ALIGNED, Dice, Verdicts, bits, calls_for, exactly, untouched_around
+from headway.testing.accuracy import attention_standards
 
 _FORMATS = ("plain", "fp8", "mxfp4")
 

@@ -62,7 +62,10 @@ class Variant(NamedTuple):
         indices = {"kv_lengths": lengths}
         if "q_lengths" in self.features:
             indices["q_lengths"] = dice.lengths(batch, queries)
-        if self.offset == "tensor":
+        if self.offset is None and "q_lengths" in self.features and queries > 1:
+            if options["causal"] or options.get("window") or "alibi" in self.features:
+                indices["q_offset"] = [n - own for n, own in zip(lengths, indices["q_lengths"], strict=True)]
+        elif self.offset == "tensor":
             indices["q_offset"] = [definition.draw_offset(dice, queries, n) for n in lengths]
         elif self.offset == "int":
             options["q_offset"] = definition.draw_offset(dice, queries, max(lengths))
@@ -77,7 +80,7 @@ class Variant(NamedTuple):
     def _call(self, dice: Dice, qkv: list[torch.Tensor], indices: dict[str, list[int]], options: Options) -> Verdicts:
         (q, k, v), lengths = qkv, indices["kv_lengths"]
         (batch, queries, heads, _), places = q.shape, caches.Places(dice, lengths, self.addressing, self.indices)
-        options = options | definition.draw_terms(dice, self.features, q, k, self.terms)
+        options = options | definition.draw_score_args(dice, self.features, q, k, self.terms)
         options |= {name: dice.stored(dice.ints(x, self.indices)) for name, x in indices.items()}
         q_lengths = options.get("q_lengths", dice.ints([queries] * batch))
         inputs = poisoned(q, dice.arange(queries) < q_lengths[:, None]), places.cache_of(k), places.cache_of(v)

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from rich.console import Console
 
-from headway.bench.records import environment
-from headway.bench.tables import new_table, show_whole
 from headway.check.dice import words
 from headway.check.jobs import BACKENDS, Job, Outcome, Setting
-from headway.device.card import interpreting, refusal
+from headway.runtime.card import interpreting, refusal
+from headway.testing.environment import environment
+from headway.testing.tables import new_table, show_whole
 
 Ended = tuple[Job, list[Outcome]]
 

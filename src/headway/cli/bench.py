@@ -10,12 +10,13 @@ import typer
 from headway.bench import registry
 from headway.bench.saved import Unreadable
 from headway.cli import outputs, shape
+from headway.cli.flags import blaming, flag_of, integers, option
 
 if TYPE_CHECKING:
     from headway.bench.dense.workloads import Workload
 
 _DENSE, _JAX = "headway.bench.dense", "headway.bench.jax"
-_TORCH_ONLY = ("fp8", "variants", "random")
+_TORCH_ONLY = ("models", "fp8", "variants", "random")
 _NOT_OF_THE_SHAPE = ("suites", "json", "show_all", "peers", "seed", "inputs", "backend", "plans", "framework", "shapes")
 
 
@@ -41,17 +42,16 @@ def _own_workloads(flags: dict[str, Any], file: Path | None) -> list["Workload"]
     from headway.bench.dense import own, shape_file
 
     if given and file is not None:
-        raise typer.BadParameter("--shapes gives each shape whole.", param_hint=shape.flag_of(next(iter(given))))
+        raise typer.BadParameter("--shapes gives each shape whole.", param_hint=flag_of(next(iter(given))))
     if "kv_lengths" in given:
-        given["kv_lengths"] = tuple(shape.integers(given["kv_lengths"], "--kv-lengths"))
-    try:
-        if file is None:
+        given["kv_lengths"] = tuple(integers(given["kv_lengths"], "--kv-lengths"))
+    if file is None:
+        try:
             return [own.workload_of(**given)]
+        except own.ShapeError as error:
+            raise typer.BadParameter(f"{error}.", param_hint=flag_of(error.field)) from None
+    with blaming("--shapes", Unreadable):
         workloads, warnings = shape_file.read_shapes(file)
-    except own.ShapeError as error:
-        raise typer.BadParameter(f"{error}.", param_hint=shape.flag_of(error.field)) from None
-    except Unreadable as error:
-        raise typer.BadParameter(f"{error}.", param_hint="--shapes") from None
     for warning in warnings:
         typer.echo(warning, err=True)
     return workloads
@@ -65,10 +65,11 @@ def _check_for_jax(rows: set[str], own: list["Workload"]) -> None:
         raise typer.BadParameter("--framework jax has no fp8.", param_hint="--dtype")
     if any(workload.layout != "bshd" or workload.v_transposed for workload in own):
         raise typer.BadParameter("JAX has only the layout bshd, with v as it is.", param_hint="--framework")
-    try:
+    for field in ("v_dim", "window"):
+        if any(getattr(workload, field) for workload in own):
+            raise typer.BadParameter("it is for --framework torch.", param_hint=flag_of(field))
+    with blaming("--framework", ImportError, RuntimeError):
         importlib.import_module(_JAX).check_devices()
-    except (ImportError, RuntimeError) as error:
-        raise typer.BadParameter(f"{error}.", param_hint="--framework") from None
 
 
 def _attending(selection: dict[str, list[str]], suites: list[str], flag: str) -> dict[str, list[str]]:
@@ -91,7 +92,7 @@ def bench(
         typer.Argument(
             metavar="[SUITE]...",
             help=f"A suite ({', '.join(registry.suite_names())}), a row, or a glob pattern of either. "
-            "With none, a representative set.",
+            "With none, a sample of models, and host.",
             show_default=False,
         ),
     ] = None,
@@ -100,18 +101,14 @@ def bench(
         typer.Option(metavar="FILE", help="Write a line for each shape, implementation and pass to this new file."),
     ] = None,
     show_all: Annotated[bool, typer.Option("--all", help="Show every peer, not only the fastest.")] = False,
-    peers: Annotated[
-        str | None, typer.Option(metavar="NAMES", help="Only these peers, as in cudnn,flash2.", show_default=False)
-    ] = None,
+    peers: Annotated[str | None, option(metavar="NAMES", help="Only these peers, as in cudnn,flash2.")] = None,
     seed: Annotated[
         int, typer.Option(min=0, max=2**63 - 1, help="Seed of the inputs, the lengths and the random suite.")
     ] = 0,
     inputs: Annotated[
         InputKind, typer.Option(case_sensitive=False, help="With peaked: scores with a standard deviation of 8.")
     ] = InputKind.normal,
-    backend: Annotated[
-        Backend | None, typer.Option(case_sensitive=False, help="Hold headway to this back end.", show_default=False)
-    ] = None,
+    backend: Annotated[Backend | None, option(case_sensitive=False, help="Hold headway to this back end.")] = None,
     plans: Annotated[bool, typer.Option("--plans", help="Also time each tiling that the planner passed over.")] = False,
     framework: Annotated[
         Framework,
@@ -128,7 +125,9 @@ def bench(
     kv_length: shape.KvLength = None,
     kv_lengths: shape.KvLengths = None,
     head_dim: shape.HeadDim = None,
+    v_dim: shape.VDim = None,
     causal: shape.Causal = None,
+    window: shape.Window = None,
     scale: shape.Scale = None,
     dtype: shape.Dtype = None,
     layout: shape.Layout = None,
@@ -140,14 +139,13 @@ def bench(
 
     from headway.bench.records import RecordWriter
     from headway.bench.run import Run
-    from headway.device.card import refusal
+    from headway.runtime.card import refusal
+    from headway.testing.environment import default_device
 
     own = _own_workloads(flags, shapes)
-    try:
+    with blaming("SUITE", registry.SelectionError):
         selection = registry.select(suites or []) if suites or not own else {}
-    except registry.SelectionError as error:
-        raise typer.BadParameter(str(error), param_hint="SUITE") from None
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    device = default_device()
     dense, peaked = _DENSE, inputs is InputKind.peaked
     for flag in (flag for flag, x in (("--inputs", peaked), ("--backend", backend), ("--plans", plans)) if x):
         if framework is Framework.jax:
@@ -159,11 +157,10 @@ def bench(
         raise typer.BadParameter("scores cannot be peaked with a scale of 0.", param_hint="--inputs")
     if framework is Framework.jax:
         _check_for_jax(set().union(*selection.values()) if suites else set(), own)
-        dense, selection = _JAX, {_JAX: selection[_DENSE]} if selection else {}
-    try:
+        rows = selection[_DENSE] if suites else list(registry.load(_JAX).DEFAULT_ROWS)
+        dense, selection = _JAX, {_JAX: rows} if selection else {}
+    with blaming("--peers", registry.SelectionError):
         chosen = None if peers is None else registry.select_peers(peers, [*selection, *[dense] * bool(own)])
-    except registry.SelectionError as error:
-        raise typer.BadParameter(str(error), param_hint="--peers") from None
     try:
         records = RecordWriter(json, device, {} if chosen is None else {"peers": ",".join(chosen)})
     except OSError as error:

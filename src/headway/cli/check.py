@@ -4,12 +4,13 @@ import contextlib
 import functools
 import re
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import torch
 import typer
 
-from headway.device.card import refusal
+from headway.cli.flags import one_of, option
+from headway.runtime.card import refusal
 
 if TYPE_CHECKING:
     from headway.check.jobs import Job
@@ -19,11 +20,7 @@ _GPU_LONGEST, _WORKER_BYTES = 2048, 3 << 30
 
 
 def _names(text: str, known: Collection[str], flag: str) -> list[str]:
-    names = list(dict.fromkeys(name.strip() for name in text.split(",")))
-    for name in names:
-        if name not in known:
-            raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}.", param_hint=flag)
-    return names
+    return [one_of(name, known, flag) for name in dict.fromkeys(name.strip() for name in text.split(","))]
 
 
 def _check_backends(operators: list[str], backends: list[str], device: torch.device, flag: str) -> None:
@@ -66,42 +63,40 @@ def _drawn_jobs(
     return jobs.jobs_for(operators, backends, variants, problems or variants * each)
 
 
-def _option(help: str, **more: Any) -> Any:
-    return typer.Option(help=help, show_default=False, **more)
-
-
 def check(
     variants: Annotated[
-        int | None, _option("How many sets of kernels to compile. On a GPU, 60 by default.", min=1, max=10**6)
+        int | None, option(help="How many sets of kernels to compile. On a GPU, 60 by default.", min=1, max=10**6)
     ] = None,
     problems: Annotated[
-        int | None, _option("How many problems in all. On a GPU, 20 for each variant by default.", min=1, max=10**9)
+        int | None, option(help="How many problems in all. On a GPU, 20 for each variant by default.", min=1, max=10**9)
     ] = None,
     operator: Annotated[
-        str | None, _option("Only these of dense, packed, paged, latent and depth, with commas.", metavar="NAMES")
+        str | None, option(help="Only these of dense, packed, paged, latent and depth, with commas.", metavar="NAMES")
     ] = None,
     backend: Annotated[
-        str | None, _option("Only these of hopper, triton and reference, with commas.", metavar="NAMES")
+        str | None, option(help="Only these of hopper, triton and reference, with commas.", metavar="NAMES")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of all that is drawn.")] = 0,
     longest: Annotated[
-        int | None, _option("The scale of the lengths: 2048 on a GPU by default, and else 150.", min=16, max=8192)
+        int | None, option(help="The scale of the lengths: 2048 on a GPU by default, and else 150.", min=16, max=8192)
     ] = None,
     only: Annotated[
-        list[str] | None, _option("Just this problem, as a failure names it. It may be repeated.", metavar="NAME")
+        list[str] | None, option(help="Just this problem, as a failure names it. It may be repeated.", metavar="NAME")
     ] = None,
     workers: Annotated[
-        int | None, _option("Processes: by default one for each core. 0 is this one, with no timeout.", min=0, max=1024)
+        int | None,
+        option(help="Processes: by default one for each core. 0 is this one, with no timeout.", min=0, max=1024),
     ] = None,
     timeout: Annotated[
         int, typer.Option(min=1, max=86400, metavar="SECONDS", help="For one problem, compiling included.")
     ] = 180,
 ) -> None:
     """Test every operator on this machine, on random problems against float64."""
-    from headway.bench.workers import workers_for
-    from headway.check import jobs, pool, report
+    from headway.check import jobs, report
+    from headway.testing.environment import default_device
+    from headway.testing.pool import workers_for
 
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    device = default_device()
     drawing = {"--operator": operator, "--backend": backend, "--variants": variants, "--problems": problems}
     if only and (flag := next((flag for flag, value in drawing.items() if value is not None), None)):
         raise typer.BadParameter("--only names each problem whole.", param_hint=flag)
@@ -115,7 +110,7 @@ def check(
     report.show_versions(device)
     total = sum(len(job.problems) for job in chosen)
     print(f"Seed {seed}. Variants: {len(chosen)}. Problems: {total}. Workers: {workers}.", flush=True)
-    results = pool.run_jobs(functools.partial(jobs.check_job, setting=setting), chosen, workers, timeout)
+    results = jobs.run_jobs(functools.partial(jobs.check_job, setting=setting), chosen, workers, timeout)
     with contextlib.closing(results):
         if not report.show_run(results, len(chosen), setting):
             raise typer.Exit(1)

@@ -7,7 +7,7 @@ import typer
 from torch import Tensor
 
 from headway.bench.spelling import dtype_name
-from headway.cli.shape import integers
+from headway.cli.flags import integers, one_of
 from headway.tracing import Trace, trace, trace_decode, trace_depth
 
 _FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -20,12 +20,6 @@ def _meta(*shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
     except RuntimeError:
         raise ValueError(f"no tensor can have the shape {shape}") from None
-
-
-def _one_of(text: str, known: Any, flag: str) -> str:
-    if text not in known:
-        raise typer.BadParameter(f"{text!r} is not one of {', '.join(known)}.", param_hint=flag)
-    return text
 
 
 def _required(value: int | None, flag: str) -> int:
@@ -79,8 +73,8 @@ def attention(
     tile: str | None = None,
     backend: str | None = None,
 ) -> Trace:
-    length, layout = _required(length, "--length"), _one_of(layout.lower(), ("bshd", "bhsd"), "--layout")
-    element = _DTYPES[_one_of(dtype_name(dtype), _DTYPES, "--dtype")]
+    length, layout = _required(length, "--length"), one_of(layout.lower(), ("bshd", "bhsd"), "--layout")
+    element = _DTYPES[one_of(dtype_name(dtype), _DTYPES, "--dtype")]
     kv_length, kv_heads = kv_length or length, kv_heads or heads
     if heads % kv_heads:
         raise typer.BadParameter(f"{kv_heads} does not divide --heads {heads}.", param_hint="--kv-heads")
@@ -127,7 +121,7 @@ def mla(
     batch_invariant: bool = False,
     backend: str | None = None,
 ) -> Trace:
-    form = _one_of(dtype_name(dtype), ("bf16", "fp16", "fp8", "e4m3", "mxfp4"), "--dtype")
+    form = one_of(dtype_name(dtype), ("bf16", "fp16", "fp8", "e4m3", "mxfp4"), "--dtype")
     if kv_lengths is None:
         lengths = torch.tensor(_required(length, "--length")).expand(batch or 1)
     else:
@@ -164,7 +158,7 @@ def depth(
     dim: int = 512,
     dtype: str = "bf16",
 ) -> Trace:
-    element = _FLOATS[_one_of(dtype_name(dtype), _FLOATS, "--dtype")]
+    element = _FLOATS[one_of(dtype_name(dtype), _FLOATS, "--dtype")]
     stack = _meta(sources, batch, _required(length, "--length"), dim, dtype=element)
     return trace_depth(stack, _meta(queries, dim, dtype=element), pass_name=pass_name, card=card)
 

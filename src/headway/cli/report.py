@@ -9,6 +9,7 @@ import typer
 
 from headway.bench.run import OURS
 from headway.bench.saved import Unreadable
+from headway.cli.flags import blaming, one_of
 from headway.cli.outputs import check_new, write_new
 from headway.report import compare, sections, terminal
 from headway.report.baseline import Findings, check
@@ -23,10 +24,8 @@ _TOLERANCE = 5.0
 def _read(paths: list[Path], hint: str, warnings: list[str]) -> list[Measurement]:
     measurements = []
     for path in paths:
-        try:
+        with blaming(hint, Unreadable):
             found, passed_over = read_results(path)
-        except Unreadable as error:
-            raise typer.BadParameter(f"{error}.", param_hint=hint) from None
         measurements += found
         warnings += passed_over
     measurements, repeats = compare.distinct(measurements)
@@ -52,8 +51,8 @@ def _roof(text: str) -> list[float]:
 
 
 def _check_drawing(draws: bool, charts: list[str] | None, roof: str | None) -> None:
-    if unknown := [name for name in charts or () if name not in CHARTS]:
-        raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(CHARTS)}.", param_hint="--chart")
+    for name in charts or ():
+        one_of(name, CHARTS, "--chart")
     if not draws and (charts or roof):
         raise typer.BadParameter("it needs --svg or --html.", param_hint="--chart" if charts else "--roof")
     if roof and charts and "roofline" not in charts:
@@ -64,8 +63,7 @@ def _check_drawing(draws: bool, charts: list[str] | None, roof: str | None) -> N
 
 
 def _findings(old: list[Measurement], new: list[Measurement], subject: str | None, percent: float) -> Findings:
-    old, new = ([each for each in side if not subject or compare.is_named(each, subject)] for side in (old, new))
-    findings = check(old, new, percent / 100)
+    findings = check(old, new, percent / 100, subject)
     if not findings.compared:
         raise typer.BadParameter(
             "it has no shape, pass and implementation in common with FILE.", param_hint="--baseline"
@@ -143,5 +141,5 @@ def report(
                 raise typer.BadParameter("these records give nothing to draw.", param_hint="--svg")
             write_new(svg, "--svg", drawing.svg)
     terminal.show(tables, sections.LEGEND)
-    if findings and findings.worse:
+    if findings and (findings.worse or findings.lost):
         raise typer.Exit(1)

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any
 
-import typer
+from headway.cli.flags import option
 
 
 def _flag(*names: str, help: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Shape", show_default=False, **settings)
+    return option(*names, help=help, rich_help_panel="Shape", **settings)
 
 
 def count(help: str) -> Any:
@@ -20,24 +20,17 @@ Length = Annotated[int | None, count("Queries in a sequence. For mla its keys, a
 KvLength = Annotated[int | None, count("Keys in a sequence. The default is --length.")]
 KvLengths = Annotated[str | None, _flag(metavar="N,N,...", help="The keys that each sequence really has.")]
 HeadDim = Annotated[int | None, count("The head size. The default is 64.")]
+VDim = Annotated[int | None, count("The head size of v and the output. The default is --head-dim.")]
 Causal = Annotated[bool | None, _flag("--causal", help="A query sees only the keys up to its position.")]
+Window = Annotated[
+    str | None,
+    _flag(
+        metavar="LEFT,RIGHT", help="The keys seen on either side, each a count or none. With --causal, LEFT will do."
+    ),
+]
 Scale = Annotated[float | None, _flag(help="Multiplies the scores. The default is 1 / sqrt(head size).")]
 Dtype = Annotated[
     str | None, _flag(metavar="NAME", help="bf16 (the default), fp16, fp32, e4m3 or e5m2. The trace has more.")
 ]
 Layout = Annotated[str | None, _flag(metavar="NAME", help="bshd (the default) or bhsd.")]
 VTransposed = Annotated[bool | None, _flag("--v-transposed", help="Store v with its keys contiguous.")]
-
-
-def flag_of(parameter: str) -> str:
-    return "--" + parameter.replace("_", "-")
-
-
-def integers(text: str, flag: str) -> list[int]:
-    try:
-        numbers = [int(word) for word in text.split(",")]
-    except ValueError:
-        raise typer.BadParameter(f"{text!r} is not whole numbers with commas between.", param_hint=flag) from None
-    if not all(0 <= number < 2**31 for number in numbers):
-        raise typer.BadParameter(f"each number must be from 0 to {2**31 - 1}, got {text}.", param_hint=flag)
-    return numbers

@@ -11,8 +11,10 @@ import torch
 import typer
 
 from headway.cli import problems, shape
+from headway.cli.flags import blaming, flag_of, one_of, option
 from headway.cli.outputs import check_new, write_new
-from headway.tracing import TooLarge, Trace, text
+from headway.tracing import TooLarge, Trace
+from headway.tracing.base import overview
 from headway.tracing.cards import CARDS
 from headway.tracing.picture import picture
 
@@ -20,7 +22,7 @@ _HOW_TO_PICK = "Pick programs from 0 to {last} with --program, which takes an id
 
 
 def _option(panel: str, *names: str, help: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **settings)
+    return option(*names, help=help, rich_help_panel=panel, **settings)
 
 
 def _ids(words: str) -> list[range]:
@@ -34,12 +36,11 @@ def _ids(words: str) -> list[range]:
 
 
 def _build(operator: str, flags: dict[str, Any]) -> Trace:
-    if operator not in problems.OPERATORS:
-        raise typer.BadParameter(f"{operator!r} is not one of {', '.join(problems.OPERATORS)}.", param_hint="OPERATOR")
-    build, given = problems.OPERATORS[operator], {name: x for name, x in flags.items() if x is not None}
+    build = problems.OPERATORS[one_of(operator, problems.OPERATORS, "OPERATOR")]
+    given = {name: x for name, x in flags.items() if x is not None}
     for name in given:
         if name not in inspect.signature(build).parameters:
-            raise typer.BadParameter(f"the trace of {operator} does not take it.", param_hint=shape.flag_of(name))
+            raise typer.BadParameter(f"the trace of {operator} does not take it.", param_hint=flag_of(name))
     try:
         traced: Trace = build(**given)
     except (TypeError, ValueError) as error:
@@ -110,10 +111,8 @@ def trace(
             picked = traced.pick(itertools.chain(*ranges or [range(count)]))
     except TooLarge as error:
         picked, omitted = [], f"Only the totals are given: {error}. {_HOW_TO_PICK.format(last=count - 1)}"
-    try:
+    with blaming("--values", ValueError):
         numbers = traced.values(ranges[0][0]) if values and ranges else None
-    except ValueError as error:
-        raise typer.BadParameter(f"{error}.", param_hint="--values") from None
 
     if svg:  # files come first, since whatever reads the text may stop early
         write_new(svg, "--svg", picture(traced, (picked or ()) if ranges else ()))
@@ -126,7 +125,7 @@ def trace(
         extras = {"omitted": omitted, "values": numbers and numbers.to_json()}
         typer.echo(dumps(traced.to_json(picked) | {name: x for name, x in extras.items() if x}))
     else:
-        typer.echo("\n\n".join([text.overview(traced, picked), *([str(numbers)] if numbers else [])]))
+        typer.echo("\n\n".join([overview(traced, picked), *([str(numbers)] if numbers else [])]))
     if omitted:
         typer.echo(omitted, err=True)
     elif ranges is None and not json and count > 1:

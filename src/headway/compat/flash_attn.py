@@ -5,13 +5,16 @@ Tensors are `[B, L, H, D]`, or `[T, H, D]` when packed. A causal mask aligns bot
 """
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import headway
-from headway.compat import _kvcache
+from headway import api
+from headway.compat import _pages
+from headway.decode.append import ops
+from headway.runtime.operator import intercepted, refuse_tangents
 
 __all__ = [
     "flash_attn_func",
@@ -39,6 +42,9 @@ def _window(window_size: Any) -> tuple[int | None, int | None] | None:
 
 def _scoring(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any) -> dict[str, Any]:
     """The options that `attention` and `paged_attention` share."""
+    # flash-attn keeps its slopes for the backward without autograd, which would refuse these.
+    if isinstance(alibi_slopes, Tensor) and not torch.compiler.is_compiling() and alibi_slopes.is_inference():
+        alibi_slopes = alibi_slopes.clone() if torch.is_grad_enabled() else alibi_slopes
     if softmax_scale is not None:
         softmax_scale = float(softmax_scale)
         if not -1e38 < softmax_scale < 1e38:
@@ -55,6 +61,7 @@ def _scoring(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, al
 
 
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
+    dropout_p = float(dropout_p)
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
     if return_attn_probs and dropout_p:
@@ -104,7 +111,7 @@ def flash_attn_func(
 ) -> Any:
     """The output `[B, Lq, H, Dv]`, or with `return_attn_probs` also the LSE `[B, H, Lq]` and an empty tensor."""
     scoring = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    result = headway.attention(q, k, v, **scoring, **_training(dropout_p, deterministic, return_attn_probs))
+    result = api.attention(q, k, v, **scoring, **_training(dropout_p, deterministic, return_attn_probs))
     return _with_probs(*result) if return_attn_probs else result
 
 
@@ -168,33 +175,11 @@ def flash_attn_varlen_func(
     options = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training(dropout_p, deterministic, return_attn_probs)
     hints = {"max_seqlen_q": _hint(max_seqlen_q), "max_seqlen_k": _hint(max_seqlen_k)}
-    if block_table is not None:
-        k, v, cu_seqlens_k = _gather_pages(k, v, block_table, cu_seqlens_k, hints["max_seqlen_k"])
-    result = headway.attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **hints, **options)
+    if block_table is None:
+        result = api.attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **hints, **options)
+    else:
+        result = _pages.attend(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, hints | options)
     return _with_probs(*result) if return_attn_probs else result
-
-
-def _gather_pages(
-    k: Tensor, v: Tensor, table: Tensor, cu_seqlens: Tensor, longest: int | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The sequences' keys and values end to end, in room for `longest` each, and their bounds there."""
-    for name, x, axes in (("k", k, 4), ("v", v, 4), ("block_table", table, 2), ("cu_seqlens_k", cu_seqlens, 1)):
-        if not isinstance(x, Tensor) or x.ndim != axes or x.device != k.device:
-            raise ValueError(f"with a block_table, {name} must be a tensor of {axes} axes on k's device")
-    if table.dtype not in (torch.int32, torch.int64) or len(table) != len(cu_seqlens) - 1:
-        raise ValueError(f"block_table must be an int tensor with a row for each of {len(cu_seqlens) - 1} sequences")
-    if k.shape[:2] != v.shape[:2]:
-        raise ValueError(f"v must have k's pages, {list(k.shape[:2])}, got {list(v.shape[:2])}")
-    (pages, page_size), (batch, width) = k.shape[:2], table.shape
-    room = width * page_size if longest is None else min(longest, width * page_size)
-    # Raises at once on a CPU, and stops a GPU at this point of its stream, as an index out of range does.
-    torch._assert_async((cu_seqlens.diff() <= room).all(), "a sequence is longer than max_seqlen_k or block_table")
-    bounds = cu_seqlens - cu_seqlens[:1]
-    tokens = torch.arange(batch * room, device=k.device)
-    b = torch.searchsorted(bounds[1:-1], tokens, right=True)
-    position = (tokens - bounds[b]).clamp(max=room - 1)
-    page, row = table[b, position // page_size].clamp(0, pages - 1), position % page_size
-    return k[page, row], v[page, row], bounds
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -266,53 +251,58 @@ def flash_attn_with_kvcache(
     `cache_batch_idx[b]` from row `cache_leftpad[b]`, or else the pages `block_table[b]`. `num_splits` is a hint that
     headway does not need.
 
-    A sequence with no room for its new keys raises an error if its length is on the host. If that is on a GPU, its
-    output is NaN. Either way nothing of it is written.
+    A sequence with no room or no page for its new keys raises an error if the values that say so are on the host. If
+    they are on a GPU, its output is NaN. Either way nothing of it is written. A key that is seen, but that the cache
+    does not hold, likewise gives an error or NaN.
     """
     options = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    if not isinstance(num_splits, int) or num_splits < 0:
+    if not isinstance(num_splits, int | Integral) or num_splits < 0:
         raise ValueError(f"num_splits must be an int, 0 or more, got {num_splits!r}")
     starts = None if isinstance(cache_seqlens, int) else cache_seqlens
     places = cache_batch_idx, cache_leftpad, block_table
-    step = _kvcache.Step(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, starts, *places, alibi_slopes)
-    _kvcache.check(step)
+    step = ops.Step(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, starts, *places, alibi_slopes)
+    ops.check(step)
+    refuse_tangents(ops.TITLE, *step)
     q_step = int(options["causal"] or options["window"] is not None)
-    if starts is None or (starts.is_cpu and not torch.compiler.is_compiling()):
+    readable = q.is_cpu and not intercepted(*step)
+    if starts is None or readable:
         step = step._replace(cache_seqlens=_starts_on_the_host(step, cache_seqlens, q_step))
+    if readable:
+        ops.check_places(step, options["window"] and options["window"][0])
     decode = _decode_without_grad if torch.is_grad_enabled() else _decode  # entering no_grad takes microseconds
     out, lse = decode(step, bool(rotary_interleaved), q_step, options)
     return (out, _flash_lse(lse)) if return_softmax_lse else out
 
 
-def _decode(step: _kvcache.Step, interleaved: bool, q_step: int, options: dict[str, Any]) -> Any:
-    q, k_cache, v_cache, k, _, _, _, lengths, cache_batch_idx, cache_leftpad, block_table, _ = step
-    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
+def _decode(step: ops.Step, interleaved: bool, q_step: int, options: dict[str, Any]) -> Any:
+    q, k_cache, v_cache, k, _, _, _, lengths, cache_batch_idx, cache_leftpad, _, _ = step
+    table = ops.table_of(step)
     if k is not None:
-        q, lengths = _kvcache.append(step, table, interleaved, q_step)
+        q, lengths = ops.append(step, table, interleaved, q_step)
     if cache_leftpad is None:
-        return headway.paged_attention(q, k_cache, v_cache, lengths, block_table=table, return_lse=True, **options)
-    k, v = (x[: len(q)] if cache_batch_idx is None else x[cache_batch_idx] for x in (k_cache, v_cache))
-    return _attend_past_padding(q, k, v, cache_leftpad, lengths, options)
+        return api.paged_attention(q, k_cache, v_cache, lengths, block_table=table, return_lse=True, **options)
+    spoilt = (lengths > k_cache.shape[1]) | ((cache_leftpad < 0) & (lengths > 0))
+    if cache_batch_idx is None:
+        k, v = k_cache[: len(q)], v_cache[: len(q)]
+    else:
+        entries = cache_batch_idx.clamp(0, len(k_cache) - 1)
+        k, v, spoilt = k_cache[entries], v_cache[entries], spoilt | ((entries != cache_batch_idx) & (lengths > 0))
+    out, lse = _attend_past_padding(q, k, v, cache_leftpad, lengths, options)
+    return out.masked_fill(spoilt[:, None, None, None], torch.nan), lse.masked_fill(spoilt[:, None, None], torch.nan)
 
 
 _decode_without_grad = torch.no_grad()(_decode)
 
 
-def _starts_on_the_host(step: _kvcache.Step, given: int | Tensor | None, q_step: int) -> Tensor:
+def _starts_on_the_host(step: ops.Step, given: int | Tensor | None, q_step: int) -> Tensor:
     """`cache_seqlens` as a tensor, once the lengths that the host can see are known to fit."""
-    limit, (batch, queries), tokens = _kvcache.limit_of(step), step.q.shape[:2], 0
-    if step.k is not None:
-        if given is None:
-            raise ValueError("k and v need cache_seqlens, which says where they go")
-        tokens = step.k.shape[1]
-    given = limit if given is None else given
-    for start in given.tolist() if isinstance(given, Tensor) else [given]:
-        if not 0 <= start <= limit - tokens:
-            room = "the cache" if step.rotary_cos is None else "the cache and rotary_cos"
-            raise ValueError(f"cache_seqlens is {start} with {tokens} new keys, but {room} can take {limit} in all")
-        if step.rotary_cos is not None and start + (queries - 1) * q_step >= len(step.rotary_cos):
-            raise ValueError(f"rotary_cos has {len(step.rotary_cos)} rows, too few for {queries} queries from {start}")
-    return given if isinstance(given, Tensor) else torch.full((batch,), given, dtype=torch.int32, device=step.q.device)
+    if step.k is not None and given is None:
+        raise ValueError("k and v need cache_seqlens, which says where they go")
+    given = ops.limit_of(step) if given is None else given
+    ops.check_room(step, given.tolist() if isinstance(given, Tensor) else [given], q_step)
+    if isinstance(given, Tensor):
+        return given
+    return torch.full(step.q.shape[:1], given, dtype=torch.int32, device=step.q.device)
 
 
 def _attend_past_padding(
@@ -324,7 +314,7 @@ def _attend_past_padding(
     lengths = (lengths.clamp(max=size) - padding).clamp(min=0)
     positional = options["causal"] or options["window"] is not None or options["alibi_slopes"] is not None
     with torch.autocast(q.device.type, enabled=False):
-        out, lse = headway.attention_varlen(
+        out, lse = api.attention_varlen(
             q.flatten(0, 1),
             k.flatten(0, 1),
             v.flatten(0, 1),

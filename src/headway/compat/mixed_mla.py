@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import headway
-from headway.compat.kernels.spans import spans_of_queries
-from headway.device.arguments import Pointer
-from headway.device.card import card_of
-from headway.device.launch import Launch
+from headway.decode.append.kernels.spans import spans_of_queries
+from headway.decode.latent.api import mla_decode
+from headway.runtime.arguments import Pointer
+from headway.runtime.card import card_of
+from headway.runtime.launch import Launch
+from headway.runtime.operator import intercepted
 
 __all__ = ["custom_kernel"]
 
@@ -27,7 +28,7 @@ def _spans_launch(device: torch.device, batch: int, tokens: int) -> Launch:
 def _spans(qo_indptr: Tensor, kv_indptr: Tensor, tokens: int) -> Tensor:
     """Each query's first key and count of keys, `[2, tokens]`, found without reading either indptr on the host."""
     device = qo_indptr.device
-    if card_of(device) is None:
+    if card_of(device) is None or intercepted(qo_indptr, kv_indptr):
         by_sequence = torch.nn.functional.pad(torch.stack([kv_indptr[:-1], kv_indptr.diff()]), (1, 1))
         return by_sequence[:, torch.searchsorted(qo_indptr, torch.arange(tokens, device=device), right=True)]
     spans = torch.empty((2, tokens), dtype=torch.int32, device=device)
@@ -60,7 +61,7 @@ def custom_kernel(
                 f"got {tuple(indptr.shape)} on {indptr.device}"
             )
     starts, lengths = _spans(qo_indptr.contiguous(), kv_indptr.contiguous(), len(q)).unbind()
-    out: Tensor = headway.mla_decode(
+    out: Tensor = mla_decode(
         q[:, None],
         cache[:, 0],
         lengths,

@@ -2,15 +2,16 @@
 
 import contextlib
 import math
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import headway
-from headway.dense.api import attention_transposed
+from headway.call.checks import broadcasts, check_types
+from headway.compat import _patch
+from headway.dense.api import attend, attention_transposed
+from headway.runtime.symbolic import surely
 
 __all__ = ["patch", "scaled_dot_product_attention"]
 
@@ -29,7 +30,7 @@ def scaled_dot_product_attention(
     """As `torch.nn.functional.scaled_dot_product_attention`, over `[..., H, L, D]` with leading axes that broadcast.
 
     `is_causal` aligns top-left. `attn_mask` is bool (True is seen), additive, or a `CausalBias`. A row that sees no
-    key gives 0, and an additive mask hides a key at `-inf` or at its dtype's minimum.
+    key gives 0, and only `-inf` in an additive mask hides a key.
     """
     q, k, v, leading = query, key, value, None
     if not (type(q) is type(k) is type(v) is Tensor) or q.is_nested or k.is_nested or v.is_nested:
@@ -43,10 +44,14 @@ def scaled_dot_product_attention(
     ):
         q, k, v, leading = _four_axes(q, k, v, enable_gqa)
 
+    if isinstance(scale, Tensor) or isinstance(dropout_p, Tensor):
+        scale, dropout_p = _number("scale", scale), _number("dropout_p", dropout_p)
     options: dict[str, Any] = {"causal": is_causal, "q_offset": 0 if is_causal else None, "scale": scale}
     if attn_mask is not None:
         outer = (q_shape[0], q_shape[1]) if leading is None else leading
         options |= _mask_options(attn_mask, (*outer, q_shape[-2], k_shape[-2]), is_causal)
+        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+            _keep_for_backward(options)
     if dropout_p != 0:
         if not 0 < dropout_p <= 1:
             raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
@@ -54,10 +59,10 @@ def scaled_dot_product_attention(
 
     # The output is laid out as the query is, so that merging its heads is a view, as it is after PyTorch's kernels.
     strides = q.stride()
-    if q_shape[-2] > 1 and strides[1] < strides[2]:
-        out = attention_transposed(q, k, v, **options)
+    if surely(strides[1] < strides[2]) and not surely(q_shape[-2] <= 1):
+        out: Tensor = attention_transposed(q, k, v, **options)
     else:
-        out = headway.attention(q, k, v, layout="bhsd", **options)
+        out = attend(q, k, v, layout="bhsd", **options)
     if dropout_p == 1:
         out = out * 0
     if leading is not None:
@@ -66,11 +71,31 @@ def scaled_dot_product_attention(
 
 
 def _check_kinds(**tensors: Any) -> None:
+    check_types(**tensors)
     for name, x in tensors.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
         if x.is_nested:
             raise NotImplementedError(f"{name} is a nested tensor: pass its values to headway.attention_varlen")
+
+
+def _number(name: str, x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    if x.ndim or x.requires_grad:
+        raise TypeError(f"{name} must be a float, or a tensor with no axes that needs no gradient")
+    return float(x)
+
+
+def _copy(x: Tensor) -> Tensor:
+    """An axis that was expanded stays so."""
+    return x[tuple(slice(1) if surely(stride == 0) else slice(None) for stride in x.stride())].clone().expand(x.shape)
+
+
+def _keep_for_backward(options: dict[str, Any]) -> None:
+    """PyTorch keeps a copy of a bool mask, so callers change theirs. Autograd can keep no tensor of inference mode."""
+    if "mask" in options:
+        options["mask"] = _copy(options["mask"])
+    elif "bias" in options and not torch.compiler.is_compiling() and options["bias"].is_inference():
+        options["bias"] = _copy(options["bias"])
 
 
 def _fold(x: Tensor, batch: Sequence[int]) -> Tensor:
@@ -120,17 +145,17 @@ def _mask_options(mask: Any, scores: tuple[int, ...], is_causal: bool) -> dict[s
         raise TypeError(f"attn_mask must be bool or floating point, got {dtype}")
     first = len(scores) - len(shape)
     for axis, size in enumerate(shape, first):
-        if first < 0 or (size != 1 and size != scores[axis]):
+        if first < 0 or not broadcasts(size, scores[axis]):
             raise ValueError(f"attn_mask must broadcast to {scores}, got {tuple(shape)}")
     if len(shape) > 3 and len(scores) > 4:
         mask = _fold(mask, shape[:-3] if math.prod(shape[:-3]) == 1 else scores[:-3])
-    if 0 in scores[:-2]:
+    if any(surely(size == 0) for size in scores[:-2]):
         return {}
     if dtype == torch.bool:
         return {"mask": mask}
-    if dtype.itemsize == 2 and not mask.is_meta and torch.is_autocast_enabled(mask.device.type):
+    if dtype != torch.float64 and not mask.is_meta and torch.is_autocast_enabled(mask.device.type):
         mask = mask.to(torch.get_autocast_dtype(mask.device.type))
-    return {"bias": mask}
+    return {"bias": mask, "finite_minimum": True}
 
 
 def _causal_bias_options(bias: Any, scores: tuple[int, ...], is_causal: bool) -> dict[str, Any]:
@@ -141,49 +166,11 @@ def _causal_bias_options(bias: Any, scores: tuple[int, ...], is_causal: bool) ->
     return {"causal": True, "q_offset": 0 if bias.variant.name == "UPPER_LEFT" else None}
 
 
-_lock = threading.Lock()
-_open_patches = 0
-_undo = contextlib.ExitStack()
-
-
-def _install() -> None:
-    """Take the operator's place in the dispatcher, which every name for it reaches, and which costs other ops nothing.
-
-    Autograd's keys serve ordinary calls, and the devices' own serve inference mode.
-    """
-    # Tracing resolves the operator in Python, and remembers what it found.
-    forget = torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear
-    forget()
-    _undo.callback(forget)
-    library = torch.library.Library("aten", "IMPL")
-    _undo.callback(library._destroy)
-    for dispatch_key in ("AutogradCUDA", "CUDA", "AutogradCPU", "CPU"):
-        library.impl("scaled_dot_product_attention", scaled_dot_product_attention, dispatch_key)
-
-    # The fused inference paths of MultiheadAttention and TransformerEncoderLayer never call the operator.
-    _undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-    torch.backends.mha.set_fastpath_enabled(False)
-
-    # Compiled graphs are cached on disk by their source, which reads the same with and without the patch.
-    _undo.callback(setattr, torch.compiler.config, "cache_key_tag", torch.compiler.config.cache_key_tag)
-    torch.compiler.config.cache_key_tag += "+headway"
-
-
 @contextlib.contextmanager
 def patch() -> Iterator[None]:
     """Within the block, PyTorch's `scaled_dot_product_attention` is headway's, on every thread and under every name.
 
-    Blocks may nest. Under activation checkpointing the backward repeats the forward, so keep it in the block too.
+    Blocks may nest. A call that headway cannot serve goes to PyTorch's own kernels, with one warning.
     """
-    global _open_patches
-    try:
-        with _lock:
-            _open_patches += 1
-            if _open_patches == 1:
-                _install()
+    with _patch.patched(scaled_dot_product_attention):
         yield
-    finally:
-        with _lock:
-            _open_patches -= 1
-            if _open_patches == 0:
-                _undo.close()

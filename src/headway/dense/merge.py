@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headway.dense.problem import DTYPES, check_tensor, meta
+from headway.call.checks import check_tensor, meta
+from headway.call.problem import DTYPES
 
 
 def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> None:
@@ -32,15 +33,17 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> None:
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor], *, layout: str = "bshd") -> tuple[Tensor, Tensor]:
     """The output and LSE over the union of the keys, from each part's. It is differentiable in both.
 
-    `layout` is that of `outs`: "bshd", "bhsd", or "thd" for packed calls. A part whose LSE is -inf adds nothing.
+    `layout` is that of `outs`: "bshd", "bhsd", or "thd" for packed calls. A part whose LSE is -inf adds nothing,
+    and nor does one whose LSE is +inf, as flash-attn marks a row that saw no key.
     """
     _check(outs, lses, layout)
     stacked = torch.stack(list(lses))
     empty = stacked == -torch.inf
-    none = empty.all(0)
+    # A score that overflowed gives +inf too. Such a part's output is not cleared, so that its NaN still shows.
+    none = stacked.isinf().all(0)
     # Rows that are empty in every part go through the softmax as zeros, which keeps NaN out of the gradient.
-    stacked = stacked.masked_fill(none, 0)
-    shares = stacked.softmax(0)
+    stacked = stacked.masked_fill(stacked == torch.inf, -torch.inf).masked_fill(none, 0)
+    shares = stacked.softmax(0).masked_fill(none, 0)
     if layout != "bhsd":
         shares, empty = shares.mT, empty.mT
     out = outs[0].masked_fill(empty[0, ..., None], 0) * shares[0, ..., None]

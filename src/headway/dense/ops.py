@@ -1,28 +1,23 @@
-"""Dense attention as PyTorch sees it: two operators, and their gradient.
-
-Whatever traces or intercepts a call gets the operators. A plain eager call goes around the dispatcher, which would
-double its host time.
-"""
+"""Dense attention as PyTorch sees it: two operators, and one gradient for them and for eager calls."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from headway.call.arguments import FIELDS, LEARNED, NO_EXTRAS, Extras, Options, schema_of
+from headway.call.problem import FP8, Problem, describe
 from headway.dense import passes
-from headway.dense.options import NO_EXTRAS, Extras, Options
-from headway.dense.problem import FP8, Problem, describe
+from headway.runtime.operator import define_operator, intercepted, refuse_transforms, save, saved
+from headway.runtime.private_torch import dual_level
 
-_SETTINGS = "".join(f"Tensor? {name}, " for name in Extras._fields) + (
-    "str layout, SymInt? left, SymInt? right, SymInt? offset, float? scale, str? backend, "
-    "SymInt? max_seqlen_q, SymInt? max_seqlen_k, float? softcap, float dropout, ScalarType? out_dtype, "
-    "bool? deterministic, str? plan, SymInt? mask_rows, SymInt? mask_keys, bool output_only"
-)
 _EXTRAS = len(Extras._fields)
-_BIAS, _SINKS = (Extras._fields.index(name) for name in ("bias", "sinks"))
+_learned = operator.itemgetter(*map(Extras._fields.index, LEARNED))
+_CONSTANTS = [name for name in Extras._fields if FIELDS[name].changes_scores and name not in LEARNED]
+_TITLE = "headway's attention"
 NO_FP8_BACKWARD = "there is no backward for fp8 inputs: use torch.no_grad(), or 16-bit q, k and v"
 
 
@@ -31,96 +26,66 @@ def _split(settings: tuple[Any, ...]) -> tuple[Extras, Options]:
 
 
 def _room(extras: Extras, wanted: Sequence[bool]) -> list[Tensor | None]:
-    """Buffers for the gradients of the bias and the sinks, where each is `wanted`."""
-    pairs = zip((extras.bias, extras.sinks), wanted, strict=True)
+    """Buffers for the gradients of the `LEARNED` extras, where each is `wanted`."""
+    pairs = zip(_learned(extras), wanted, strict=True)
     return [
         torch.empty_like(x, memory_format=torch.contiguous_format) if want and x is not None else None
         for x, want in pairs
     ]
 
 
-@torch.library.custom_op(
-    "headway::attention_forward",
-    mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor)",
-)
-def attention_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     extras, options = _split(settings)
     return passes.forward(describe(q, k, v, extras, options), q, k, v, extras)
 
 
-@torch.library.custom_op(
-    "headway::attention_backward",
-    mutates_args=(),
-    schema=(
-        "(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, bool[] wanted, "
-        f"{_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-    ),
-)
-def attention_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *rest: Any
-) -> tuple[Tensor, ...]:
+def _backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Any:
     """The gradients of q, k, v, the bias and the sinks. Each of the last two is empty unless it is `wanted`."""
-    extras, options = _split(rest[1:])
-    room, problem = _room(extras, rest[0]), describe(q, k, v, extras, options)
+    dlse, wanted, (extras, options) = rest[0], rest[1], _split(rest[2:])
+    room, problem = _room(extras, wanted), describe(q, k, v, extras, options)
     gradients = passes.backward(problem, dout, q, k, v, out, lse, dlse, extras, (None, None, None, *room))
     return *gradients, *(lse.new_empty(0) if x is None else x for x in room)
 
 
-@attention_forward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    problem = describe(q, k, v, *_split(settings), symbolic=True)
-    out = q.new_empty(problem.shape_of("out"), dtype=problem.dtype_of("out"))
-    return out, q.new_empty(problem.lse_shape, dtype=problem.lse_dtype)
-
-
-@attention_backward.register_fake
-def _(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _fake_backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Any:
     room = _room(_split(rest[2:])[0], rest[1])
     return *(x.new_empty(x.shape) for x in (q, k, v)), *(lse.new_empty(0) if x is None else x for x in room)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3 : 3 + _EXTRAS])
-    ctx.options = inputs[3 + _EXTRAS :]
-    ctx.set_materialize_grads(False)
+def _traced(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Problem:
+    return describe(q, k, v, *_split(settings), symbolic=True)
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    q, k, v, out, lse, *extras = ctx.saved_tensors
-    dout = torch.zeros_like(out) if dout is None else dout
-    wanted = [ctx.needs_input_grad[3 + at] for at in (_BIAS, _SINKS)]
-    *gradients, dbias, dsinks = attention_backward(dout, q, k, v, out, lse, dlse, wanted, *extras, *ctx.options)
-    others = Extras(bias=dbias if wanted[0] else None, sinks=dsinks if wanted[1] else None)
-    return *gradients, *others, *[None] * len(ctx.options)
+def _flops(wide_as_q: int, wide_as_v: int, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> int:
+    """Of so many products over each pair of a row and a key in one sequence, hidden ones too, as PyTorch counts.
+
+    A packed call's boundaries are read, if they have values.
+    """
+    problem, extras = _traced(q, k, v, *settings), _split(settings)[0]
+    cu_q, cu_k, longest = extras.cu_seqlens_q, extras.cu_seqlens_k, problem.options.max_seqlen_k
+    if type(cu_q) is Tensor and type(cu_k) is Tensor and not cu_q.is_meta:
+        pairs = sum(map(operator.mul, cu_q.diff().tolist(), cu_k.diff().tolist()))
+    else:
+        pairs = problem.entries * problem.q_size * (problem.kv_size if longest is None else longest)
+    return 2 * problem.heads * pairs * (wide_as_q * problem.dim + wide_as_v * problem.v_dim)
 
 
-def _refuse(ctx: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError("headway's attention has no second derivative")
-
-
-attention_forward.register_autograd(_differentiate, setup_context=_save)
-attention_backward.register_autograd(_refuse)
-
-
-def intercepted(*tensors: Any) -> bool:
-    """Whether something traces, transforms or overrides operators on these tensors."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return True
-    for x in tensors:
-        if type(x) is not Tensor and type(x) is not torch.nn.Parameter:
-            return True
-    return torch._C._are_functorch_transforms_active() or tensors[0].is_meta
-
-
-def _refuse_transforms(*tensors: Any) -> None:
-    """Forward-mode derivatives would pass these operators by, and come out as zero."""
-    if torch.compiler.is_compiling():
-        return
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError("headway's attention does not support torch.func transforms")
-    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise NotImplementedError("headway's attention has no forward-mode derivative")
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    """The gradients of `_Attention`'s arguments. `ctx.call` has no problem if the forward was the operator."""
+    q, k, v, out, lse, *given = saved(ctx)
+    (problem, options, wanted), dout = ctx.call, torch.zeros_like(out) if dout is None else dout
+    extras = Extras(*given) if given else NO_EXTRAS
+    # The operator makes a second derivative, in either mode, an error and not a silent zero. An unpack hook may
+    # have turned any saved tensor into a wrapper.
+    again = torch.is_grad_enabled() or dual_level() >= 0
+    if problem is None or again or intercepted(dout, q, k, v, out, lse, dlse, *given):
+        both = wanted or [False] * len(LEARNED)
+        gradients = attention_backward(dout, q, k, v, out, lse, dlse, both, *extras, *options)
+        return *gradients[:3], None, *(x if want else None for x, want in zip(gradients[3:], wanted, strict=False))
+    if not given and dlse is None and (results := passes.plain(problem, q, k, v, out, dout, lse)):
+        return results[0], results[1], results[2], None
+    room = _room(extras, wanted) if True in wanted else [None] * len(wanted)
+    return *passes.backward(problem, dout, q, k, v, out, lse, dlse, extras, (None, None, None, *room)), None, *room
 
 
 class _Attention(torch.autograd.Function):
@@ -133,48 +98,65 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: tuple[Problem, Extras, bool], *learned: Any) -> Any:
         problem, extras, return_lse = call
         out, lse = passes.forward(problem, q, k, v, extras)
-        ctx.save_for_backward(q, k, v, out, lse, *(extras if learned else ()))
-        ctx.problem = problem
+        save(ctx, q, k, v, out, lse, *(extras if learned else ()))
+        ctx.call = problem, problem.options, ctx.needs_input_grad[4:] if learned else ()
         if not return_lse:
             return out
         ctx.set_materialize_grads(False)
         return out, lse
 
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, *saved = ctx.saved_tensors
-        usual = not saved and dlse is None and not torch.is_grad_enabled()
-        if (
-            usual
-            and dout is not None
-            and not intercepted(dout)
-            and (results := passes.plain(ctx.problem, q, k, v, out, dout, lse))
-        ):
-            return results[0], results[1], results[2], None
-        problem, dout = ctx.problem, torch.zeros_like(out) if dout is None else dout
-        extras, wanted = (Extras(*saved), ctx.needs_input_grad[4:]) if saved else (NO_EXTRAS, ())
-        # Under create_graph the operator makes a second derivative an error, and not a silent zero.
-        if torch.is_grad_enabled() or intercepted(dout):
-            both = wanted or (False, False)
-            gradients = attention_backward(dout, q, k, v, out, lse, dlse, both, *extras, *problem.options)
-            return *gradients[:3], None, *(x if want else None for x, want in zip(gradients[3:], wanted, strict=False))
-        if not saved:
-            return *passes.backward(problem, dout, q, k, v, out, lse, dlse, extras), None
-        room = _room(extras, wanted)
-        return *passes.backward(problem, dout, q, k, v, out, lse, dlse, extras, (None, None, None, *room)), None, *room
+    backward = staticmethod(_differentiate)
 
 
 # `Function.apply` wraps this in checks for torch.func, which `attend` has made already.
 _apply = super(torch.autograd.Function, _Attention).apply
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    extras, options = _split(inputs[3:])
+    save(ctx, *inputs[:3], *output, *extras)
+    ctx.call = None, options, _learned(ctx.needs_input_grad[3:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_operator(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    dq, dk, dv, _, *learned = _differentiate(ctx, dout, dlse)
+    return dq, dk, dv, *map(dict(zip(LEARNED, learned, strict=True)).get, FIELDS)
+
+
+def _refuse(ctx: Any, *gradients: Tensor) -> None:
+    raise NotImplementedError(f"{_TITLE} has no second derivative")
+
+
+attention_forward = define_operator(
+    f"attention_forward(Tensor q, Tensor k, Tensor v, {schema_of(FIELDS)}) -> (Tensor, Tensor)",
+    _forward,
+    lambda q, *rest: _traced(q, *rest).fake_results(q),
+    title=_TITLE,
+    flops=functools.partial(_flops, 1, 1),
+    save=_save,
+    backward=_differentiate_operator,
+).registered
+attention_backward = define_operator(
+    "attention_backward(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, bool[] wanted,"
+    f" {schema_of(FIELDS)}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+    title=_TITLE,
+    # The scores again, dQ and dK are as wide as q. dP and dV are as wide as v.
+    flops=lambda dout, q, k, v, *rest: _flops(3, 2, q, k, v, *rest[4:]),
+    backward=_refuse,
+).registered
+
+
 def _needs_gradient(problem: Problem, tensors: Sequence[Tensor], extras: Extras) -> bool:
-    if not torch.is_grad_enabled() or not (tensors[0].requires_grad or any(x.requires_grad for x in tensors)):
+    if not (tensors[0].requires_grad or any(x.requires_grad for x in tensors)):
         return False
     if problem.dtype in FP8:
         raise NotImplementedError(NO_FP8_BACKWARD)
-    if extras.alibi_slopes is not None and extras.alibi_slopes.requires_grad:
-        raise NotImplementedError("alibi_slopes has no gradient: detach it, or pass learned distances as bias")
+    for name in _CONSTANTS:
+        if (x := getattr(extras, name)) is not None and x.requires_grad:
+            raise NotImplementedError(f"{name} has no gradient: detach it, or pass what is learned as bias")
     return True
 
 
@@ -187,11 +169,11 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, return_lse: bool, transposed: bool = False
 ) -> Any:
     tensors = (q, k, v) if extras is NO_EXTRAS else (q, k, v, *[x for x in extras if x is not None])
-    traced = intercepted(*tensors) or forward_ad._current_level >= 0
+    traced = intercepted(*tensors) or dual_level() >= 0
     if traced:
-        _refuse_transforms(*tensors)
+        refuse_transforms(_TITLE, *tensors)
     problem = describe(q, k, v, extras, options, symbolic=traced)
-    differentiable = _needs_gradient(problem, tensors, extras)
+    differentiable = torch.is_grad_enabled() and _needs_gradient(problem, tensors, extras)
     if problem.dtype in FP8 and not return_lse:
         options = options._replace(output_only=True)
         problem = problem._replace(options=options)
@@ -207,5 +189,5 @@ def attend(
     elif extras is NO_EXTRAS:
         return _apply(q, k, v, (problem, extras, return_lse))
     else:
-        return _apply(q, k, v, (problem, extras, return_lse), extras.bias, extras.sinks)
+        return _apply(q, k, v, (problem, extras, return_lse), *_learned(extras))
     return results if return_lse else results[0]

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.dense import reference
-from headway.dense.launch_terms import BiasLayout
-from headway.dense.launches import Launches
-from headway.dense.mask_tables import tile_tables
-from headway.dense.options import NO_EXTRAS, Extras
-from headway.dense.plan import Plan, plan
-from headway.dense.problem import FP8, Problem
-from headway.dense.strides import addressable, padded_like
-from headway.device.backends import warn_once
-from headway.device.card import card_of
-from headway.device.launch import Chain
-from headway.device.tensors import Blank, is_lazy, materialised
+from headway.call.arguments import NO_EXTRAS, Extras
+from headway.call.mask_tables import tile_tables
+from headway.call.problem import FP8, Problem
+from headway.call.strides import addressable, padded_like
+from headway.dense import reference, sequence
+from headway.dense.launch.operands import Operands, Strides
+from headway.dense.launch.scores import BiasLayout
+from headway.dense.plan.planner import plan
+from headway.dense.tilings import Plan
+from headway.runtime.backends import warn_once
+from headway.runtime.card import card_of
+from headway.runtime.launch import Chain, Launch, can_build
+from headway.runtime.tensors import Blank, is_lazy, materialised
 
 _FORWARD = ("q", "k", "v", "out")
 _BACKWARD = (*_FORWARD, "dout", "dq", "dk", "dv")
@@ -42,33 +43,46 @@ def _blanks(problem: Problem) -> dict[str, Blank]:
     return blanks | {"lse": Blank.of(problem.lse_shape, problem.lse_dtype, problem.device)}
 
 
-def _scratch(launches: Launches, backward: bool) -> dict[str, _Allocate]:
-    device, forward = launches.problem.device, launches.plan.forward
+def _launches(call: Operands, others: tuple[str, ...]) -> list[Launch]:
+    return sequence.backward(call, others) if "dout" in call.strides else sequence.forward(call)
+
+
+def _operands(problem: Problem, strides: Strides, bias: BiasLayout | None, others: tuple[str, ...]) -> Operands:
+    """For the plan, or for the portable kernels if the caller leaves the choice to us and Hopper's do not compile."""
+    call, options = Operands(problem, plan_for(problem), strides, bias), problem.options
+    free = call.plan.backend == "hopper" and not (options.backend or options.plan)
+    if not free or can_build(lambda: _launches(call, others)):
+        return call
+    return _operands(problem._replace(options=options._replace(backend="triton")), strides, bias, others)
+
+
+def _scratch(call: Operands, backward: bool) -> dict[str, _Allocate]:
+    device, forward = call.problem.device, call.plan.forward
     scratch: dict[str, _Allocate] = {
-        name: Blank.of([n], launches.problem.dtype if name == "dout" else torch.float32, device).allocate
-        for name, n in launches.scratch(backward).items()
+        name: Blank.of([n], call.problem.dtype if name == "dout" else torch.float32, device).allocate
+        for name, n in sequence.scratch(call, backward).items()
     }
-    if not backward and forward is not None and forward.contested:
+    if not backward and forward is not None and forward.dynamic_schedule:
         scratch["taken"] = functools.partial(torch.zeros, 1, dtype=torch.int32, device=device)
     return scratch
 
 
-def _kernels(launches: Launches, names: tuple[str, ...]) -> _Run:
+def _kernels(call: Operands, names: tuple[str, ...]) -> _Run:
     backward = "dout" in names
-    scratch = _scratch(launches, backward)
-    given = (f"given_{name}" if backward and name in launches.levelled else name for name in names)
-    chain = Chain(launches.backward(names) if backward else launches.forward(), (*given, *scratch))
+    scratch = _scratch(call, backward)
+    given = (f"given_{name}" if backward and name in sequence.levelled(call) else name for name in names)
+    chain = Chain(_launches(call, names), (*given, *scratch))
     if not scratch:
         return chain
     return lambda tensors, addresses: chain([*tensors, *map(operator.call, scratch.values())], addresses)
 
 
-def _translated(launches: Launches, names: tuple[str, ...]) -> _Run:
+def _translated(call: Operands, names: tuple[str, ...]) -> _Run:
     """Kernels take fp8 as bytes, and a mask of plain bools, which is the last extra, as tables."""
-    problem, backward = launches.problem, "dout" in names
+    problem, backward = call.problem, "dout" in names
     if problem.has("mask"):
         names = (*names[:-1], "mask_by_rows", *["mask_by_keys"] * backward, "mask_bits")
-    run = _kernels(launches, names)
+    run = _kernels(call, names)
 
     def translate(tensors: list[Tensor], addresses: list[int]) -> None:
         if problem.has("mask"):
@@ -94,7 +108,7 @@ def _prepare(problem: Problem, others: tuple[str, ...], bias: BiasLayout | None,
     elif 0 not in (problem.sequences, problem.heads, *problem.limits):  # else there is nothing to launch for
         if not all(addressable(problem, name, stride) for name, stride in by_name.items()):
             return None
-        return _translated(Launches(problem, chosen, by_name, bias), names)
+        return _translated(_operands(problem, by_name, bias, others), names)
     define = reference.backward if backward else reference.forward
     return lambda tensors, _: define(problem, dict(zip(names, tensors, strict=True)))
 
@@ -111,9 +125,11 @@ def _prepare_plain(problem: Problem, *strides: tuple[int, ...]) -> tuple[Chain, 
         return None
     if by_name.pop("lse") != blanks["lse"].strides or not all(addressable(problem, *x) for x in by_name.items()):
         return None
-    launches = Launches(problem, chosen, by_name)
-    buffers = {name: blank.allocate for name, blank in results.items()} | _scratch(launches, backward)
-    return Chain(launches.backward() if backward else launches.forward(), (*given, *buffers)), tuple(buffers.values())
+    call = _operands(problem, by_name, None, ())
+    if backward and sequence.levelled(call):
+        return None
+    buffers = {name: blank.allocate for name, blank in results.items()} | _scratch(call, backward)
+    return Chain(_launches(call, ()), (*given, *buffers)), tuple(buffers.values())
 
 
 def plain(problem: Problem, *tensors: Tensor) -> list[Tensor] | None:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headway.dense import dropout
-from headway.dense.mask_tables import Tables, look_up, pick
-from headway.dense.options import FAR, HUGE_LSE, MASK_TABLES
-from headway.dense.problem import Problem
+from headway.call import dropout
+from headway.call.arguments import FAR, HUGE_LSE, MASK_TABLES
+from headway.call.mask_tables import Tables, look_up, pick
+from headway.call.problem import Problem
+from headway.call.scores import Place, modify
 
 # Scores in one piece.
 _PIECE = 2**24
@@ -31,15 +32,12 @@ class _Rows(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """Some rows, and the keys that they may need. Tensors broadcast to `[B, H, rows, keys]`.
-
-    `place` is each pair's sequence, head, row and key, as a mask is indexed.
-    """
+    """Some rows, and the keys that they may need. Tensors broadcast to `[B, H, rows, keys]`."""
 
     rows: slice
     keys: slice
     seen: Tensor
-    place: tuple[Tensor, Tensor, Tensor, Tensor]
+    place: Place
     position: Tensor
 
 
@@ -72,10 +70,6 @@ def _locate_rows(problem: Problem, buffers: Mapping[str, Tensor]) -> _Rows:
     return _Rows(*(x.expand_as(rows)[:, None, :, None] for x in columns))
 
 
-def _four_axes(x: Tensor) -> Tensor:
-    return x[(None,) * (4 - x.ndim)]
-
-
 def _pieces(problem: Problem, buffers: Mapping[str, Tensor]) -> Iterator[_Piece]:
     """There are none if there is no pair of a row and a key."""
     if 0 in (problem.sequences, problem.heads, *problem.limits):
@@ -85,7 +79,7 @@ def _pieces(problem: Problem, buffers: Mapping[str, Tensor]) -> Iterator[_Piece]
         torch.arange(problem.heads, device=problem.device)[None, :, None, None],
     )
     tables = Tables(*map(buffers.get, MASK_TABLES))
-    tables = tables if tables.bools is None else Tables(_four_axes(tables.bools))
+    tables = tables if tables.bools is None else Tables(tables.bools.view(problem.axes("mask")))
     step = max(1, min(1024, _PIECE // (problem.entries * problem.heads * problem.kv_size)))
     for first in range(0, problem.q_size, step):
         rows, low, high = slice(first, first + step), 0, problem.kv_size
@@ -99,7 +93,7 @@ def _pieces(problem: Problem, buffers: Mapping[str, Tensor]) -> Iterator[_Piece]
             keys = (keys - own.first_key).clamp(0, problem.limits[1] - 1)
         if problem.masked:
             seen = seen & look_up(tables, sequence, heads, index, keys)
-        yield _Piece(rows, slice(low, high), seen, (sequence, heads, index, keys), own.position)
+        yield _Piece(rows, slice(low, high), seen, Place(sequence, heads, index, keys), own.position)
 
 
 def count_seen(problem: Problem, buffers: Mapping[str, Tensor]) -> int:
@@ -130,30 +124,22 @@ def _sinks(problem: Problem, buffers: Mapping[str, Tensor]) -> Tensor:
 def _descale(problem: Problem, buffers: Mapping[str, Tensor], name: str, piece: _Piece) -> Tensor | float:
     if name not in buffers:
         return 1.0
-    return buffers[name].expand(problem.sequences, problem.kv_heads)[piece.place[0][:, 0, :, 0]].mT[:, :, None, :, None]
+    return (
+        buffers[name]
+        .expand(problem.sequences, problem.kv_heads)[piece.place.sequence[:, 0, :, 0]]
+        .mT[:, :, None, :, None]
+    )
 
 
 def _scores(
     problem: Problem, buffers: Mapping[str, Tensor], piece: _Piece, products: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | float]:
     """The scores, which of them are seen, and their derivative by the products."""
-    (sequence, heads, _, keys), cap, seen = piece.place, problem.options.softcap, piece.seen
-    slope = (
-        problem.scale * _descale(problem, buffers, "q_descale", piece) * _descale(problem, buffers, "k_descale", piece)
-    )
-    s = products * slope
-    if cap is not None:
-        s = (s / cap).tanh()
-        s, slope = s * cap, slope * (1 - s * s)
-    if "bias" in buffers:
-        bias = _four_axes(buffers["bias"])
-        bias = bias[pick(bias, *piece.place)]
-        s, seen = s + _by_group(problem, bias), seen & ~(bias <= torch.finfo(bias.dtype).min)
-    if "alibi_slopes" in buffers:
-        slopes = buffers["alibi_slopes"].expand(problem.sequences, problem.heads)[sequence, heads]
-        s = s - _by_group(problem, slopes.to(s.dtype) * (piece.position - keys).abs())
-    seen = _by_group(problem, seen)
-    return s.where(seen, -torch.inf), seen, slope
+    q_descale, k_descale = (_descale(problem, buffers, name, piece) for name in ("q_descale", "k_descale"))
+    slope = problem.scale * q_descale * k_descale
+    s, seen, gain = modify(problem, buffers, (products * slope).flatten(1, 2), piece.seen, piece.place, piece.position)
+    s, seen = _by_group(problem, s), _by_group(problem, seen)
+    return s.where(seen, -torch.inf), seen, slope * (_by_group(problem, gain) if isinstance(gain, Tensor) else gain)
 
 
 def _dropper(problem: Problem, buffers: Mapping[str, Tensor], piece: _Piece) -> Callable[[Tensor], Tensor]:
@@ -188,10 +174,8 @@ def forward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
             lse[..., rows, :] = s.logsumexp(-1, keepdim=True)
 
 
-def _weights(problem: Problem, s: Tensor, lse: Tensor) -> Tensor:
-    """Beside a huge bias an LSE has lost the logarithm of its sum. If it is these keys' own, they give that again."""
-    if not problem.has("bias"):
-        return (s - lse).exp()
+def _weights(s: Tensor, lse: Tensor) -> Tensor:
+    """A huge LSE has lost the logarithm of its sum. If it is these keys' own, they give that again."""
     own = (s.logsumexp(-1, keepdim=True) - lse).abs() <= lse.abs() * torch.finfo(lse.dtype).eps
     return s.softmax(-1).where(own & (lse.abs() >= HUGE_LSE), (s - lse).exp())
 
@@ -207,15 +191,15 @@ def backward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
         dbias = q.new_zeros(problem.axes("bias")) if "dbias" in buffers else None
         if "sinks" in buffers:
             sinks = _sinks(problem, buffers).expand_as(lse)
-            sink_weights = _weights(problem, sinks, lse)
+            sink_weights = _weights(sinks, lse)
         for piece in _pieces(problem, buffers):
             rows, keys, drop = piece.rows, piece.keys, _dropper(problem, buffers, piece)
             s, seen, slope = _scores(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
             if "sinks" in buffers:
-                p = _weights(problem, torch.cat([s, sinks[..., rows, :]], -1), lse[..., rows, :])
+                p = _weights(torch.cat([s, sinks[..., rows, :]], -1), lse[..., rows, :])
                 p, sink_weights[..., rows, :] = p[..., :-1].where(seen, 0), p[..., -1:]
             else:
-                p = _weights(problem, s, lse[..., rows, :]).where(seen, 0)
+                p = _weights(s, lse[..., rows, :]).where(seen, 0)
             ds = p * (drop(dout[..., rows, :] @ v[..., keys, :].mT) - delta[..., rows, :])
             if dbias is not None:
                 at = pick(dbias, *piece.place)

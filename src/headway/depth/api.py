@@ -8,8 +8,9 @@ from torch import Tensor
 
 from headway.depth import autograd, reference
 from headway.depth.plan import MAX_DIM, MAX_QUERIES, MAX_SOURCES
-from headway.device.backends import choose
-from headway.device.card import Card
+from headway.runtime.backends import choose
+from headway.runtime.card import Card
+from headway.runtime.private_torch import mark_constant
 
 Tensors = tuple[Tensor, ...]
 
@@ -39,8 +40,7 @@ def _choose_kernels(
     return choose("attention over depth", backend, ["triton"], device, refusal) is not None
 
 
-# What `torch.compiler.assume_constant_result` sets, without the seconds that importing the compiler takes.
-_choose_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+mark_constant(_choose_kernels)
 
 
 def _uses_kernels(backend: str | None, like: Tensor, sources: int = 1, queries: int = 1) -> bool:
@@ -191,6 +191,24 @@ def attend_block(
     return _attend(sources, queries, eps, backend, True)
 
 
+def attend_padded_block(
+    sources: Sequence[Tensor], used: Tensor, queries: Tensor, eps: float, backend: str | None
+) -> tuple[Tensors, Tensors, Tensors]:
+    """`attend_block` over the last `used` of checked sources. That is a host tensor, so one graph serves every count.
+
+    The results of all calls have the same strides, and all need a gradient or none, since a graph is guarded by those.
+    """
+    if _uses_kernels(backend, sources[0], len(sources), len(queries)):
+        results, n = autograd.attend(list(sources), queries, float(eps), False, True, used), len(queries)
+        return tuple(results[:n]), tuple(results[n : 2 * n]), tuple(results[2 * n :])
+    stack = torch.stack(list(sources))
+    out, lse = reference.attend(stack, queries, eps, used)
+    outs, lses, planes = (
+        tuple(x.clone(memory_format=torch.contiguous_format) for x in each.unbind()) for each in (out, lse, stack)
+    )
+    return outs, lses, planes
+
+
 def _check_norm(norm: Norm, out: Tensor) -> None:
     if not isinstance(norm, Norm):
         raise TypeError(f"norm must be a headway.depth.Norm, not {type(norm).__name__}")
@@ -242,5 +260,6 @@ def normalize(out: Tensor, norm: Norm, *, backend: str | None = None) -> Tensor:
     _check_rows("out", out)
     _check_norm(norm, out)
     if _uses_kernels(backend, out):
-        return autograd.merge(out, None, None, None, None, norm.gain, 0.0, float(norm.eps))[0]
+        hidden: Tensor = autograd.merge(out, None, None, None, None, norm.gain, 0.0, float(norm.eps))[0]
+        return hidden
     return reference.rms_norm(out, *norm)

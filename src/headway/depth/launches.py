@@ -20,10 +20,10 @@ from headway.depth.kernels.merge_backward import merge_backward
 from headway.depth.kernels.merge_forward import merge_forward
 from headway.depth.kernels.sum_partials import sum_partials
 from headway.depth.plan import Plan, Shape, Tile
-from headway.device.arguments import Long, Pointer
-from headway.device.card import Card
-from headway.device.launch import Launch
-from headway.device.sizes import cdiv, padded
+from headway.runtime.arguments import Long, Pointer
+from headway.runtime.card import Card
+from headway.runtime.launch import Launch
+from headway.runtime.sizes import cdiv, padded
 
 
 class Sizes(NamedTuple):

@@ -1,25 +1,22 @@
-"""Allocate and launch, as operators that `torch.compile` can see."""
+"""Allocate and launch, as operators that `torch.compile` can see.
+
+Their FLOPs are those of the products that the reference would do as matrix products.
+"""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from headway.depth import launches, plan
 from headway.depth.launches import Given, Merge, Pass, Problem
-from headway.device.card import Card, card_of
-from headway.device.tensors import materialised
+from headway.runtime.card import Card, card_of
+from headway.runtime.operator import Operator, define_operator
+from headway.runtime.tensors import materialised
 
-library = torch.library.Library("headway", "FRAGMENT")
-
-
-def _operator(name: str, schema: str, allocate: Callable[..., object], run: Callable[..., object]) -> None:
-    """`allocate` makes the results, which is all that tracing needs. `run` also fills them."""
-    library.define(name + schema)
-    library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"headway::{name}", allocate, lib=library)
+TITLE = "headway's attention over depth"
 
 
 def _card(device: torch.device) -> Card:
@@ -75,7 +72,7 @@ def _backward_pass(problem: Problem, given: Given) -> Pass:
     return launches.backward(problem, given, plan.plan_backward(problem.shape, card, any(given.carried)), card)
 
 
-def _allocate_forward(sources: list[Tensor], queries: Tensor, eps: float, stacked: bool) -> list[Tensor]:
+def _allocate_forward(sources: list[Tensor], queries: Tensor, eps: float, stacked: bool, *_: object) -> list[Tensor]:
     """The outputs, the LSEs and the records. A stack is a list of one tensor, here and in the backward pass."""
     first, asked = sources[0], queries.shape[0]
     tokens, count = (first.shape[1:-1], first.shape[0]) if stacked else (first.shape[:-1], len(sources))
@@ -87,8 +84,20 @@ def _allocate_forward(sources: list[Tensor], queries: Tensor, eps: float, stacke
     ]
 
 
-def _forward(sources: list[Tensor], queries: Tensor, eps: float, stacked: bool) -> list[Tensor]:
+def _padding(sources: list[Tensor], used: Tensor | None) -> int:
+    """How many of the first sources stand only for those to come. `used`, on the host, counts the others."""
+    return len(sources) - int(used) if type(used) is Tensor else 0
+
+
+def _products(sources: list[Tensor], queries: Tensor, used: Tensor | None) -> int:
+    return sum(x.numel() for x in sources[_padding(sources, used) :]) * queries.shape[0]
+
+
+def _forward(
+    sources: list[Tensor], queries: Tensor, eps: float, stacked: bool, used: Tensor | None = None
+) -> list[Tensor]:
     *results, records = _allocate_forward(sources, queries, eps, stacked)
+    sources = sources[_padding(sources, used) :]  # whose records are packed at the start of their room
     problem, half = _problem(sources, queries, stacked), len(results) // 2
     count, asked, dim, _ = problem.shape
     if problem.tokens:
@@ -114,12 +123,17 @@ def _backward(
     dlses: Sequence[Tensor | None],
     carried: Sequence[Tensor | None],
     stacked: bool,
+    used: Tensor | None = None,
 ) -> list[Tensor]:
-    *dsources, dqueries = _allocate_backward(sources, queries)
+    *gradients, dqueries = _allocate_backward(sources, queries)
+    padding = _padding(sources, used)
+    for x in gradients[:padding]:
+        x.zero_()
+    sources, dsources, carried = sources[padding:], gradients[padding:], carried[padding:]
     problem = _problem(sources, queries, stacked)
     count, asked, dim, _ = problem.shape
     if not problem.tokens:
-        return [*dsources, dqueries.zero_()]
+        return [*gradients, dqueries.zero_()]
     douts, dlses = _planes(douts, stacked, asked), _planes(dlses, stacked, asked)
     buffers = {"queries": _readable(queries, dim), "records": _readable(records, 4), "dqueries": dqueries}
     if out is not None:
@@ -129,22 +143,31 @@ def _backward(
     buffers |= _named("dout", douts, dim) | _named("dlse", dlses, 1) | _named("carried", carried, dim)
     given = Given(*(tuple(x is not None for x in planes) for planes in (douts, dlses, carried)))
     _run(_backward_pass(problem, given), problem.device, buffers)
-    return [*dsources, dqueries]
+    return [*gradients, dqueries]
 
 
-_operator(
-    "depth_forward",
-    "(Tensor[] sources, Tensor queries, float eps, bool stacked) -> Tensor[]",
-    _allocate_forward,
-    _forward,
-)
-_operator(
-    "depth_backward",
-    "(Tensor[] sources, Tensor queries, Tensor records, Tensor? out,"
-    " Tensor?[] douts, Tensor?[] dlses, Tensor?[] carried, bool stacked) -> Tensor[]",
-    _allocate_backward,
-    _backward,
-)
+def _define_passes(name: str, capturable: bool) -> tuple[Operator, Operator]:
+    return define_operator(
+        f"{name}_forward(Tensor[] sources, Tensor queries, float eps, bool stacked, Tensor? used=None) -> Tensor[]",
+        _forward,
+        _allocate_forward,
+        title=TITLE,
+        flops=lambda sources, queries, eps, stacked, used=None: 4 * _products(sources, queries, used),
+        capturable=capturable,
+    ), define_operator(
+        f"{name}_backward(Tensor[] sources, Tensor queries, Tensor records, Tensor? out,"
+        " Tensor?[] douts, Tensor?[] dlses, Tensor?[] carried, bool stacked, Tensor? used=None) -> Tensor[]",
+        _backward,
+        _allocate_backward,
+        title=TITLE,
+        flops=lambda sources, queries, *rest: 8 * _products(sources, queries, rest[6] if len(rest) > 6 else None),
+        capturable=capturable,
+    )
+
+
+forward, backward = _define_passes("depth", capturable=True)
+# For calls with `used`. They read it on the host, so a CUDA graph would replay one block's count for every block.
+padded_forward, padded_backward = _define_passes("depth_padded", capturable=False)
 
 
 def _merge(out: Tensor, query: Tensor | None, gain: Tensor | None, norm: bool) -> Merge:
@@ -194,17 +217,13 @@ def _merge_forward(
     return results
 
 
-def _merge_gradients(out: Tensor, query: Tensor | None, gain: Tensor | None) -> dict[str, Tensor]:
+def _merge_gradients(out: Tensor, query: Tensor | None, gain: Tensor | None, *_: object) -> dict[str, Tensor]:
+    """The gradient of `out`; with a query, those of the LSE, the sum and the query; and the gain's, if there is one."""
     gradients = {"dout": _empty(out)}
     if query is not None:
         dlse = _empty(out, out.shape[:-1], torch.float32)
         gradients |= {"dlse": dlse, "drunning": _empty(out), "dquery": _empty(query)}
     return gradients if gain is None else gradients | {"dgain": _empty(gain)}
-
-
-def _allocate_merge_backward(out: Tensor, query: Tensor | None, gain: Tensor | None, *_: object) -> list[Tensor]:
-    """The gradient of `out`; with a query, those of the LSE, the sum and the query; and the gain's, if there is one."""
-    return list(_merge_gradients(out, query, gain).values())
 
 
 def _merge_backward(
@@ -221,23 +240,24 @@ def _merge_backward(
     if not merge.tokens:
         return [x.zero_() for x in gradients.values()]
     buffers = _rows(merge.dim, out=out, query=query, gain=gain, running=running, dhidden=dhidden, carried=carried)
-    _run(
-        _merge_backward_pass(merge, carried is not None), merge.device, buffers | _rows(4, records=records) | gradients
-    )
+    buffers |= _rows(4, records=records) | gradients
+    _run(_merge_backward_pass(merge, carried is not None), merge.device, buffers)
     return list(gradients.values())
 
 
-_operator(
-    "depth_merge_forward",
-    "(Tensor out, Tensor? lse, Tensor? running, Tensor? update, Tensor? query, Tensor? gain,"
+merge_forward = define_operator(
+    "depth_merge_forward(Tensor out, Tensor? lse, Tensor? running, Tensor? update, Tensor? query, Tensor? gain,"
     " float eps, float? norm_eps) -> Tensor[]",
-    _allocate_merge_forward,
     _merge_forward,
+    _allocate_merge_forward,
+    title=TITLE,
+    flops=lambda out, lse, *_: 0 if lse is None else 2 * out.numel(),
 )
-_operator(
-    "depth_merge_backward",
-    "(Tensor out, Tensor? query, Tensor? gain, Tensor? running, Tensor records, Tensor dhidden, Tensor? carried,"
-    " bool norm) -> Tensor[]",
-    _allocate_merge_backward,
+merge_backward = define_operator(
+    "depth_merge_backward(Tensor out, Tensor? query, Tensor? gain, Tensor? running, Tensor records,"
+    " Tensor dhidden, Tensor? carried, bool norm) -> Tensor[]",
     _merge_backward,
+    lambda *arguments: list(_merge_gradients(*arguments).values()),
+    title=TITLE,
+    flops=lambda out, query, *_: 0 if query is None else 4 * out.numel(),
 )

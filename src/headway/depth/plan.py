@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from headway.device.card import Card
-from headway.device.sizes import padded
+from headway.runtime.card import Card
+from headway.runtime.sizes import padded
 
 MAX_SOURCES = 64
 MAX_QUERIES = 64

@@ -14,9 +14,15 @@ def _logits(v: Tensor, queries: Tensor, eps: float) -> Tensor:
         return (v * _reciprocal_rms(v, eps)).to(v.dtype) @ queries.to(v.dtype).T
 
 
-def attend(sources: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Sources `[S, ..., D]` and queries `[Q, D]` give outputs `[Q, ..., D]` and LSEs `[Q, ...]`."""
+def attend(sources: Tensor, queries: Tensor, eps: float, used: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Sources `[S, ..., D]` and queries `[Q, D]` give outputs `[Q, ..., D]` and LSEs `[Q, ...]`.
+
+    With `used`, a count with no axes, only so many of the last sources take part.
+    """
     z = _logits(sources, queries, eps)
+    if used is not None:
+        ages = torch.arange(len(z), 0, -1, device=z.device).view(-1, *[1] * (z.ndim - 1))
+        z = z.masked_fill(ages > used, -torch.inf)
     with torch.autocast(sources.device.type, enabled=False):
         out = torch.einsum("s...q,s...d->q...d", z.softmax(0), sources)
     return out, z.to(torch.promote_types(z.dtype, torch.float32)).logsumexp(0).movedim(-1, 0)

@@ -12,18 +12,35 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-import headway
+from headway import api
+from headway.call.problem import MAX_DIM
 from headway.compat.sdpa import scaled_dot_product_attention
 
 try:
     from diffusers import DiffusionPipeline, ModelMixin
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 except ImportError as error:
-    raise ImportError("this integration needs diffusers: pip install 'headway[diffusers]'") from error
+    raise ImportError("this integration needs diffusers: pip install diffusers") from error
 
 __all__ = ["disable", "enable"]
+
+
+@functools.cache
+def _warn_of_width(size: int) -> None:
+    warnings.warn(f"headway leaves heads of size {size} to PyTorch, since its own end at {MAX_DIM}", stacklevel=3)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Some VAEs have one head of 640 or 1024, which must not stop the rest of a pipeline from being switched."""
+    size = max(query.shape[-1], value.shape[-1])
+    if size <= MAX_DIM:
+        return scaled_dot_product_attention(query, key, value, *args, **kwargs)
+    if not torch.compiler.is_compiling():
+        _warn_of_width(size)
+    return nn.functional.scaled_dot_product_attention(query, key, value, *args, **kwargs)
 
 
 def _attend(
@@ -44,12 +61,12 @@ def _attend(
     if return_lse:
         raise NotImplementedError("headway's back end, like diffusers' native one, does not take return_lse")
     if attn_mask is None and not dropout_p and not is_causal and query.shape[:1] == key.shape[:1]:  # noqa: SIM102
-        if query.shape[2] == key.shape[2] == value.shape[2]:
-            return headway.attention(query, key, value, scale=scale)
+        if query.shape[2] == key.shape[2] == value.shape[2] and max(query.shape[3], value.shape[3]) <= MAX_DIM:
+            return api.attention(query, key, value, scale=scale)
     if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):  # diffusers' mask of keys
         attn_mask = attn_mask[:, None, None]
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    out = _sdpa(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     return out.transpose(1, 2)
 
 
@@ -72,7 +89,7 @@ def _copy(module: types.ModuleType, **changes: Any) -> types.ModuleType:
     return copy
 
 
-_FUNCTIONAL = _copy(nn.functional, scaled_dot_product_attention=scaled_dot_product_attention)
+_FUNCTIONAL = _copy(nn.functional, scaled_dot_product_attention=_sdpa)
 # What a global name may stand for on the way to PyTorch's function, and what takes its place.
 _DETOURS = {id(nn.functional): _FUNCTIONAL, id(nn): _copy(nn, functional=_FUNCTIONAL)}
 

@@ -1,10 +1,12 @@
 """What has slowed since an earlier run."""
 
-import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from headway.bench.run import OURS
 from headway.bench.timing import RESOLUTION_MS
+from headway.report.compare import is_named
 from headway.report.measurements import Measurement
 
 
@@ -14,11 +16,15 @@ class Change(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """`worse` has slowed or begun to fail. `missing` was timed in the baseline, and is now absent or unavailable."""
+    """`worse` has slowed or begun to fail. `missing` was timed in the baseline, and is now absent or unavailable.
+
+    `lost` are the subject's among those, where that is a failure: their rows ran without it, or it has no others.
+    """
 
     compared: list[Change]
     worse: list[Change]
     missing: list[Measurement]
+    lost: list[Measurement]
     tolerance: float
 
 
@@ -32,20 +38,33 @@ def _is_worse(change: Change, tolerance: float) -> bool:
     return new.ms - old.ms > max(tolerance * old.ms, resolution) and fastest_now > slowest_then
 
 
-def check(baseline: Sequence[Measurement], current: Sequence[Measurement], tolerance: float) -> Findings:
-    """Where the baseline has a measurement more than once, the one most like the new one counts, and then the last."""
+def _key(each: Measurement) -> object:
+    return each.shape, each.pass_name, each.impl.casefold()
 
-    def key(each: Measurement) -> object:
-        return each.shape, each.pass_name, each.impl.casefold()
 
-    earlier: dict[object, list[Measurement]] = collections.defaultdict(list)
-    for old in reversed(baseline):
-        earlier[key(old)].append(old)
+def _likenesses(each: Measurement) -> list[object]:
+    """Keys that an earlier measurement may share, best first. The card matters most, then the name, then the run."""
+    ways = itertools.product((each.run.card, None), (each.name, None), (each.run, None))
+    return [(_key(each), *way) for way in ways]
+
+
+def check(
+    baseline: Sequence[Measurement], current: Sequence[Measurement], tolerance: float, subject: str | None
+) -> Findings:
+    """Where the baseline has a measurement more than once, the one most like the new one counts, and then the last.
+
+    With a `subject`, no other implementation is checked.
+    """
+    baseline = [old for old in baseline if subject is None or is_named(old, subject)]
+    earlier = {likeness: old for old in baseline for likeness in _likenesses(old)}
     compared = [
-        Change(max(olds, key=lambda old: (old.run.card == new.run.card, old.name == new.name, old.run == new.run)), new)
+        Change(old, new)
         for new in current
-        if (olds := earlier.get(key(new))) and not new.unavailable
+        if not new.unavailable and (old := next(filter(None, map(earlier.get, _likenesses(new))), None))
     ]
-    found = {key(change.new) for change in compared}
-    missing = [olds[0] for each, olds in earlier.items() if each not in found and olds[0].ms]
-    return Findings(compared, [change for change in compared if _is_worse(change, tolerance)], missing, tolerance)
+    found, rows = {_key(new) for _, new in compared}, {(new.shape, new.pass_name) for new in current}
+    missing = [old for key, old in {_key(old): old for old in baseline if old.ms}.items() if key not in found]
+    any_left = any(old.ms and is_named(old, subject or OURS) for old, _ in compared)
+    ours = [old for old in missing if is_named(old, subject or OURS)]
+    lost = [old for old in ours if not any_left or (old.shape, old.pass_name) in rows]
+    return Findings(compared, [change for change in compared if _is_worse(change, tolerance)], missing, lost, tolerance)

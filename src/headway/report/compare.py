@@ -1,12 +1,12 @@
 """Who is compared with whom. A `Row` never leaves its run, and whatever does says so."""
 
-import collections
 import fnmatch
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from headway.bench.run import OURS
-from headway.report.measurements import Measurement, Run, Shape
+from headway.report.measurements import Measurement, Run
+from headway.testing.tables import grouped, over
 
 
 class Row(NamedTuple):
@@ -31,7 +31,7 @@ class Crossing(NamedTuple):
 
 
 def ratio(lead: Measurement, peer: Measurement | None) -> float | None:
-    return peer.ms / lead.ms if peer and peer.ms and lead.ms and not (lead.stands_aside or peer.stands_aside) else None
+    return over(peer.ms, lead.ms) if peer and not (lead.stands_aside or peer.stands_aside) else None
 
 
 def apart(a: Run, b: Run) -> str:
@@ -75,30 +75,35 @@ def _fastest(measurements: Iterable[Measurement]) -> Measurement | None:
     )
 
 
-def _latent_peer(lead: Measurement, in_run: Sequence[Measurement]) -> Measurement | None:
-    """Latent peers take only bf16 pages. As in the benchmark, they face all formats, and their best a packed cache."""
-    name, layout, _ = lead.name.rsplit(", ", 2)
-    peers = [each for each in in_run if each.name.startswith(f"{name}, ") and not is_named(each, lead.impl)]
-    best = _fastest([each for each in peers if each.name.startswith(f"{name}, {layout}, ")] or peers)
-    return best and best._replace(impl=f"{best.impl} ({best.name.partition(', ')[2]})")
+def _latent_peer(lead: Measurement, on_row: Sequence[Measurement]) -> Measurement | None:
+    """As in the benchmark: bf16 faces the peers' bf16, a quantised cache any format, and a packed cache any pages."""
+    _, layout, format = lead.name.rsplit(", ", 2)
+    peers = [each for each in on_row if not is_named(each, lead.impl)]
+    here = [each for each in peers if each.name.rsplit(", ", 2)[1] == layout] or peers
+    best = _fastest(each for each in here if format != "bf16" or each.name.endswith(", bf16"))
+    return (
+        best
+        if best is None or best.name == lead.name
+        else best._replace(impl=f"{best.impl} ({best.name.partition(', ')[2]})")
+    )
+
+
+def _latent_row(each: Measurement) -> tuple[Run, str, str]:
+    return each.run, each.name.rsplit(", ", 2)[0], each.pass_name
 
 
 def rows_of(measurements: Sequence[Measurement], subject: str) -> list[Row]:
-    groups: dict[tuple[Run, Shape, str, str], list[Measurement]] = collections.defaultdict(list)
-    latents: dict[Run, list[Measurement]] = collections.defaultdict(list)
-    shapes: dict[str, set[Shape]] = collections.defaultdict(set)
-    for each in measurements:
-        groups[each.run, each.shape, each.name, each.pass_name].append(each)
-        shapes[each.name].add(each.shape)
-        latents[each.run] += [each] * (each.family == "latent")
+    groups = grouped(measurements, lambda each: (each.run, each.shape, each.name, each.pass_name))
+    latents = grouped((each for each in measurements if each.family == "latent"), _latent_row)
+    shapes = {name: {each.shape for each in own} for name, own in grouped(measurements, lambda x: x.name).items()}
     rows = []
-    for (run, shape, name, _), members in groups.items():
+    for (_, shape, name, _), members in groups.items():
         lead = next((each for each in members if is_named(each, subject)), None) or _fastest(members) or members[0]
         others = [each for each in members if each is not lead]
         # The benchmark knows which of its contenders are only stand-ins or baselines.
         peer = _fastest(each for each in others if each.fastest_peer is not False or not is_named(lead, OURS))
-        if lead.family == "latent" and is_named(lead, OURS) and not others:
-            peer = _latent_peer(lead, latents[run])
+        if lead.family == "latent" and is_named(lead, OURS):
+            peer = _latent_peer(lead, latents[_latent_row(lead)])
         reused = len(shapes[name]) > 1 and lead.family == "attention"
         rows.append(Row(f"{name} ({shape})" if reused else name, lead, peer, members))
     return rows
@@ -106,10 +111,7 @@ def rows_of(measurements: Sequence[Measurement], subject: str) -> list[Row]:
 
 def crossings(rows: Sequence[Row], subject: str) -> Iterator[Crossing]:
     """Between files, and between the runs of one file where one of them has nothing to compare within itself."""
-    by_shape: dict[tuple[Shape, str], list[Row]] = collections.defaultdict(list)
-    for row in rows:
-        by_shape[row.lead.shape, row.lead.pass_name].append(row)
-    for alike in by_shape.values():
+    for alike in grouped(rows, lambda row: (row.lead.shape, row.lead.pass_name)).values():
         first = min(alike, key=lambda row: (not is_named(row.lead, subject), not row.lead.ms))
         for row in alike:
             wanted = row.lead.file != first.lead.file or len(row.members) == 1 or len(first.members) == 1

@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from headway.report.canvas import INK, SERIES, WIDTH, clipped, new_figure
 from headway.report.compare import is_named
 from headway.report.measurements import PASSES, Dense, Measurement
+from headway.testing.tables import grouped
 
 _MARKERS = "osD^vP<>X"
 _PANEL, _KEY_LINE, _KEY_COLUMNS = 215, 20, 4
@@ -73,11 +74,8 @@ def _log_axis(axis: Any, base: int, values: Sequence[float], most: int) -> None:
 
 
 def _by_card(measurements: Sequence[Measurement]) -> dict[str, list[tuple[Measurement, Dense, float]]]:
-    cards = collections.defaultdict(list)
-    for each in measurements:
-        if isinstance(each.shape, Dense) and each.tflops:
-            cards[each.run.card].append((each, each.shape, each.tflops))
-    return cards
+    points = [(each, each.shape, each.tflops) for each in measurements if isinstance(each.shape, Dense) and each.tflops]
+    return grouped(points, lambda point: point[0].run.card)
 
 
 def _runs(points: Sequence[Measurement]) -> str:

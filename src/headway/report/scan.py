@@ -10,6 +10,7 @@ from headway.bench.spelling import keyword
 
 _DECODER = json.JSONDecoder(object_pairs_hook=lambda pairs: {keyword(key): value for key, value in pairs})
 _BETWEEN = re.compile(r"[\s,;]*")
+_COLON = re.compile(r"\s*:\s*")
 _ARRAY = re.compile(r"\[\s*(?=\{)")
 _RESULTS = re.compile(r'"results"\s*:\s*\[', re.IGNORECASE)
 _NEXT_OBJECT = re.compile(r"^[ \t]*\{", re.MULTILINE)
@@ -34,7 +35,7 @@ class Scanner:
                     at, in_array = results, True
                     continue
                 try:
-                    value, end = _DECODER.raw_decode(text, at)
+                    value, end = self._decode(at)
                 except (ValueError, RecursionError):
                     if not (following := _NEXT_OBJECT.search(text, self._end_of_line(at))):
                         return self._warn(len(text), "is cut short or damaged, and its record is left out")
@@ -52,6 +53,23 @@ class Scanner:
                 at = self._end_of_line(at)
         if in_array:
             self._warn(len(text), "is cut short, inside the list of records")
+
+    def _decode(self, at: int) -> tuple[Any, int]:
+        """The value at `at` and its end, from a piece that grows until it holds the value, or a fault's whole line.
+
+        Given all the text, the decoder would count its lines from the start for every error.
+        """
+        size = 4096
+        while True:
+            piece = self.text[at : at + size]
+            try:
+                value, length = _DECODER.raw_decode(piece)
+            except json.JSONDecodeError as error:
+                if len(piece) < size or "\n" in piece[error.pos :]:
+                    raise
+                size *= 4
+            else:
+                return value, at + length
 
     def _warn(self, at: int, words: str) -> None:
         self.warnings.append(f"{self.path}, line {self._line(at)} {words}")
@@ -74,8 +92,11 @@ class Scanner:
         at += 1
         try:
             while not (results := _RESULTS.match(self.text, at := self._skip(at))):
-                colon = self.text.index(":", _DECODER.raw_decode(self.text, at)[1])
-                at = _DECODER.raw_decode(self.text, self._skip(colon + 1))[1]
+                if not self.text.startswith('"', at):
+                    return None
+                if not (colon := _COLON.match(self.text, self._decode(at)[1])):
+                    return None
+                at = self._decode(colon.end())[1]
         except (ValueError, RecursionError):
             return None
         return results.end()

@@ -4,10 +4,10 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from headway.bench.tables import figure, geometric_mean
 from headway.report.baseline import Findings
 from headway.report.compare import Crossing, Row, apart, ratio
 from headway.report.measurements import PASSES, Measurement
+from headway.testing.tables import factor, figure, geometric_mean, grouped, listed
 
 WORDS = ("row", "of", "peer", "pass", "against", "from", "failed")
 """The columns that hold no figure."""
@@ -43,7 +43,7 @@ def _tflops(each: Measurement) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return "; ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return listed(names, "; ", 4)
 
 
 def _remarks(rows: Sequence[Row]) -> list[str]:
@@ -63,24 +63,22 @@ def _remarks(rows: Sequence[Row]) -> list[str]:
 def _lines(row: Row, show_all: bool) -> list[Line]:
     lead, peer, others = row.lead, row.peer, [each for each in row.members if each is not row.lead]
     failed = ", ".join(each.impl for each in others if each.failure and not each.unavailable and not show_all)
-    versus = [peer.impl, _ms(peer), figure(row.ratio, ".2f", "x")] if peer else ["", "", ""]
+    versus = [peer.impl, _ms(peer), factor(row.ratio)] if peer else ["", "", ""]
     lines = [Line([row.label, lead.impl, _ms(lead), _tflops(lead), *versus, failed], "failed" if lead.failure else "")]
     for each in others if show_all else ():
-        cells = ["", f"  {each.impl}", _ms(each), _tflops(each), "", "", figure(ratio(lead, each), ".2f", "x"), ""]
+        cells = ["", f"  {each.impl}", _ms(each), _tflops(each), "", "", factor(ratio(lead, each)), ""]
         lines.append(Line(cells, "failed" if each.failure and not each.unavailable else "minor"))
     return lines
 
 
 def within_runs(rows: Sequence[Row], show_all: bool) -> list[Section]:
-    tables = collections.defaultdict(list)
-    for row in rows:
-        tables[row.lead.run, row.lead.family, row.lead.pass_name].append(row)
-    runs, sections = list(dict.fromkeys(run for run, _, _ in tables)), []
-    for (run, family, pass_name), members in sorted(tables.items(), key=lambda table: runs.index(table[0][0])):
+    tables = grouped(rows, lambda row: (row.lead.run, row.lead.family, row.lead.pass_name))
+    order, sections = {run: i for i, run in enumerate(dict.fromkeys(run for run, _, _ in tables))}, []
+    for (run, family, pass_name), members in sorted(tables.items(), key=lambda table: order[table[0][0]]):
         lines = [line for row in members for line in _lines(row, show_all)]
         ratios = [row.ratio for row in members if row.ratio]
         if len(ratios) > 1 and len({row.lead.impl for row in members}) == 1:
-            mean = [f"{len(ratios)} of {len(members)} rows", "", figure(geometric_mean(ratios), ".2f", "x")]
+            mean = [f"{len(ratios)} of {len(members)} rows", "", factor(geometric_mean(ratios))]
             lines.append(Line(["geometric mean", "", "", "", *mean, ""], "total"))
         columns = ("row", "of", "ms", "TFLOP/s", "peer", "its ms", "ratio", "failed")
         used = [i for i in range(len(columns)) if any(line.cells[i] not in ("", "-") for line in lines)]
@@ -98,7 +96,7 @@ def _origin(each: Measurement, beside: Measurement) -> str:
 def across_runs(crossings: Sequence[Crossing]) -> Section:
     lines = []
     for row, other in crossings:
-        lead, speedup = row.lead, figure(ratio(row.lead, other), ".2f", "x")
+        lead, speedup = row.lead, factor(ratio(row.lead, other))
         cells = [
             row.label,
             lead.pass_name,
@@ -123,7 +121,7 @@ def against_baseline(findings: Findings) -> Section:
                 new.impl,
                 _ms(old),
                 _ms(new),
-                figure(ratio(old, new), ".2f", "x"),
+                factor(ratio(old, new)),
                 _origin(old, new),
             ],
             "failed",
@@ -141,4 +139,8 @@ def against_baseline(findings: Findings) -> Section:
         absent = [f"{old.impl} on {old.name} ({old.pass_name})" for old in findings.missing]
         remarks.append(f"Timed in the baseline and not now: {_listed(absent)}.")
     columns = ("row", "pass", "of", "was ms", "now ms", "now / was", "against")
-    return Section("Slower than the baseline" if lines else "No slower than the baseline", columns, lines, remarks)
+    if findings.lost:
+        lost = [f"{old.name} ({old.pass_name})" for old in findings.lost]
+        remarks.append(f"{findings.lost[0].impl} cannot be compared on: {_listed(lost)}.")
+    title = "Slower than" if lines else "Missing beside" if findings.lost else "No slower than"
+    return Section(f"{title} the baseline", columns, lines, remarks)

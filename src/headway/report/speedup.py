@@ -8,11 +8,11 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from headway.bench.tables import geometric_mean
 from headway.report.canvas import FAILED, FASTER, INK, RULE, SLOWER, SOFT, WIDTH, clipped, new_figure
 from headway.report.compare import Crossing, Row, apart, ratio
 from headway.report.measurements import PASSES, Measurement
 from headway.report.sections import FAMILIES
+from headway.testing.tables import geometric_mean, grouped
 
 _LINE, _TOP, _BOTTOM, _LETTER = 19, 88, 30, 6.6
 _MOST_BESIDE = 18
@@ -92,25 +92,18 @@ def _figures(bars: Sequence[Bar], title: str, subtitle: str, with_mean: bool) ->
     """The passes stand side by side, unless the implementations' names need the room."""
     named = len({bar.lead.impl for bar in bars}) > 1
     roomy = all(len(bar.lead.impl) * named + len(bar.peer.impl) <= _MOST_BESIDE for bar in bars if bar.peer)
-    groups = collections.defaultdict(list)
-    for bar in bars:
-        groups[None if roomy else bar.lead.pass_name].append(bar)
+    groups = grouped(bars, lambda bar: None if roomy else bar.lead.pass_name)
     return [_figure(group, title, subtitle, with_mean and not named, named) for group in groups.values()]
 
 
 def _groups(rows: Sequence[Row]) -> Iterator[list[Row]]:
     """By card and operator. Runs share a figure only where they complete each other, with one lead and no row twice."""
-    alike = collections.defaultdict(list)
-    for row in rows:
-        alike[row.lead.run.card, row.lead.family].append(row)
-    for members in alike.values():
-        if len({row.lead.impl for row in members}) == 1 and len(
-            {(row.label, row.lead.pass_name) for row in members}
-        ) == len(members):
+    for members in grouped(rows, lambda row: (row.lead.run.card, row.lead.family)).values():
+        places = {(row.label, row.lead.pass_name) for row in members}
+        if len({row.lead.impl for row in members}) == 1 and len(places) == len(members):
             yield members
         else:
-            for run in dict.fromkeys(row.lead.run for row in members):
-                yield [row for row in members if row.lead.run == run]
+            yield from grouped(members, lambda row: row.lead.run).values()
 
 
 def speedups(rows: Sequence[Row], crossings: Sequence[Crossing]) -> list[Figure]:

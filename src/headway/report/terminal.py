@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from rich.console import Console
 
-from headway.bench.tables import new_table, show_whole
 from headway.report.sections import WORDS, Section
+from headway.testing.tables import new_table, show_whole
 
 _STYLES = {"failed": "red", "minor": "dim", "total": "bold"}
 

@@ -6,13 +6,20 @@ from typing import Any
 
 from torch import Tensor
 
+from headway.call.arguments import named_settings
+from headway.call.checks import check_flag, check_types
+from headway.decode.latent import api as latent_api
+from headway.decode.latent.problem import describe, view_of
 from headway.dense import api as dense_api
-from headway.dense.options import check_flag, named_settings
-from headway.device.card import Card
-from headway.latent import api as latent_api
-from headway.latent.problem import describe, view_of
+from headway.depth import api, launches, plan
+from headway.runtime.card import Card
+from headway.tracing.base import Trace
 from headway.tracing.cards import choose_card
-from headway.tracing.model import Trace
+from headway.tracing.delta import DeltaTrace
+from headway.tracing.dense import DenseTrace
+from headway.tracing.dense_call import prepare
+from headway.tracing.depth import DepthTrace
+from headway.tracing.latent import MOST_SEQUENCES, DecodeTrace, MergeTrace
 
 
 def _check_pass(pass_name: str, known: Sequence[str], operator: str) -> None:
@@ -46,13 +53,9 @@ def trace(
         card: "h100", "a100" or "rtx3090". By default the tensors' own GPU, and an H100 if they are on none.
         options: those of `attention`.
     """
-    from headway.tracing.delta import DeltaTrace  # these import Triton
-    from headway.tracing.dense import DenseTrace
-    from headway.tracing.dense_call import prepare
-
     _check_pass(pass_name, ("forward", "delta", "dkdv", "dq"), "attention")
     check_flag("return_lse", return_lse)
-    latent_api._check_tensors(q=q, k=k, v=v)
+    check_types(q=q, k=k, v=v)
     tensors = dict(zip("qkv", dense_api._autocast(q, k, v), strict=True))
     call = prepare(tensors, *named_settings(k, options), pass_name, tile, choose_card(card, q.device))
     return DeltaTrace(call) if pass_name == "delta" else DenseTrace(call)
@@ -75,10 +78,8 @@ def trace_decode(
     card: str | Card | None = None,
 ) -> Trace:
     """The same for `mla_decode`. `pass_name` is "forward" for the splits, or "merge"."""
-    from headway.tracing.latent import MOST_SEQUENCES, DecodeTrace, MergeTrace
-
     _check_pass(pass_name, ("forward", "merge"), "mla_decode")
-    latent_api._check_tensors(kv_lengths=kv_lengths)
+    check_types(kv_lengths=kv_lengths)
     latent_api._check_optional(block_table=block_table, kv_starts=kv_starts, cache_scale=cache_scale)
     q, cache = latent_api._parts("q", q), latent_api._parts("cache", cache)
     given = {"kv_lengths": kv_lengths, "block_table": block_table, "kv_starts": kv_starts}
@@ -105,9 +106,6 @@ def trace_depth(
     card: str | Card | None = None,
 ) -> Trace:
     """The same for `depth_attention`. Where its plan has two kernels, `pass_name="logits"` is the first."""
-    from headway.depth import api, launches, plan
-    from headway.tracing.depth import DepthTrace
-
     _check_pass(pass_name, ("forward", "logits"), "depth_attention")
     first = api._checked_sources(sources)[0]
     api._check_weights("queries", queries, 2, "sources", first)

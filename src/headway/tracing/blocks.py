@@ -31,6 +31,12 @@ def pointer_type(*values: Any) -> Any:
     return next((x.dtype for x in values if isinstance(x, Block) and x.dtype.is_ptr()), None)
 
 
+def spread(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For so many steps of each program: each step's program, and its number there."""
+    program = torch.repeat_interleave(counts)
+    return program, torch.arange(len(program)) - (counts.cumsum(0) - counts)[program]
+
+
 def _operators(function: Callable[[Tensor, Tensor], Tensor], moves_pointers: bool = False) -> tuple[Any, Any]:
     def apply(a: Any, b: Any) -> "Block":
         result = Block(function(data_of(a), data_of(b)), pointer_type(a, b) if moves_pointers else None)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from headway.device.card import A100, H100, RTX_3090, Card, card_of
+from headway.runtime.card import A100, H100, RTX_3090, Card, card_of
 
 CARDS = {"h100": H100, "a100": A100, "rtx3090": RTX_3090}
 # More programs than this are not dealt out one by one.

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
-from headway.dense.kernels.views import flat_row_pointers
+from headway.blocks.views import flat_row_pointers
+from headway.tracing.base import Trace
 from headway.tracing.blocks import Block
 from headway.tracing.cards import balance, describe_card
 from headway.tracing.dense import view
 from headway.tracing.dense_call import DenseCall
 from headway.tracing.machine import Machine, arguments, kernel_name
-from headway.tracing.model import Patch, Program, Sheet, Tile, Totals, Trace
-from headway.tracing.values import Values, run_program
+from headway.tracing.model import Patch, Program, Sheet, Tile, Totals
+from headway.tracing.numbers import Values
+from headway.tracing.values import run_program
 
 _ON_A_SHEET = 16
 

@@ -1,6 +1,6 @@
-"""The trace of a dense kernel that walks the score matrix: the forward, dK/dV or dQ.
+"""The trace of a dense kernel that visits the score matrix: the forward, dK/dV or dQ.
 
-`kernels/tiles.py` runs for many programs at once, with the arguments of the kernel's own launch.
+`blocks/tiles.py` runs for many programs at once, with the arguments of the kernel's own launch.
 """
 
 import itertools
@@ -10,16 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from headway.blocks import masking, tiles, views
+from headway.call.strides import outer_strides
 from headway.dense import reference
-from headway.dense.kernels import masking, parts, tiles, views
-from headway.dense.strides import outer_strides
-from headway.device.sizes import cdiv
-from headway.tracing.blocks import Block
+from headway.dense.common import splits
+from headway.dense.kernels import GRADIENTS, KERNELS
+from headway.runtime.sizes import cdiv
+from headway.tracing.base import Trace
+from headway.tracing.blocks import Block, spread
 from headway.tracing.cards import balance, describe_card
 from headway.tracing.dense_call import DenseCall
 from headway.tracing.machine import Machine, arguments
-from headway.tracing.model import Patch, Program, Sheet, Tile, Totals, Trace
-from headway.tracing.values import Values, as_portable, run_program
+from headway.tracing.model import Patch, Program, Sheet, Tile, Totals
+from headway.tracing.numbers import Values
+from headway.tracing.values import as_portable, run_program
 
 _CHUNK = 2**17
 _MOST_DISTINCT = 2**24
@@ -58,12 +62,6 @@ def _take(blocks: Any, index: Tensor) -> Any:
     return blocks[index] if blocks.shape else blocks
 
 
-def _spread(counts: Tensor) -> tuple[Tensor, Tensor]:
-    """For so many steps of each program: each step's program, and its number there."""
-    program = torch.repeat_interleave(counts)
-    return program, torch.arange(len(program)) - (counts.cumsum(0) - counts)[program]
-
-
 def _seen_pairs(work: tiles.Work) -> Tensor:
     """In each program's whole head."""
     rows, keys = work.q.length.data, work.kv.length.data
@@ -79,7 +77,7 @@ def _seen_pairs(work: tiles.Work) -> Tensor:
 
 class DenseTrace(Trace):
     def __init__(self, call: DenseCall) -> None:
-        launch, tiling = call.launch(), call.tiling
+        launch, tiling, kernel = call.launch(), call.tiling, KERNELS[call.tiling.kernel]
         args = arguments(launch)
         self._call, self._machine, self._traffic = call, Machine(call.extras), _TRAFFIC[call.pass_name]
         self._batch, self._order = self._machine.value((args["batch"], args["order"]))
@@ -88,7 +86,7 @@ class DenseTrace(Trace):
         self._own, self._step = (tiling.keys, tiling.rows) if self._by_keys else (tiling.rows, tiling.keys)
         self._group = call.problem.heads // call.problem.kv_heads if self._by_keys else 1
         self._heads = self._group // tiling.teams
-        # Query heads of a group that share one walk. A listed mask may give each its own.
+        # Query heads of a group that share one block range. A listed mask may give each its own.
         self._alike = 1 if self._features.listed else self._heads
         # Each warpgroup of a Hopper kernel that owns rows has its own strip of them, and its own span.
         self._strip = args["Q"].block[2] if self._hopper and not self._by_keys else self._own
@@ -96,18 +94,16 @@ class DenseTrace(Trace):
         self._repeats = call.plan.width // args["K"].block[3] if self._hopper and self._by_keys else 1
         if self._hopper and not self._by_keys:  # and so does the forward, at head size 512
             self._repeats = cdiv(tiling.warps * 16, tiling.rows)
-        if tiling.kernel == "hopper_short_q_backward":  # all its rows visit every tile
-            self._traffic, self._strip = _TRAFFIC["few rows"], self._own
-        self._sums_dq = tiling.kernel == "hopper_backward"
-        if tiling.kernel == "hopper_short_kv_backward":
-            self._traffic = _TRAFFIC["few keys"]
+        self._sums_dq = kernel.sums_dq
+        if kernel.short and kernel.gives == GRADIENTS:  # all that stays on chip visits every tile
+            self._traffic, self._strip = _TRAFFIC["few keys" if self._by_keys else "few rows"], self._own
 
         self.problem, self.card, self.grid = str(call), describe_card(call.card), launch.grid[:1]
         self.kernel = f"{tiling.kernel}, tiles of {tiling.rows} rows x {tiling.keys} keys"
         self.notes = list(call.notes)
-        self._persistent = tiling.programs < tiling.items
+        self._persistent = tiling.programs < tiling.work_tiles
         if self._persistent:
-            how = "as they come free" if tiling.contested else "in turn"
+            how = "as they come free" if tiling.dynamic_schedule else "in turn"
             self.notes.append(f"The grid is persistent: it takes the programs listed here as items, {how}.")
         if self._strip != self._own:
             self.notes.append(f"Each strip of {self._strip} rows visits its own tiles.")
@@ -126,7 +122,7 @@ class DenseTrace(Trace):
         """With `one_head`, `ids` count in a grid that has only the first head of each batch entry."""
         batch, order = self._batch, self._order
         if one_head:
-            batch, order = batch._replace(heads=1, group=1), order._replace(lanes=batch.count, tail=1)
+            batch, order = batch._replace(heads=1, group=1), order._replace(batch_heads=batch.count, tail=1)
         work: tiles.Work = self._machine.call(
             tiles.locate, Block(ids), order, batch, self._own, self._by_keys, self._features
         )
@@ -136,51 +132,51 @@ class DenseTrace(Trace):
         """Of the query heads that a program visits."""
         if not self._by_keys:
             return work.head
-        return self._machine.call(parts.heads_of, work, self._batch, self._order, self._features)[0]
+        return self._machine.call(splits.heads_of, work, self._batch, self._order, self._features)[0]
 
-    def _walks(self, work: tiles.Work, size: int, whole: bool = False) -> dict[tuple[int, int], masking.Walk]:
+    def _ranges(self, work: tiles.Work, size: int, whole: bool = False) -> dict[tuple[int, int], masking.BlockRange]:
         """For each strip of `size` of a program's own rows or keys, by its start and the head within a group.
 
-        A program of a split tile has only its share of the walk, unless the `whole` is asked for.
+        A program of a split tile has only its share of the block range, unless the `whole` is asked for.
         """
         find, shape = (tiles.row_span, (self._step, size)) if self._by_keys else (tiles.key_span, (size, self._step))
-        call, first_head, walks = self._machine.call, self._first_head(work), {}
+        call, first_head, ranges = self._machine.call, self._first_head(work), {}
         for start in range(0, self._own, size):
             band = call(find, work, work.first + start, *shape)
             for member in range(0, self._heads, self._alike):
-                rest = (work.first + start, self._batch.terms, self._step, self._features)
-                walks[start, member] = call(masking.plan_walk, band, work, first_head + member, *rest)
+                rest = (work.first + start, self._batch.score_args, self._step, self._features)
+                ranges[start, member] = call(masking.plan_range, band, work, first_head + member, *rest)
         if whole or not self._features.split:
-            return walks
+            return ranges
         if size == self._own:
-            return {at: call(parts.share, walk, work, self._order, self._features) for at, walk in walks.items()}
-        start, _, _, end = self._walks(work, self._own)[0, 0].steps
-        return {at: call(parts.between, walk, start, end) for at, walk in walks.items()}
+            return {at: call(splits.share, each, work, self._order, self._features) for at, each in ranges.items()}
+        start, _, _, end = self._ranges(work, self._own)[0, 0].steps
+        return {at: call(splits.between, block_range, start, end) for at, block_range in ranges.items()}
 
-    def _tiles_at(self, walk: masking.Walk, steps: Block) -> tuple[Tensor, Tensor]:
-        """The tile of each step of a walk, and whether any mask is applied to it."""
+    def _tiles_at(self, block_range: masking.BlockRange, steps: Block) -> tuple[Tensor, Tensor]:
+        """The tile of each step of a block range, and whether any mask is applied to it."""
         call, features = self._machine.call, self._features
-        tile = call(masking.tile_at, walk, steps, self._step, features)
-        partial = call(masking.slot_of, walk, tile, self._step, features) >= 0
-        return tile.data, (call(masking.crosses_band, walk, tile, features) | partial).data
+        tile = call(masking.tile_at, block_range, steps, self._step, features)
+        partial = call(masking.slot_of, block_range, tile, self._step, features) >= 0
+        return tile.data, (call(masking.crosses_band, block_range, tile, features) | partial).data
 
-    def _every_tile(self, walk: masking.Walk) -> tuple[Tensor, Tensor, Tensor]:
+    def _every_tile(self, block_range: masking.BlockRange) -> tuple[Tensor, Tensor, Tensor]:
         """Each visit's program and tile, and whether it is masked."""
-        program, n = _spread((walk.steps.end - walk.steps.start).data)
-        own = _take(walk, program)
+        program, n = spread((block_range.steps.end - block_range.steps.start).data)
+        own = _take(block_range, program)
         return program, *self._tiles_at(own, own.steps.start + n)
 
     def _count(self, work: tiles.Work) -> tuple[Tensor, Tensor]:
         """Each program's full and masked tiles."""
         full, masked = torch.zeros(2, *work.first.shape, dtype=torch.int64)
-        for walk in self._walks(work, self._strip).values():
+        for block_range in self._ranges(work, self._strip).values():
             if self._features.listed:
-                program, _, needs_mask = self._every_tile(walk)
+                program, _, needs_mask = self._every_tile(block_range)
                 full.index_add_(0, program, (~needs_mask).long())
                 masked.index_add_(0, program, needs_mask.long())
             else:
-                full += self._machine.call(tiles.tile_count, walk.steps, False).data
-                masked += self._machine.call(tiles.tile_count, walk.steps, True).data
+                full += self._machine.call(tiles.tile_count, block_range.steps, False).data
+                masked += self._machine.call(tiles.tile_count, block_range.steps, True).data
         return full * self._alike, masked * self._alike
 
     def _count_tiles(self, ids: Sequence[int]) -> list[int]:
@@ -196,17 +192,17 @@ class DenseTrace(Trace):
         own, other = (work.kv, work.q) if self._by_keys else (work.q, work.kv)
         traffic, plan, count = self._traffic, self._call.plan, 0
         read, written = (int((end - work.first).data.clamp(0, self._own).sum()) for end in (own.length, own.size))
-        for walk in self._walks(work, self._own).values():
-            start, end, length = walk.steps.start.data, walk.steps.end.data, other.length.data
+        for block_range in self._ranges(work, self._own).values():
+            start, end, length = block_range.steps.start.data, block_range.steps.end.data, other.length.data
             if self._features.listed:
-                program, start, _ = self._every_tile(walk)
+                program, start, _ = self._every_tile(block_range)
                 end, length = start + 1, _take(other.length, program).data
             count += int(((end * self._step).minimum(length) - start * self._step).clamp(min=0).sum())
         sums = 4 * self._call.plan.width * self._sums_dq
         streamed = count * self._alike * (self._row_bytes(traffic.streams) + sums)
         out = self._row_bytes(traffic.writes)
         if self._features.split:
-            out = sum(4 * {"lse": 1, "dq": plan.width, "dk": plan.width}.get(x, plan.v_width) for x in traffic.writes)
+            out = sum(4 * {"lse": 2, "dq": plan.width, "dk": plan.width}.get(x, plan.v_width) for x in traffic.writes)
         return read * self._row_bytes(traffic.reads) + written * out + streamed
 
     def _seen(self, entries: int) -> int:
@@ -225,16 +221,16 @@ class DenseTrace(Trace):
         """Heads are alike but for a listed mask, and so are batch entries with no lengths, offsets or mask."""
         problem, plan, tiling = self._call.problem, self._call.plan, self._call.tiling
         entries = problem.entries if problem.ragged else 1
-        lanes = tiling.lanes if self._features.listed else entries
-        distinct, alike = lanes * tiling.tiles, tiling.lanes // lanes
+        batch_heads = tiling.batch_heads if self._features.listed else entries
+        distinct, alike = batch_heads * tiling.tiles, tiling.batch_heads // batch_heads
         if distinct > _MOST_DISTINCT:
             raise ValueError(
                 f"{distinct:,} programs all differ, and {_MOST_DISTINCT:,} can be added up: widen the tile"
             )
         full = masked = moved = longest = 0
-        for part, first in itertools.product(range(tiling.splits), range(0, distinct, _CHUNK)):
+        for split, first in itertools.product(range(tiling.splits), range(0, distinct, _CHUNK)):
             work = self._locate(torch.arange(first, min(first + _CHUNK, distinct)), one_head=not self._features.listed)
-            work = work._replace(part=work.part * 0 + part)
+            work = work._replace(split_index=work.split_index * 0 + split)
             counts = self._count(work)
             full, masked = full + alike * int(counts[0].sum()), masked + alike * int(counts[1].sum())
             moved, longest = moved + alike * self._bytes(work), max(longest, int(torch.add(*counts).max()))
@@ -249,11 +245,8 @@ class DenseTrace(Trace):
 
         rows, keys = self._cell
         skipped = heads * cdiv(problem.q_size, rows) * cdiv(problem.kv_size, keys) - full - masked
-        count, sms, in_turn = (
-            tiling.items,
-            self._call.card.sms,
-            self._persistent and not tiling.contested,
-        )
+        count, sms = tiling.work_tiles, self._call.card.sms
+        in_turn = self._persistent and not tiling.dynamic_schedule
         even = balance(count, full + masked, longest, self._count_tiles, sms, in_turn)
         return Totals(count, full, masked, skipped, flops, flops - useful, moved, count / sms, even)
 
@@ -268,12 +261,12 @@ class DenseTrace(Trace):
         portable one has a loop for the full tiles and another for the masked ones, which dK/dV takes first.
         """
         call, loops = self._machine.call, []
-        for (start, member), walk in self._walks(work, self._strip).items():
+        for (start, member), block_range in self._ranges(work, self._strip).items():
             for masked in (None,) if self._hopper else (self._by_keys, not self._by_keys):
-                span = walk.steps
+                span = block_range.steps
                 count = (span.end - span.start if masked is None else call(tiles.tile_count, span, masked)).data
-                program, step = _spread(count * self._alike)
-                head, n, own = step // count[program], Block(step % count[program]), _take(walk, program)
+                program, step = spread(count * self._alike)
+                head, n, own = step // count[program], Block(step % count[program]), _take(block_range, program)
                 if self._hopper and self._by_keys:
                     head, n = step % self._alike, Block(count[program] - 1 - step // self._alike)
                 at = own.steps.start + n if masked is None else call(tiles.nth_tile, own.steps, n, masked)
@@ -304,8 +297,8 @@ class DenseTrace(Trace):
         for i, (entry, head) in enumerate(zip(work.entry.data.tolist(), work.head.data.tolist(), strict=True)):
             details: dict[str, Any] = {self.axes[self._by_keys]: [firsts[i], min(firsts[i] + self._own, own_size)]}
             if self._features.split:
-                details["part"] = int(work.part[i])
-            if self._persistent and (ids[i] < self.grid[0] or not self._call.tiling.contested):
+                details["part"] = int(work.split_index[i])
+            if self._persistent and (ids[i] < self.grid[0] or not self._call.tiling.dynamic_schedule):
                 details["taken_by"] = ids[i] % self.grid[0]
             programs.append(Program(ids[i], entry, head, details, own[i] | streamed[i], []))
 
@@ -322,30 +315,31 @@ class DenseTrace(Trace):
 
     def sheet_number(self, program: Program) -> int:
         if self._features.listed:
-            return (program.batch or 0) * self._call.tiling.lanes // self._call.problem.entries + (program.head or 0)
+            heads = self._call.tiling.batch_heads // self._call.problem.entries
+            return (program.batch or 0) * heads + (program.head or 0)
         return (program.batch or 0) if self._call.problem.ragged else 0
 
-    def _runs(self, walk: masking.Walk) -> Iterator[tuple[int, int, int, bool]]:
+    def _runs(self, block_range: masking.BlockRange) -> Iterator[tuple[int, int, int, bool]]:
         """Runs of tiles that are alike: the program, from which tile to which, and whether they are masked."""
         if self._features.listed:
-            visits = zip(*(x.tolist() for x in self._every_tile(walk)), strict=True)
+            visits = zip(*(x.tolist() for x in self._every_tile(block_range)), strict=True)
             yield from ((program, tile, tile + 1, masked) for program, tile, masked in visits)
             return
-        for program, bounds in enumerate(zip(*(edge.data.tolist() for edge in walk.steps), strict=True)):
+        for program, bounds in enumerate(zip(*(edge.data.tolist() for edge in block_range.steps), strict=True)):
             yield from ((program, bounds[i], bounds[i + 1], i != 1) for i in range(3))
 
     def sheet(self, number: int) -> Sheet:
         problem, count, listed = self._call.problem, self._call.tiling.tiles, self._features.listed
         every = cdiv(count, _MOST_DRAWN)
         ids = torch.arange(0, count, every)
-        entry, head = divmod(number, self._call.tiling.lanes // problem.entries) if listed else (number, 0)
+        entry, head = divmod(number, self._call.tiling.batch_heads // problem.entries) if listed else (number, 0)
         work = self._locate(entry * count + (ids if self._by_keys else count - 1 - ids), one_head=True)
-        work = work._replace(head=work.head + head, part=work.part * 0)
+        work = work._replace(head=work.head + head, split_index=work.split_index * 0)
         sizes = (problem.kv_size, problem.q_size)[:: 1 if self._by_keys else -1]
         patches = []
-        for (start, member), walk in self._walks(work, self._strip, whole=True).items():
+        for (start, member), block_range in self._ranges(work, self._strip, whole=True).items():
             firsts = (work.first.data + start * every).tolist()
-            for program, low, high, masked in self._runs(walk) if member == 0 else ():
+            for program, low, high, masked in self._runs(block_range) if member == 0 else ():
                 mine = (firsts[program], min(firsts[program] + self._strip * every, sizes[0]))
                 other = (low * self._step, min(high * self._step, sizes[1]))
                 if other[0] < other[1] and mine[0] < mine[1]:

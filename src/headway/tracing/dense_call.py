@@ -6,24 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.dense.kernels.masking import BLOCK
-from headway.dense.launch_terms import BiasLayout
-from headway.dense.launches import Launches
-from headway.dense.mask_tables import tile_tables
-from headway.dense.options import INDICES, MASK_TABLES, Extras, Options
-from headway.dense.plan import Plan, plan
-from headway.dense.problem import FP8, Problem, describe
-from headway.dense.strides import addressable
-from headway.dense.tilings import Shape, Tiling, tiling, widths
-from headway.device.card import Card
-from headway.device.launch import Launch
-from headway.device.sizes import cdiv
+from headway.blocks.masking import BLOCK
+from headway.call.arguments import INDICES, MASK_TABLES, Extras, Options
+from headway.call.mask_tables import tile_tables
+from headway.call.problem import FP8, Problem, describe
+from headway.call.strides import addressable
+from headway.dense.kernels import DKDV, DQ, KERNELS, OUT
+from headway.dense.launch.operands import Operands
+from headway.dense.launch.scores import BiasLayout
+from headway.dense.plan.planner import plan, whole_tiling
+from headway.dense.sequence import preprocess
+from headway.dense.tilings import Plan, Shape, Tiling, widths
+from headway.runtime.card import Card
+from headway.runtime.launch import Launch
+from headway.runtime.sizes import cdiv
 from headway.tracing.blocks import FLOATS
-from headway.tracing.machine import arguments, kernel_name
+from headway.tracing.machine import arguments
 
 _MOST_TILE = 2**16
-# Kernels that are forms of another.
-_FORMS = {"hopper_dkdv": "hopper_backward", "hopper_lean_forward": "hopper_forward"}
 _ONE_KERNEL = "This plan has no dQ kernel: it adds dQ up in its dkdv pass."
 
 
@@ -57,13 +57,10 @@ class DenseCall:
         names = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
         bias = self.problem.extra("bias")
         layout = None if bias is None else BiasLayout(torch.empty(bias[0], device="meta").stride(), aligned=True)
-        launches = Launches(self.problem, self.plan, {name: self.strides(name) for name in names}, layout)
-        steps = {
-            kernel_name(x): x for x in (launches.forward() if self.pass_name == "forward" else launches.backward())
-        }
+        call = Operands(self.problem, self.plan, {name: self.strides(name) for name in names}, layout)
         if self.pass_name != "delta":
-            return steps[_FORMS.get(self.tiling.kernel, self.tiling.kernel)]
-        delta = steps["delta_rows"]
+            return KERNELS[self.tiling.kernel].launch(call, self.tiling)
+        delta = preprocess(call, has_dlse=False)
         if self.tile is None:
             return delta
         args = arguments(delta) | {"ROWS": self.tile[0]}
@@ -92,10 +89,9 @@ class DenseCall:
 
 def portable_plan(problem: Problem, card: Card, rows: int, keys: int) -> Plan:
     """The portable kernels with any tile. They are never compiled, so warps and stages mean nothing."""
-    shapes = (Shape(f"portable_{name}", rows, keys, 4, 1) for name in ("forward", "dkdv", "dq"))
-    forward, dkdv, dq = (tiling(problem, card, shape) for shape in shapes)
-    width, v_width = widths(problem, "triton")
-    return Plan("triton", (), forward, (dkdv, dq), width, v_width)
+    names = {kernel.gives: kernel.name for kernel in KERNELS.values() if not kernel.on_hopper}
+    forward, dkdv, dq = (whole_tiling(problem, card, Shape(names[x], rows, keys, 4, 1)) for x in (OUT, DKDV, DQ))
+    return Plan("triton", (), forward, (dkdv, dq), *widths(problem, "triton"))
 
 
 def _with_values(problem: Problem, extras: Extras) -> dict[str, Tensor]:
@@ -132,7 +128,7 @@ def _own_plan(problem: Problem, card: Card, pass_name: str, notes: list[str]) ->
     chosen = plan(problem, card)
     if chosen.backend == "reference":
         raise ValueError(f"no kernel serves this call: {dict(chosen.passed_over)['triton']}. {advice}")
-    if pass_name in ("dkdv", "dq") and chosen.backward[0].short:
+    if pass_name in ("dkdv", "dq") and KERNELS[chosen.backward[0].kernel].short:
         notes.append("One kernel finds all three gradients. It keeps the short side on chip, and streams the other.")
     elif pass_name == "dq" and len(chosen.backward) == 1:
         if problem.options.backend is not None:

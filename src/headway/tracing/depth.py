@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from headway.depth import launches, plan
-from headway.device.card import Card
+from headway.runtime.card import Card
+from headway.tracing.base import Trace
 from headway.tracing.cards import balance, describe_card
 from headway.tracing.machine import Access, Machine, kernel_name
-from headway.tracing.model import Patch, Program, Sheet, Tile, Totals, Trace
+from headway.tracing.model import Patch, Program, Sheet, Tile, Totals
 
 _ON_A_SHEET = 8
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from headway.tracing.blocks import Block, data_of, pointer_type
 
@@ -18,12 +19,24 @@ def _reduction(function: Any) -> Any:
     return staticmethod(lambda x, axis=None, keep_dims=False: Block(function(x.data, axis, keepdim=keep_dims)))
 
 
+def _skipping(function: Any, neutral: float) -> Any:
+    """As on a GPU, an extreme is NaN only if all its values are."""
+
+    def reduce(x: Tensor, axis: int | None, keepdim: bool) -> Any:
+        if not x.is_floating_point():
+            return function(x, axis, keepdim=keepdim)
+        extreme = function(x.masked_fill(x.isnan(), neutral), axis, keepdim=keepdim)
+        return extreme.masked_fill(x.isnan().all(axis, keepdim=keepdim), torch.nan)
+
+    return reduce
+
+
 class Language:
     """Arithmetic alone: `Machine` adds memory and a place in the grid. Hints to the compiler change no value."""
 
-    exp, exp2, log, log2 = map(_elementwise, (torch.exp, torch.exp2, torch.log, torch.log2))
-    abs, rsqrt, minimum, maximum = map(_elementwise, (torch.abs, torch.rsqrt, torch.minimum, torch.maximum))
-    sum, max, min = map(_reduction, (torch.sum, torch.amax, torch.amin))
+    exp, exp2, log, log2, floor = map(_elementwise, (torch.exp, torch.exp2, torch.log, torch.log2, torch.floor))
+    abs, rsqrt, minimum, maximum = map(_elementwise, (torch.abs, torch.rsqrt, torch.fmin, torch.fmax))
+    sum, max, min = map(_reduction, (torch.sum, _skipping(torch.amax, -torch.inf), _skipping(torch.amin, torch.inf)))
     fma = _elementwise(lambda a, b, c: a * b + c)
     static_range = builtins.range
 

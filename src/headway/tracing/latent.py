@@ -1,4 +1,4 @@
-"""The traces of `mla_decode`: the runs that split the batch's keys, and the merge of their parts.
+"""The traces of `mla_decode`: the runs that split the batch's keys, and the merge of their splits.
 
 `kernels/schedule.py` runs for all runs at once, with the arguments of the kernels' own launches.
 """
@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.device.card import Card
-from headway.device.sizes import cdiv
-from headway.latent import plan
-from headway.latent.formats import BLOCK
-from headway.latent.kernels import schedule
-from headway.latent.launches import decode_launches
-from headway.latent.problem import Problem
-from headway.tracing.blocks import Block
+from headway.decode.latent import plan, reference
+from headway.decode.latent.formats import BLOCK
+from headway.decode.latent.kernels import schedule
+from headway.decode.latent.launches import decode_launches
+from headway.decode.latent.problem import Problem
+from headway.runtime.card import Card
+from headway.runtime.sizes import cdiv
+from headway.tracing.base import Trace
+from headway.tracing.blocks import Block, spread
 from headway.tracing.cards import balance, describe_card
 from headway.tracing.machine import Machine, arguments, kernel_name
-from headway.tracing.model import Patch, Program, Sheet, Tile, Totals, Trace
+from headway.tracing.model import Patch, Program, Sheet, Tile, Totals
 
 MOST_SEQUENCES = _MOST_ROWS = 2**14
 _MOST_DRAWN = 128
@@ -59,6 +60,7 @@ class _Split(Trace):
 
     def __init__(self, problem: Problem, buffers: dict[str, Tensor], card: Card, backend: str | None) -> None:
         self._problem, self._plan, self._sms = problem, _choose_plan(problem, card, backend), card.sms
+        reference.check_keys(problem, buffers["kv_lengths"], buffers.get("places"))
         self._launches, self._machine = decode_launches(problem, self._plan), Machine(buffers)
         args = arguments(self._launches[0])
         names = ("queries", "cache", "batch", "results")
@@ -66,7 +68,7 @@ class _Split(Trace):
         self._form, self._cut = args["FORM"], args["CUT"]
         self._lanes = Block(torch.arange(self._cut.lanes)[:, None])  # runs lie along the other axis
         self._segments = self._find_segments()
-        self._row_bytes = problem.latent * problem.dtype.itemsize + 4
+        self._row_bytes = problem.latent * problem.dtype.itemsize + 8
 
         shortest, longest = (int(length) for length in self._segments.length.aminmax())
         keys = f"{longest}" if shortest == longest else f"{shortest} to {longest}"
@@ -195,7 +197,7 @@ class MergeTrace(_Split):
         self._machine.grid = self.grid
         self._machine.position = (torch.arange(self.grid[0]), 0)
         share = self._machine.call(schedule.find_share, self._batch, self._lanes, self._cut)
-        self._parts = torch.where(share.workers.data > 0, share.parts.data, 0)
+        self._parts = torch.where(share.workers.data > 0, share.splits.data, 0)
 
         parts = self._segments.sequence[self._segments.slot >= 0]
         programs, visited = self.grid[0] * self.grid[1], int(self._parts.sum()) * self.grid[1]
@@ -221,9 +223,8 @@ class MergeTrace(_Split):
         self._machine.position = (torch.tensor(ids) % self.grid[0], torch.tensor(ids) // self.grid[0])
         shares = call(schedule.find_share, self._batch, self._lanes, self._cut)
         columns = [x.data.tolist() for x in shares]
-        share_of = torch.repeat_interleave(counts := torch.tensor(self._count_tiles(ids)))
-        part = torch.arange(len(share_of)) - (counts.cumsum(0) - counts)[share_of]
-        slots = call(schedule.slot_of, self._results, schedule.Share(*(x[share_of] for x in shares)), Block(part))
+        share_of, split = spread(torch.tensor(self._count_tiles(ids)))
+        slots = call(schedule.slot_of, self._results, schedule.Share(*(x[share_of] for x in shares)), Block(split))
         for id, out, sequence, _, _, worker, workers in zip(ids, start(shares.sequence), *columns, strict=True):
             details = {"worker": worker, "workers": workers}
             idle = Program(id, None, None, {}, {}, [])

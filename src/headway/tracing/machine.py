@@ -6,6 +6,7 @@ replaces them for the whole process, and it runs one program at a time. Here a s
 at once, so long as the code does not branch on it.
 """
 
+import dataclasses
 import inspect
 import sys
 import types
@@ -16,10 +17,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from headway.device.arguments import Long, Pointer
-from headway.device.build import rebuild
-from headway.device.launch import Launch
-from headway.device.overlap import follow
+from headway.blocks.overlap import follow
+from headway.blocks.score_mod import ScoreMods
+from headway.runtime.arguments import Long, Pointer
+from headway.runtime.build import rebuild
+from headway.runtime.launch import Launch
 from headway.tracing.blocks import FLOATS, Block, data_of
 from headway.tracing.language import Language
 
@@ -85,11 +87,12 @@ class Machine(Language):
         """Run one whole program."""
         parameters = inspect.signature(launch.kernel.fn).parameters.values()
         pairs = zip(parameters, launch.args, strict=True)
+        args = [self._global(x) if p.annotation is tl.constexpr else self.value(x) for p, x in pairs]
         self.grid, self.position, self.accesses = launch.grid, position, []
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # tiles are small, and threads that wait for a busy core make them far slower
         try:
-            self.call(launch.kernel, *(x if p.annotation is tl.constexpr else self.value(x) for p, x in pairs))
+            self.call(launch.kernel, *args)
         finally:
             torch.set_num_threads(threads)
         accesses, self.accesses = self.accesses, None
@@ -132,9 +135,11 @@ class Machine(Language):
     def _function(self, source: Any) -> Callable[..., Any]:
         if source not in self._functions:
             code, theirs = source.__code__, source.__globals__
-            scope = {name: self._global(theirs[name]) for name in code.co_names if name in theirs}
-            function = types.FunctionType(code, scope | {"range": self.range}, argdefs=source.__defaults__)
+            scope: dict[str, Any] = {"range": self.range}
+            function = types.FunctionType(code, scope, argdefs=source.__defaults__)
             self._functions[source] = self._watch(function) if source.__name__ in self.watched else function
+            # Only now, since a function may call itself.
+            scope |= {name: self._global(theirs[name]) for name in code.co_names if name in theirs}
         return self._functions[source]
 
     def _global(self, value: Any) -> Any:
@@ -142,6 +147,8 @@ class Machine(Language):
             return self
         if value is follow:
             return lambda overlap: None
+        if isinstance(value, ScoreMods):
+            return dataclasses.replace(value, functions=tuple(map(self._global, value.functions)))
         if isinstance(value, tl.constexpr):
             return value.value
         return self._function(value.fn) if inspect.isfunction(getattr(value, "fn", None)) else value

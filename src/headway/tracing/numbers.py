@@ -1,11 +1,58 @@
-"""One program's values as plain text."""
+"""The numbers that one program finds, and their text."""
+
+import math
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from headway.tracing.model import Program, Tile
 from headway.tracing.text import describe_program, describe_tile
-from headway.tracing.values import Step, Values
 
 _ROWS, _KEYS, _MASK_KEYS = 8, 8, 32
+
+
+class Step(NamedTuple):
+    """What a program found in one tile: matrices `[rows, keys]` and vectors `[rows]`. `mask` is True where seen."""
+
+    tile: Tile
+    numbers: dict[str, Tensor]
+
+
+class Error(NamedTuple):
+    """The largest error in what a program stored, against float64, and the largest true value."""
+
+    error: float
+    largest: float
+
+
+class Values(NamedTuple):
+    """One program's steps, the LSE that a forward ends with, and the error of each result. Print it to read it."""
+
+    program: Program
+    steps: list[Step]
+    lse: Tensor | None
+    errors: dict[str, Error]
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON has no infinity or NaN, so those become null."""
+        return {
+            "program": self.program.id,
+            "steps": [{name: _finite(x.tolist()) for name, x in step.numbers.items()} for step in self.steps],
+            "lse": None if self.lse is None else _finite(self.lse.tolist()),
+            "errors": {name: _finite(error.error) for name, error in self.errors.items()},
+        }
+
+    def __str__(self) -> str:
+        parts = [
+            f"Values of program {self.program.id}: {describe_program(self.program)}\nIn a mask, # is seen. "
+            f"A tile shows at most {_ROWS} rows and {_KEYS} keys ({_MASK_KEYS} of a mask), and the JSON has all."
+        ]
+        parts += [f"Step {i}: {describe_tile(step.tile)}\n{step_text(step)}" for i, step in enumerate(self.steps, 1)]
+        return "\n\n".join([*parts, ending(self)])
+
+
+def _finite(x: Any) -> Any:
+    return [_finite(item) for item in x] if isinstance(x, list) else x if math.isfinite(x) else None
 
 
 def _table(first_row: int, numbers: dict[str, Tensor]) -> list[str]:
@@ -38,12 +85,3 @@ def ending(values: Values) -> str:
     for name, (error, largest) in values.errors.items():
         lines.append(f"{name}: error {error:.2e} against the float64 reference, in values up to {largest:.3g}")
     return "\n".join(lines)
-
-
-def walk_through(values: Values) -> str:
-    parts = [
-        f"Values of program {values.program.id}: {describe_program(values.program)}\nIn a mask, # is seen. "
-        f"A tile shows at most {_ROWS} rows and {_KEYS} keys ({_MASK_KEYS} of a mask), and the JSON has all."
-    ]
-    parts += [f"Step {i}: {describe_tile(step.tile)}\n{step_text(step)}" for i, step in enumerate(values.steps, 1)]
-    return "\n\n".join([*parts, ending(values)])

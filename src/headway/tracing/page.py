@@ -8,10 +8,10 @@ from string import Template
 from typing import Any
 
 from headway.tracing import text
-from headway.tracing.model import Program, Trace
-from headway.tracing.numbers import ending, step_text
+from headway.tracing.base import Trace, facts
+from headway.tracing.model import Program
+from headway.tracing.numbers import Values, ending, step_text
 from headway.tracing.picture import Frame, draw
-from headway.tracing.values import Values
 
 MOST_LISTED = 40_000
 _MOST_SHEETS = 128
@@ -52,7 +52,7 @@ def page(trace: Trace, programs: Sequence[Program], values: Values | None = None
     data = {"programs": held, "sheets": {n: draw(frame, frame.sheet.caption) for n, frame in frames.items()}}
     return Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
         title=html.escape(trace.problem),
-        facts="".join(f"<dt>{name}</dt><dd>{html.escape(fact)}</dd>" for name, fact in text.facts(trace).items()),
+        facts="".join(f"<dt>{name}</dt><dd>{html.escape(fact)}</dd>" for name, fact in facts(trace).items()),
         notes="".join(f"<p>{html.escape(note)}</p>" for note in notes),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )

@@ -4,8 +4,9 @@ import html
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from headway.device.sizes import cdiv
-from headway.tracing.model import Patch, Program, Sheet, Trace
+from headway.runtime.sizes import cdiv
+from headway.tracing.base import Trace
+from headway.tracing.model import Patch, Program, Sheet
 
 _LEFT, _TOP, _RIGHT, _BOTTOM = 76, 74, 20, 40
 _WIDTH, _TALLEST, _SHORTEST = 600, 460, 96

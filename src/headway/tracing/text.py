@@ -1,22 +1,15 @@
-"""A trace as plain text."""
+"""A trace's sheets, programs and tiles as plain text."""
 
 import itertools
-import math
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headway.device.sizes import cdiv
-from headway.tracing.cards import MOST_DEALT
-from headway.tracing.model import Program, Range, Sheet, Tile, Trace
+from headway.runtime.sizes import cdiv
+from headway.tracing.model import Program, Range, Sheet, Tile
 
 _LINES, _COLUMNS = 32, 96
-_FIRST_PROGRAMS, _MOST_TILES, _MOST_STRETCHES = 8, 64, 4
-
-
-def _amount(count: float, unit: str) -> str:
-    power = min(int(math.log10(max(count, 1))) // 3, 6)
-    return f"{count / 1000**power:.4g} {['', *'kMGTPE'][power]}{unit}"
+_MOST_TILES, _MOST_STRETCHES = 64, 4
 
 
 def _range(bounds: Sequence[int]) -> str:
@@ -30,21 +23,6 @@ def _pairs(values: Mapping[str, Any]) -> list[str]:
         return _range(value) if isinstance(value, list | tuple) else str(value)
 
     return [f"{name.replace('_', ' ')} {word(value)}" for name, value in values.items() if value not in (None, {})]
-
-
-def facts(trace: Trace) -> dict[str, str]:
-    """The launch and its totals, by label."""
-    totals = trace.totals
-    wasted = totals.wasted_flops / max(1, totals.flops)
-    bound = "at least " if totals.programs > MOST_DEALT else ""
-    return {
-        "kernel": trace.kernel,
-        "grid": f"{list(trace.grid)}, {totals.programs:,} programs",
-        "tiles": f"{totals.full:,} full, {totals.masked:,} masked, {totals.skipped:,} skipped",
-        "FLOPs": f"{_amount(totals.flops, 'FLOP')}, of which {wasted:.1%} is wasted on masks and padding",
-        "bytes": f"{_amount(totals.bytes, 'B')} loaded and stored, before any cache",
-        "card": f"{trace.card}: {totals.waves:,.2f} waves, balance {bound}{totals.balance:.1%}",
-    }
 
 
 def tile_map(sheet: Sheet) -> str:
@@ -78,7 +56,7 @@ def describe_tile(tile: Tile, axes: Sequence[str] = ("rows", "keys")) -> str:
     return ", ".join([*_pairs(ranges | tile.place), "masked" if tile.masked else "full"])
 
 
-def _in_a_line(program: Program) -> str:
+def in_a_line(program: Program) -> str:
     stretches = [
         f"{len(list(tiles))} {'masked' if masked else 'full'}"
         for masked, tiles in itertools.groupby(program.tiles, key=lambda tile: tile.masked)
@@ -88,7 +66,7 @@ def _in_a_line(program: Program) -> str:
     return f"{describe_program(program)}; tiles: {', '.join(stretches) or 'none'}"
 
 
-def _in_full(trace: Trace, program: Program) -> str:
+def in_full(program: Program, axes: Sequence[str]) -> str:
     lines = [f"Program {program.id}: {describe_program(program)}"]
     lines += [f"  offsets: {describe_offsets(program.offsets)}"] if program.offsets else []
     steps: list[tuple[int, Tile]] = list(enumerate(program.tiles, 1))
@@ -96,18 +74,7 @@ def _in_full(trace: Trace, program: Program) -> str:
     for step, tile in steps:
         if not ends[0] < step <= ends[1]:
             at = f"; at {describe_offsets(tile.offsets)}" if tile.offsets else ""
-            lines.append(f"{step:>5}  {describe_tile(tile, trace.axes)}{at}")
+            lines.append(f"{step:>5}  {describe_tile(tile, axes)}{at}")
         elif step == ends[1]:
             lines.append(f"       ({ends[1] - ends[0]} more, which the JSON has)")
     return "\n".join(lines if steps else [*lines, "  visits no tile"])
-
-
-def overview(trace: Trace, picked: Sequence[Program] | None = None) -> str:
-    """The totals, the tile map, and the picked programs tile by tile, or else the first few in a line each."""
-    header = [trace.problem, *(f"{label:<7}{text}" for label, text in facts(trace).items()), *trace.notes]
-    parts = ["\n".join(header), tile_map(trace.sheet(trace.sheet_number(picked[0]) if picked else 0))]
-    if picked is not None:
-        return "\n\n".join(parts + [_in_full(trace, program) for program in picked])
-    first = trace.pick(trace.fitting(range(min(_FIRST_PROGRAMS, trace.totals.programs))))
-    lines = [f"Program {program.id}: {_in_a_line(program)}" for program in first]
-    return "\n\n".join(parts + ["\n".join(lines)] * bool(lines))

@@ -2,61 +2,20 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from headway.call.problem import FP8
 from headway.dense import reference
-from headway.dense.problem import FP8
 from headway.tracing.dense_call import DenseCall, portable_plan
 from headway.tracing.machine import Call, Machine, arguments
 from headway.tracing.model import Program, Tile
+from headway.tracing.numbers import Error, Step, Values
 
 _WATCHED = ("nth_tile", "hide_by_bits", "softmax_step", "weights", "add_product")
 _RESULTS = {"forward": ("out", "lse"), "delta": ("delta",), "dkdv": ("dk", "dv"), "dq": ("dq",)}
 _MOST_SCORES, _MOST_INPUTS, _MOST_PRODUCTS, _MOST_STEPS, _MOST_KEPT = 2**23, 2**22, 2**30, 512, 2**19
-
-
-class Step(NamedTuple):
-    """What a program found in one tile: matrices `[rows, keys]` and vectors `[rows]`. `mask` is True where seen."""
-
-    tile: Tile
-    numbers: dict[str, Tensor]
-
-
-class Error(NamedTuple):
-    """The largest error in what a program stored, against float64, and the largest true value."""
-
-    error: float
-    largest: float
-
-
-class Values(NamedTuple):
-    """One program's steps, the LSE that a forward ends with, and the error of each result. Print it to read it."""
-
-    program: Program
-    steps: list[Step]
-    lse: Tensor | None
-    errors: dict[str, Error]
-
-    def to_json(self) -> dict[str, Any]:
-        """JSON has no infinity or NaN, so those become null."""
-        return {
-            "program": self.program.id,
-            "steps": [{name: _finite(x.tolist()) for name, x in step.numbers.items()} for step in self.steps],
-            "lse": None if self.lse is None else _finite(self.lse.tolist()),
-            "errors": {name: _finite(error.error) for name, error in self.errors.items()},
-        }
-
-    def __str__(self) -> str:
-        from headway.tracing.numbers import walk_through
-
-        return walk_through(self)
-
-
-def _finite(x: Any) -> Any:
-    return [_finite(item) for item in x] if isinstance(x, list) else x if math.isfinite(x) else None
 
 
 def as_portable(call: DenseCall) -> DenseCall:
@@ -112,9 +71,9 @@ def _step(call: DenseCall, tile: Tile, calls: list[Call]) -> Step:
     if masking := last.get("hide_by_bits"):
         numbers["mask"] = masking.result.data != -math.inf
     if call.pass_name == "forward":
-        _, top, shrink = last["softmax_step"].result
-        maximum = top.data * (1 if scope["F"].scaled else call.problem.scale)
-        numbers |= {"maximum": maximum, "rescale": shrink.data, "sum": scope["total"][0].data}
+        _, row_max, rescale = last["softmax_step"].result
+        maximum = row_max.data * (1 if scope["F"].scaled else call.problem.scale)
+        numbers |= {"maximum": maximum, "rescale": rescale.data, "sum": scope["row_sum"][0].data}
     else:
         ds = last["add_product"].args[1]
         numbers |= {"P": last["weights"].result.data, "delta": scope["delta"].data, "dS": ds.data}

@@ -91,6 +91,16 @@ def check_fsdp_in_mixed_precision():
     assert_same_gradients(ours, theirs.float(), 1e-2)
 
 
+@only_on(2)
+def check_fsdp_over_compiled_layers():
+    theirs, x = Model().double(), randn(2, 4, WIDTH)
+    ours = copy.deepcopy(theirs)
+    for layer in ours.layers:
+        layer.forward = torch.compile(layer.forward, fullgraph=True, backend="aot_eager")
+    (loss(sharded(ours, mesh_of(1))(x)) + loss(theirs(x))).backward()
+    assert_same_gradients(ours, theirs)
+
+
 class Reader(nn.Linear):
     def forward(self, stream):
         return super().forward(stream.read()).tanh()
@@ -169,7 +179,7 @@ def check_fsdp_over_tensor_parallelism():
 def check_the_manual_and_the_example():
     attention, names = headway.attention, {"device": "cpu"}
     with pytest.MonkeyPatch.context() as patch:  # the interpreter is too slow for these
-        for module in ("dense.passes", "device.backends"):
+        for module in ("dense.passes", "runtime.backends"):
             patch.setattr(f"headway.{module}.card_of", lambda device: None)
         for block in examples("docs/distributed.md"):
             exec(block, names)

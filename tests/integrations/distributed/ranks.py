@@ -17,7 +17,7 @@ def run(rank, ranks, folder, word=""):
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=120))
     distributed.register()
     for module in (rings, dtensors, models):
-        for name, check in vars(module).items():
+        for name, check in list(vars(module).items()):  # compiling adds names to a module
             if name.startswith("check_") and word in name and ranks in getattr(check, "ranks", (2, 4)):
                 start = time.process_time()
                 torch.manual_seed(0)

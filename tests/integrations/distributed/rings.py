@@ -4,8 +4,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import headway
-from headway.bench.accuracy import attention_standards
-from headway.integrations.distributed import context_parallel_attention, gather_sequence, shard_sequence
+from headway.integrations.distributed import agreement, context_parallel_attention, gather_sequence, shard_sequence
+from headway.testing.accuracy import attention_standards
 from tests.integrations.distributed.harness import REFERENCE, assert_close, leaf, loss, only_on, randn
 
 
@@ -90,8 +90,6 @@ def check_the_ring_on_the_portable_kernels_under_autocast():
 
 @only_on(2)
 def check_the_ring_refuses_before_it_sends():
-    if dist.get_rank() == 1:  # so a call that sent anything would hang
-        return
     q = randn(1, 4, 2, 8)
     for change, words in (
         ({"q": q[:, :3]}, "even lengths"),
@@ -112,3 +110,32 @@ def check_the_ring_refuses_before_it_sends():
         shard_sequence(q[:, :2])
     with pytest.raises(ValueError, match="detach it"):
         gather_sequence(leaf(q))
+
+
+def check_ranks_start_afresh_beside_what_earlier_workers_left_in_the_store():
+    """One rank has died within a call that the others had begun, and all have been started again."""
+    x = torch.full((1, 2), float(dist.get_rank()))
+    whole = gather_sequence(x)
+    if dist.get_rank():
+        with pytest.raises(RuntimeError), agreement.agreeing("gather_sequence", None, x):
+            raise RuntimeError("lost")
+    agreement._turns.clear()
+    assert torch.equal(gather_sequence(x), whole)
+
+
+def check_ranks_that_disagree_all_get_an_error():
+    q, last = randn(2, 4, 2, 8), dist.get_rank() == dist.get_world_size() - 1
+    usual = {"q": q, "k": q, "v": q, "window": (3, 0)} | REFERENCE
+    for change, words in (
+        (dict.fromkeys("qkv", q[:1]), r"has q=\(1, 4, 2, 8\)"),
+        (dict.fromkeys("qkv", q.float()), "float32"),
+        ({"causal": True}, "has causal=True"),
+        ({"scale": 2}, "has scale=2"),
+        ({"sinks": randn(2)}, "has sinks=None"),
+        ({"q": q[:, :3]}, "even lengths"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            context_parallel_attention(**usual | (change if last else {}))
+    with pytest.raises(ValueError, match="all ranks must call gather_sequence alike"):
+        gather_sequence(q[:1] if last else q)
+    compare(*randn(3, 1, 8, 2, 8), window=[3, 0] if last else (3, 0))

@@ -10,10 +10,10 @@ jax = pytest.importorskip("jax")
 @pytest.fixture
 def reference(monkeypatch):
     """With no GPU, the reference back end. Triton's interpreter would take most of a second for each call."""
-    from headway import functional
+    from headway.dense import untaped
 
     for name in () if torch.cuda.is_available() else ("forward", "backward"):
-        monkeypatch.setattr(functional, name, functools.partial(getattr(functional, name), backend="reference"))
+        monkeypatch.setattr(untaped, name, functools.partial(getattr(untaped, name), backend="reference"))
 
 
 def normal(*shapes, dtype=np.float32):

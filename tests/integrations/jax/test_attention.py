@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from headway import functional
-from headway.bench.accuracy import attention_standards
+from headway.dense import untaped
+from headway.testing.accuracy import attention_standards
 from tests.compiling import ROOT
 from tests.integrations.jax.harness import assert_close, jax, normal, reference, with_gradients  # noqa: F401
 
@@ -94,8 +94,8 @@ def test_vmap(batch, axes, calls, monkeypatch):
     def call(f, *args):
         return f(*args, MASK[0], key_value_seq_lengths=np.int32([6, 9])[:batch])
 
-    seen, forward = [], functional.forward
-    monkeypatch.setattr(functional, "forward", lambda **kwargs: seen.append(forward(**kwargs)))
+    seen, forward = [], untaped.forward
+    monkeypatch.setattr(untaped, "forward", lambda *args, **kwargs: seen.append(forward(*args, **kwargs)))
     _, gradients = compare(lambda f, *args: jax.vmap(lambda *args: call(f, *args), axes)(*args), *args)
     assert len(seen) == calls
     _, each = jax.jit(jax.vmap(with_gradients(lambda *args: call(dot_product_attention, *args)), axes))(*args)
@@ -124,12 +124,42 @@ def test_half_precision_meets_the_accuracy_rule(dtype):
         assert x.dtype == q.dtype and standards[name].judge(x).ok, name
 
 
-def test_rows_that_see_nothing_give_zero():
-    bias = jnp.zeros((7, 9), jnp.bfloat16).at[1].set(jnp.finfo(jnp.bfloat16).min)
-    mask = np.arange(7)[:, None] != 2
-    out, gradients = with_gradients(lambda *qkv: dot_product_attention(*qkv, bias, mask))(Q, K, V)
-    assert np.asarray(out).any((0, 2, 3)).tolist() == [True, False, False, True, True, True, True]
-    assert all(np.isfinite(x).all() for x in gradients) and not gradients[0][:, 1:3].any()
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mask": MASK & (np.arange(7)[:, None] != 2)},
+        {"mask": np.arange(9) > 2, "is_causal": True},
+        {"key_value_seq_lengths": np.int32([0, 4]), "query_seq_lengths": np.int32([3, 7])},
+        {"key_value_seq_lengths": np.int32([9, 2]), "local_window_size": 1},
+    ],
+    ids="+".join,
+)
+def test_a_row_that_sees_no_key_gives_the_mean_of_the_values(options):
+    compare(lambda f, *qkv: f(*qkv, **options), Q, K, V)
+    assert_close(
+        *(f(Q, K, V, **options, return_residual=True) for f in (dot_product_attention, jax.nn.dot_product_attention))
+    )
+
+
+def test_rows_that_a_window_leaves_beyond_the_keys():
+    compare(lambda f, *qkv: f(*qkv, local_window_size=(1, 0)), Q, K[:, :4], V[:, :4])
+
+
+@pytest.mark.parametrize("backend", [None, "triton"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_bias_at_its_minimum_is_added(dtype, backend):
+    bias = jnp.zeros((7, 9), dtype).at[:3].set(jnp.finfo(dtype).min).at[:, 5].set(jnp.finfo(dtype).min)
+    ours = with_gradients(lambda *x: dot_product_attention(*x, bias, implementation=backend))(Q[:1], K[:1], V[:1])
+    assert_close(ours, with_gradients(lambda *x: jax.nn.dot_product_attention(*x, bias))(Q[:1], K[:1], V[:1]))
+    assert_close(ours[0][0, 0], V[0].mean(0).repeat(2, 0))
+
+
+def test_nan_past_a_length_reaches_no_result():
+    def call(*qkv):
+        return dot_product_attention(*qkv, key_value_seq_lengths=np.int32([9, 4]))
+
+    spoilt = [jnp.asarray(x).at[1, 4:].set(jnp.nan) for x in (K, V)]
+    assert_close(with_gradients(call)(Q, *spoilt), with_gradients(call)(Q, K, V))
 
 
 @pytest.mark.parametrize("part", [(Q[:0], K[:0], V[:0]), (Q[:, :0], K, V), (Q, K[:, :0], V[:, :0])])
@@ -152,10 +182,18 @@ def test_sharded_batch_and_heads(how):
     assert ("all-gather" in compiled.as_text()) == (how == "auto")
 
 
+def test_sharded_values_fill_the_rows_that_see_no_key():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    call = with_gradients(lambda *qkv: dot_product_attention(*qkv, mask=np.arange(9) > 1, is_causal=True))
+    with jax.set_mesh(mesh):
+        sharded = jax.jit(call)(*jax.device_put((Q, K, V), jax.P("data", None, "model")))
+    assert_close(sharded, jax.jit(call)(Q, K, V))
+
+
 @pytest.mark.parametrize("spec", [("data",), (None, None, ("data", "model")), ("model", "data")])
 def test_explicit_shards_that_fit_in_part(spec):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
-    q, call = Q[:, :6], with_gradients(lambda *qkv: dot_product_attention(*qkv, is_causal=True))
+    q, call = Q[:, :6], with_gradients(lambda *qkv: dot_product_attention(*qkv, mask=np.arange(9) > 1, is_causal=True))
     with jax.set_mesh(mesh):
         sharded = jax.jit(call)(jax.device_put(q, jax.P(*spec)), K, V)
     assert_close(sharded, jax.jit(call)(q, K, V))
@@ -197,7 +235,7 @@ def test_other_derivatives_raise():
         jax.grad(lambda q: jax.grad(total)(q).sum())(Q)
 
 
-def test_headway_imports_no_framework_and_a_missing_one_names_the_extra():
+def test_headway_imports_no_framework_and_a_missing_one_is_named():
     script = (
         "import sys, headway, headway.integrations, headway.cli\n"
         "assert not {'jax', 'flax', 'transformers', 'diffusers'} & set(sys.modules)\n"
@@ -205,4 +243,4 @@ def test_headway_imports_no_framework_and_a_missing_one_names_the_extra():
         "import headway.integrations.jax"
     )
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "src", capture_output=True, text=True)
-    assert result.stderr.splitlines()[-1].endswith("needs JAX: pip install 'headway[jax]'")
+    assert result.stderr.splitlines()[-1].endswith("needs JAX: pip install jax flax")

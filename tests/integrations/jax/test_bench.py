@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from headway import functional
+from headway.dense import untaped
 from tests.commands import bench_on_the_cpu, headway, refusal
 from tests.integrations.jax.harness import jax
 
@@ -17,7 +17,7 @@ def on_the_cpu(monkeypatch):
 def test_rows_are_checked_timed_and_recorded(tmp_path):
     path = tmp_path / "records.jsonl"
     output = headway(f"{SHAPE} causal_d64_t2048 --json", path).output
-    assert "cudnn: needs a GPU (every row)" in output and "JAX / PyTorch" in output
+    assert "cudnn (every row): needs a GPU" in output and "JAX / PyTorch" in output
     records = [json.loads(line) for line in path.read_text().splitlines()]
     assert [r["impl"] for r in records] == ["headway", "cudnn", "xla"] * 4
     for r in records:
@@ -29,8 +29,8 @@ def test_rows_are_checked_timed_and_recorded(tmp_path):
 
 
 def test_a_wrong_gradient_fails_the_command(monkeypatch):
-    backward = functional.backward
-    monkeypatch.setattr(functional, "backward", lambda **kwargs: backward(**kwargs)[1].zero_())
+    backward = untaped.backward
+    monkeypatch.setattr(untaped, "backward", lambda *args, **kwargs: backward(*args, **kwargs)[1].zero_())
     assert "dk is off by" in headway(f"{SHAPE} --peers cudnn", status=1).output
 
 

@@ -11,7 +11,7 @@ from tests.test_docs import examples
 pytest.importorskip("flax")
 
 import jax.numpy as jnp
-from flax import linen, nnx
+from flax import linen
 
 from headway.integrations.jax import flax_attention
 
@@ -36,7 +36,29 @@ def test_linen_with_two_batch_axes_and_a_float_mask(rate):
     assert_close(*results)
 
 
-def nnx_pair(**options):
+@pytest.mark.parametrize("rate", [0.0, 0.4])
+@pytest.mark.parametrize("hiding", ["mask", "bias"])
+def test_rows_of_padding_are_flaxs(hiding, rate):
+    real = np.arange(16) < np.array([16, 11])[:, None]
+    seen = linen.make_attention_mask(real, real)
+    options = {"mask": seen} if hiding == "mask" else {"bias": jnp.where(seen, 0, jnp.finfo(jnp.float32).min)}
+    options |= {"dropout_rng": KEY, "dropout_rate": rate}
+    ours, theirs = (
+        jax.jit(with_gradients(functools.partial(f, **options)))(Q, K, -Q)
+        for f in (flax_attention, linen.dot_product_attention)
+    )
+    if hiding == "bias" and rate:  # Flax differentiates scores that its bias has swallowed.
+        ours, theirs = ((out, gradients[2]) for out, gradients in (ours, theirs))
+    assert_close(ours, theirs)
+
+
+@pytest.fixture
+def nnx():
+    """Flax 0.12.12's NNX reads a private name that JAX 0.12.2 lacks."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def nnx_pair(nnx, **options):
     return (
         nnx.MultiHeadAttention(4, 32, num_kv_heads=2, attention_fn=f, rngs=nnx.Rngs(0), **options)
         for f in (flax_attention, nnx.dot_product_attention)
@@ -44,18 +66,18 @@ def nnx_pair(**options):
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
-def test_nnx_with_grouped_heads_and_a_causal_mask(deterministic):
+def test_nnx_with_grouped_heads_and_a_causal_mask(deterministic, nnx):
     @nnx.jit
     @nnx.value_and_grad
     def step(module):
         return jnp.sin(module(X[0], is_causal=True)).mean()
 
-    assert_close(*map(step, nnx_pair(decode=False, dropout_rate=0.3, deterministic=deterministic)))
+    assert_close(*map(step, nnx_pair(nnx, decode=False, dropout_rate=0.3, deterministic=deterministic)))
 
 
-def test_nnx_decodes_from_its_cache():
+def test_nnx_decodes_from_its_cache(nnx):
     outs, step = [], nnx.jit(lambda module, x: module(x))
-    for module in nnx_pair(decode=True):
+    for module in nnx_pair(nnx, decode=True):
         module.init_cache(X[0].shape)
         outs.append([step(module, X[0, :, i : i + 1]) for i in range(3)])
     assert_close(*outs)
@@ -128,13 +150,13 @@ def test_dropout_needs_a_key():
         flax_attention(Q, K, K, dropout_rate=0.1)
 
 
-def test_the_manuals_examples_run():
+def test_the_manuals_examples_run(nnx):
     names = {}
     for block in examples("docs/jax.md"):
         exec(block, names)
     assert names["dq"].any() and names["y"].shape == names["x"].shape
 
 
-def test_the_example_learns():
+def test_the_example_learns(nnx):
     losses = runpy.run_path(str(ROOT / "examples/flax_training.py"))["main"](steps=20)
     assert losses[-1] < 0.9 * losses[0]

@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 
-import torch
-
-from headway.bench.decode.measure import Row, measure
-from headway.bench.decode.report import show_report, summary
+from headway.bench.decode import contenders, measure
+from headway.bench.decode.report import row_of, show_report
 from headway.bench.decode.workloads import ROWS
+from headway.bench.rows import run_workloads
 from headway.bench.run import Run
+from headway.bench.serving import measuring
 
-__all__ = ["DEFAULT_ROWS", "PEERS", "run_rows", "suites"]
-
-PEERS = ["flashinfer"]
+PEERS = ["flashinfer", *contenders.PEERS]
 # FlashInfer takes minutes to build its kernels.
 DEFAULT_ROWS: Sequence[str] = ()
 
@@ -21,20 +19,6 @@ def suites() -> dict[str, list[str]]:
 
 
 def run_rows(names: Sequence[str], run: Run) -> None:
-    rows: list[Row] = []
-    try:
-        for name in names:
-            workload = ROWS[name] if run.device.type == "cuda" else ROWS[name].small()
-            row = measure(workload, run.device, run.seed, with_peers=run.wants("flashinfer"))
-            rows.append(row)
-            run.progress(summary(row))
-            setting = workload.record() | {"device": run.device.type, "seed": run.seed}
-            work = {"flops": workload.flops, "bytes": workload.bytes, "floor_ms": row.floor_ms}
-            for result in (row.ours, *row.peers):
-                run.records.write(setting, result, **work, fastest_peer=result is row.fastest_peer)
-            if row.ours.failure:
-                run.failed.append(workload.name)
-            torch.cuda.empty_cache()
-    finally:  # an interrupted run still shows what it finished
-        if rows:
-            show_report(rows, run)
+    workloads = [run.sized(ROWS[name]) for name in names]
+    with measuring(measure, workloads, run) as measured:
+        run_workloads(workloads, lambda w: [row_of(w, measured(w), run)], show_report, run)

@@ -1,12 +1,19 @@
 """The calls that are timed. Each gives `[B, Lq, H, D]`."""
 
-import importlib
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import headway
-from headway.bench.decode.workloads import HEAD_DIM, HEADS, KV_HEADS, Inputs, Workload
-from headway.bench.latent.contenders import Decode
+from headway.bench import flash3, packages
+from headway.bench.decode.workloads import DTYPE, HEAD_DIM, HEADS, KV_HEADS, Inputs, Workload
+from headway.bench.run import OURS
+from headway.bench.serving import Decode
+
+WORKSPACE_BYTES = 256 << 20
 
 
 def ours(inputs: Inputs) -> Decode:
@@ -18,16 +25,16 @@ def ours(inputs: Inputs) -> Decode:
     ).transpose(*axes)
 
 
-def flashinfer_kernels(workload: Workload) -> tuple[str, ...]:
-    """Its two back ends on the tensor cores, and for one query its kernel that does without them."""
-    return ("fa2", "fa3", "cuda-cores")[: 3 if workload.queries == 1 else 2]
+def _flashinfer_setting(inputs: Inputs) -> tuple[Tensor, str]:
+    """A workspace, which XQA needs zeroed, and its name for the layout."""
+    workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=inputs.q.device)
+    return workspace, "NHD" if inputs.workload.layout == "bshd" else "HND"
 
 
 def flashinfer(inputs: Inputs, kernel: str) -> Decode:
     """Planned here, outside the timed call. For several queries it has another wrapper."""
     w, q, (k, v), placement = inputs
-    package = importlib.import_module("flashinfer")
-    setting = torch.zeros(256 << 20, dtype=torch.uint8, device=q.device), "NHD" if w.layout == "bshd" else "HND"
+    package, setting = packages.load("flashinfer"), _flashinfer_setting(inputs)
     starts = torch.nn.functional.pad(placement.page_counts.cumsum(0), (1, 0)).int()
     pages = starts, placement.pages, (placement.lengths - 1) % w.page_size + 1
     sizes = HEADS, KV_HEADS, HEAD_DIM, w.page_size
@@ -42,3 +49,48 @@ def flashinfer(inputs: Inputs, kernel: str) -> Decode:
         wrapper.plan(first_rows, *pages, *sizes, causal=True, **options)
     rows = q.flatten(0, 1)
     return lambda: wrapper.run(rows, (k, v)).view(q.shape)
+
+
+def xqa(inputs: Inputs) -> Decode:
+    """FlashInfer's way to TensorRT-LLM's kernels, which on Hopper are XQA. It has no plan."""
+    w, q, (k, v), placement = inputs
+    decode = packages.load("flashinfer.decode").trtllm_batch_decode_with_kv_cache
+    workspace, layout = _flashinfer_setting(inputs)
+    options: dict[str, Any] = {"bmm1_scale": HEAD_DIM**-0.5, "window_left": (w.window or 0) - 1, "kv_layout": layout}
+    if w.queries > 1:  # each query has a bit for each of the queries' own keys, in 32-bit words that it reads by halves
+        causal = torch.tensor([[(2 << i) - 1] for i in range(w.queries)], dtype=torch.int32, device=q.device)
+        options |= {"q_len_per_req": w.queries, "mask": causal.repeat(len(q), 1, 1).view(torch.uint16)}
+    arguments = q.flatten(0, 1), (k, v), workspace, placement.table, placement.lengths, max(w.lengths)
+    return lambda: decode(*arguments, **options).view(q.shape)
+
+
+def flash_attention3(inputs: Inputs) -> Decode:
+    w, q, (k, v), placement = inputs
+    return flash3.paged(q, k, v, placement.lengths, placement.table, (w.window - 1, 0) if w.window else None)
+
+
+def flash_attention4(inputs: Inputs) -> Decode:
+    w, q, (k, v), placement = inputs
+    attend = packages.load(packages.FLASH4).flash_attn_varlen_func
+    options = {"seqused_k": placement.lengths, "page_table": placement.table, "max_seqlen_q": w.queries}
+    window = (w.window - 1, 0) if w.window else (None, None)
+    return lambda: attend(q, k, v, causal=True, window_size=window, **options)[0]
+
+
+PEERS: dict[str, Callable[[Inputs], Decode]] = {
+    **{f"flashinfer-{kernel}": functools.partial(flashinfer, kernel=kernel) for kernel in ("fa2", "fa3", "cuda-cores")},
+    "flashinfer-xqa": xqa,
+    "flash3": flash_attention3,
+    "flash4": flash_attention4,
+}
+
+
+def peers_of(workload: Workload) -> list[str]:
+    """The kernel for the CUDA cores takes one query, XQA no page under 16, and FlashAttention no mixed dtypes."""
+    unfit = ["flashinfer-cuda-cores"] * (workload.queries > 1) + ["flashinfer-xqa"] * (workload.page_size < 16)
+    unfit += ["flash3", "flash4"] * (workload.cache_dtype != DTYPE)
+    return [name for name in PEERS if name not in unfit]
+
+
+def prepare(impl: str, inputs: Inputs) -> Decode:
+    return ours(inputs) if impl == OURS else PEERS[impl](inputs)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.bench.accuracy import Standard, attention_standards
 from headway.bench.latent.workloads import Placement
+from headway.testing.accuracy import Standard, decoding_standards
 
 HEADS, KV_HEADS, HEAD_DIM, DTYPE = 32, 8, 128, torch.bfloat16
 
@@ -44,6 +44,10 @@ class Workload:
         return (
             2 * KV_HEADS * HEAD_DIM * self.cache_dtype.itemsize * sum(self._seen(n, self.queries) for n in self.lengths)
         )
+
+    @property
+    def cache_values(self) -> int:
+        return 2 * KV_HEADS * HEAD_DIM * sum(-(-n // self.page_size) * self.page_size for n in self.lengths)
 
     def small(self) -> "Workload":
         """A size that the CPU can time, under a name of its own so that no one takes it for the real one."""
@@ -102,17 +106,7 @@ class Inputs(NamedTuple):
         stored = self.caches.view(torch.uint8)
         stored = stored if w.layout == "bshd" else stored.transpose(2, 3)
         k, v = stored[:, tokens // w.page_size, tokens % w.page_size].view(w.cache_dtype).to(DTYPE).transpose(1, 2)
-        group = HEADS // KV_HEADS
-
-        def seen(rows: Tensor, keys: Tensor) -> Tensor:
-            behind = rows // group + len(tokens) - w.queries - keys
-            return (behind >= 0) & (behind < (w.window or len(tokens)))
-
-        # A KV head's query heads are rows of one head, so that its keys are not copied for each.
-        q = self.q[sequence].unflatten(1, (KV_HEADS, group)).transpose(0, 1).flatten(1, 2)
-        standard = attention_standards(q[None], k[None], v[None], seen)["out"]
-        standard.truth = standard.truth[0].unflatten(1, (w.queries, group)).transpose(0, 1).flatten(1, 2)
-        return standard
+        return decoding_standards(self.q[sequence], k, v, window=w.window)["out"]
 
 
 def draw(workload: Workload, device: torch.device, seed: int) -> Inputs:

@@ -3,35 +3,28 @@
 from collections.abc import Sequence
 
 from headway.bench.dense import contenders, drawn, preparation
-from headway.bench.dense.runner import run_named
+from headway.bench.dense.models import MODELS
+from headway.bench.dense.runner import run_as_asked
 from headway.bench.dense.variants import VARIANTS
 from headway.bench.dense.workloads import all_workloads
 from headway.bench.run import Run
 
-__all__ = ["DEFAULT_ROWS", "PEERS", "run_rows", "suites"]
-
 PEERS = [peer.name for peer in contenders.PEERS]
-# Few, because FlexAttention compiles twice for each.
-DEFAULT_ROWS = (
-    "self_d32_t8192",
-    "self_d64_t2048",
-    "self_d128_t8192",
-    "selfm_d64_t8192",
-    "flux_4608",
-    "causal_gqa_d128_t4096",
-)
+# A sample of `models`, with rows that headway wins and rows that it loses. Few, since FlexAttention tunes for each.
+DEFAULT_ROWS = ("llama3_8b", "llama3_8b_packed", "mistral_window", "deepseek_v3", "pixart", "bert_padded")
 
 
 def suites() -> dict[str, list[str]]:
     rows: dict[str, list[str]] = {}
-    for workload in (*all_workloads().values(), *VARIANTS.values(), preparation.WORKLOAD):
+    for workload in (*MODELS.values(), *all_workloads().values(), *VARIANTS.values(), preparation.WORKLOAD):
         rows.setdefault(workload.suite, []).append(workload.name)
     return rows | {drawn.SUITE: list(drawn.ROWS)}
 
 
 def run_rows(names: Sequence[str], run: Run) -> None:
-    known = all_workloads() | VARIANTS | {row: drawn.drawn(row, run.seed) for row in drawn.ROWS if row in names}
+    known = MODELS | all_workloads() | VARIANTS
+    known |= {row: drawn.drawn(row, run.seed) for row in drawn.ROWS if row in names}
     if attending := [known[name] for name in names if name != preparation.WORKLOAD.name]:
-        run_named(attending, run)
+        run_as_asked(attending, run, run.sized)
     if preparation.WORKLOAD.name in names:
         preparation.run_row(run)

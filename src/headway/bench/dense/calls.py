@@ -1,7 +1,8 @@
 """One contender's call on one row."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,3 +51,28 @@ class Setup(NamedTuple):
             out = self.attend(*qkv, **learned)
             gradients = torch.autograd.grad(out, [*qkv, *learned.values()], dout)
         return {"out": out.detach()} | {f"d{name}": x for name, x in zip([*"qkv", *learned], gradients, strict=True)}
+
+
+def in_bshd(inputs: Inputs, attend: Callable[..., Tensor]) -> Setup:
+    """For an `attend` that takes and gives `[B, L, H, D]`."""
+
+    def swapped(*qkv: Tensor, **learned: Tensor) -> Tensor:
+        return attend(*(x.transpose(1, 2) for x in qkv), **learned).transpose(1, 2)
+
+    return Setup(swapped, inputs.bshd, learned=inputs.terms.learned)
+
+
+def as_packed(inputs: Inputs, attend: Callable[..., Tensor]) -> Setup:
+    """For an `attend` that takes and gives `inputs.sequences` as `[T, H, D]`. Documents are packed as they lie."""
+    if not inputs.terms.documents:
+        return Setup(attend, inputs.packed)
+    batch = inputs.workload.batch
+    return in_bshd(inputs, lambda *qkv: attend(*(x.flatten(0, 1) for x in qkv)).unflatten(0, (batch, -1)))
+
+
+def eager_call(attend: Callable[..., Any], qkv: Sequence[Tensor], dout: Tensor, pass_name: str) -> Callable[[], Any]:
+    """With as little as can be around `attend`, for a time in which the host's counts."""
+    if pass_name == FORWARD:
+        return functools.partial(attend, *qkv)
+    leaves = [x.requires_grad_() for x in qkv]
+    return lambda: torch.autograd.grad(attend(*leaves), leaves, dout)

@@ -7,28 +7,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import (
+    AuxRequest,
+    BlockMask,
+    FlexKernelOptions,
+    flex_attention,
+)
 
-from headway.bench.dense.inputs import Inputs
+from headway.bench.dense import inductor
+from headway.bench.dense.calls import Setup
+from headway.bench.dense.inputs import Inputs, Operands
 from headway.bench.dense.terms import Terms
+from headway.bench.packages import Unavailable
 
 BLOCK = 128
-
-
-def _compile(function: Callable[..., Any], **settings: Any) -> Callable[..., Tensor]:
-    """For static shapes, which is the fastest. With `fullgraph`, what cannot compile raises and does not run slowly."""
-    from torch._dynamo import config as dynamo
-    from torch._inductor import config as inductor
-
-    dynamo.recompile_limit = dynamo.accumulated_recompile_limit = 4096  # each row and pass is a recompilation
-    inductor.compile_threads = 1  # the warm-up has a process on every core, and the timings want none busy
-    return torch.compile(function, dynamic=False, fullgraph=True, **settings)
-
-
-@functools.cache
-def flex() -> Callable[..., Tensor]:
-    # A choice between launch settings that was timed in the warm-up, on a crowded card, must not be kept.
-    return _compile(flex_attention, options={"autotune_local_cache": False})
 
 
 def attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, **options: Any) -> Tensor:
@@ -38,43 +30,60 @@ def attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, **options:
     return (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(q.dtype)  # type: ignore[no-any-return]
 
 
-@functools.cache
-def flex_with_sinks() -> Callable[..., Tensor]:
-    return _compile(attend_with_sinks, options={"autotune_local_cache": False})
-
-
-@functools.cache
-def block_mask_maker() -> Callable[..., Any]:
-    return _compile(create_block_mask)
-
-
-def score_mod(terms: Terms, bias: Tensor | None) -> Callable[..., Tensor] | None:
-    """A row has at most one of these."""
+def score_mod(terms: Terms, bias: Tensor | None, tanh: Callable[[Tensor], Tensor]) -> Callable[..., Tensor] | None:
+    """A row has at most one of these. A key mask is among them, since a block mask would be made in every call."""
     softcap, slopes = terms.softcap, terms.alibi_slopes
     if bias is not None:
         by_head = bias.squeeze(0)
         return lambda s, b, h, i, j: s + by_head[h, i, j]
+    if terms.key_mask is not None:
+        shown = terms.key_mask[:, 0, 0]
+        return lambda s, b, h, i, j: torch.where(shown[b, j], s, -float("inf"))
     if softcap is not None:
-        return lambda s, b, h, i, j: softcap * torch.tanh(s / softcap)
+        return lambda s, b, h, i, j: softcap * tanh(s / softcap)
     if slopes is not None:  # under the causal mask no distance is negative
         return lambda s, b, h, i, j: s + slopes[h] * (j - i)
     return None
 
 
-@functools.cache
-def autotuned_sdpa() -> Callable[..., Tensor]:
-    def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, grouped: bool) -> Tensor:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+def _flex(inputs: Inputs, operands: Operands, tanh: Callable[[Tensor], Tensor], **options: Any) -> Setup:
+    w, terms = inputs.workload, inputs.terms
+    function = inductor.compiled(flex_attention if terms.sinks is None else attend_with_sinks, inductor.TUNED)
+    options |= {"block_mask": block_mask(inputs), "scale": w.scale, "enable_gqa": w.heads != w.kv_heads}
 
-    # "max-autotune" but for its own CUDA graphs, which could not be replayed inside the benchmark's.
-    return _compile(sdpa, mode="max-autotune-no-cudagraphs")
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, **sinks: Tensor) -> Any:
+        return function(q, k, v, **sinks, score_mod=score_mod(terms, bias, tanh), **options)
+
+    return Setup(attend, operands, learned=terms.learned)
+
+
+def flex_in_triton(inputs: Inputs) -> Setup:
+    """Its backward has no atomic adds to dQ, so it is deterministic as it stands."""
+    return _flex(inputs, inputs.bhsd, inductor.approximate_tanh)
+
+
+def flex_in_flash4(inputs: Inputs) -> Setup:
+    """Its functions become code for FlashAttention-4's kernels, where Triton's inline assembly has no place."""
+    if "BACKEND" not in FlexKernelOptions.__annotations__:
+        raise Unavailable(f"FlexAttention has no FLASH back end in torch {torch.__version__}")
+    setup = _flex(inputs, inputs.bshd, torch.tanh, kernel_options={"BACKEND": "FLASH"})
+    return setup._replace(deterministic=inputs.terms.deterministic)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, grouped: bool) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+
+
+def autotuned_sdpa(inputs: Inputs) -> Setup:
+    w, sdpa = inputs.workload, inductor.compiled(_sdpa, inductor.TUNED)
+    return Setup(functools.partial(sdpa, causal=w.mask == "causal", grouped=w.heads != w.kv_heads), inputs.bhsd)
 
 
 def block_mask(inputs: Inputs) -> BlockMask | None:
     """What `create_block_mask` would give, without its dense mask, which takes many gigabytes on long rows."""
     w, device = inputs.workload, inputs.device
-    if inputs.terms.seen is not None:  # these rows are short enough
-        return create_block_mask(inputs.seen, w.batch, None, w.q_len, w.kv_len, device=device, BLOCK_SIZE=BLOCK)
+    if inputs.terms.seen is not None and inputs.terms.key_mask is None:
+        return _by_strips(inputs)
     if w.mask == "none":
         return None
     lengths = inputs.kv_lengths
@@ -102,3 +111,20 @@ def block_mask(inputs: Inputs) -> BlockMask | None:
         mask_mod=causal if w.mask == "causal" else within_length,
         seq_lengths=(w.q_len, w.kv_len),
     )
+
+
+def _by_strips(inputs: Inputs) -> BlockMask:
+    """For any mask, which is evaluated on one block of rows at a time."""
+    w = inputs.workload
+    b, rows, keys = (torch.arange(n, device=inputs.device) for n in (w.batch, w.q_len, w.kv_len))
+    b, strips = b[:, None, None], []
+    for i in rows.split(BLOCK):
+        seen = inputs.seen(b, b * 0, i[:, None], keys).expand(w.batch, len(i), w.kv_len).sum(1)
+        strips.append(F.pad(seen, (0, -w.kv_len % BLOCK)).unflatten(1, (-1, BLOCK)).sum(2))
+    counts = torch.stack(strips, 1)[:, None]
+    partial, full = (
+        (kind.sum(-1).int(), kind.int().argsort(dim=-1, descending=True, stable=True).int())
+        for kind in ((counts > 0) & (counts < BLOCK**2), counts == BLOCK**2)
+    )
+    lengths = w.q_len, w.kv_len
+    return BlockMask.from_kv_blocks(*partial, *full, BLOCK_SIZE=BLOCK, mask_mod=inputs.seen, seq_lengths=lengths)

@@ -5,7 +5,7 @@ import math
 import random
 
 from headway.bench.dense.workloads import BOTH, MASKS, Workload
-from headway.device.sizes import padded
+from headway.runtime.sizes import padded
 
 SUITE = "random"
 ROWS = tuple(f"{SUITE}_{i:02}" for i in range(40))

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.bench.accuracy import Standard, attention_standards
 from headway.bench.dense.terms import MaskFunction, Terms
-from headway.bench.dense.workloads import DTYPES, PEAKED_DEVIATION, Workload
+from headway.bench.dense.workloads import BOTH, DTYPES, PEAKED_DEVIATION, Workload
+from headway.testing.accuracy import Standard, Verdict, attention_standards
 
 
 class Operands(NamedTuple):
@@ -22,6 +22,15 @@ class Operands(NamedTuple):
     v: Tensor
     dout: Tensor
     lengths: list[int]
+
+
+class Sequences(NamedTuple):
+    """Of packed tensors, by the names that FlashAttention gives them."""
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
 
 
 class Inputs:
@@ -40,11 +49,11 @@ class Inputs:
     def bhsd(self) -> Operands:
         w = self.workload
         generator = torch.Generator(self.device).manual_seed(w.seed)
-        queries, keys = (w.batch, w.heads, w.q_len, w.head_dim), (w.batch, w.kv_heads, w.kv_len, w.head_dim)
+        queries, keys = (w.batch, w.heads, w.q_len), (w.batch, w.kv_heads, w.kv_len)
         drawn = torch.bfloat16 if w.fp8 else DTYPES[w.dtype]
         q, k, v, dout = (
             torch.randn(shape, generator=generator, dtype=drawn, device=self.device)
-            for shape in (queries, keys, keys, queries)
+            for shape in ((*queries, w.head_dim), (*keys, w.head_dim), (*keys, w.value_dim), (*queries, w.value_dim))
         )
         if w.inputs == "peaked":
             q *= PEAKED_DEVIATION / (1 if w.scale is None else abs(w.scale) * w.head_dim**0.5)
@@ -94,14 +103,17 @@ class Inputs:
         return torch.tensor(self.workload.lengths, dtype=torch.int32, device=self.device)
 
     @cached_property
-    def cu_seqlens(self) -> tuple[Tensor, Tensor]:
-        """Of the packed queries and keys."""
-        w = self.workload
+    def sequences(self) -> Sequences | None:
+        """For a row that can be given as packed sequences: one with documents, or with lengths."""
+        w, documents = self.workload, self.terms.documents
+        if not documents and w.mask != "lengths":
+            return None
+        rows, keys = documents or [w.q_len] * w.batch, documents or w.lengths
         cu_q, cu_k = (
             torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=self.device)
-            for lengths in ([w.q_len] * w.batch, w.lengths)
+            for lengths in (rows, keys)
         )
-        return cu_q, cu_k
+        return Sequences(cu_q, cu_k, max(rows), max(keys))
 
     def sample(self, tensors: Mapping[str, Tensor], lengths: list[int]) -> dict[str, Tensor]:
         """The sampled batch entries and KV heads of each tensor, as `[entries, heads, L, D]` with no padding."""
@@ -130,10 +142,17 @@ class Inputs:
             self._standards[keys] = self._compute_standards(lengths, None)
         return self._standards[keys]
 
+    def judge(self, tensors: Mapping[str, Tensor]) -> dict[str, Verdict]:
+        """Results for the row's own lengths, with no dropout."""
+        lengths = self.workload.lengths
+        return {name: self.standards(lengths)[name].judge(x) for name, x in self.sample(tensors, lengths).items()}
+
     def _compute_standards(self, lengths: list[int], kept: Tensor | None) -> dict[str, Standard]:
         w, terms = self.workload, self.terms
         entries = torch.tensor(self._entries, device=self.device)[:, None, None, None]
-        tensors = dict(zip(("q", "k", "v") if w.fp8 else ("q", "k", "v", "dout"), self.bhsd[:4], strict=False))
+        tensors = dict(
+            zip(("q", "k", "v") if BOTH not in w.passes else ("q", "k", "v", "dout"), self.bhsd[:4], strict=False)
+        )
         arguments: dict[str, Any] = self.sample(tensors | terms.learned, lengths)
         if terms.alibi_slopes is not None:
             slopes = self.sample({"slopes": terms.alibi_slopes}, lengths)["slopes"].double()

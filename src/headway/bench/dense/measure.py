@@ -1,7 +1,6 @@
 """Check and time the contenders on one row."""
 
 import functools
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,54 +12,42 @@ from headway.bench.dense import dropout
 from headway.bench.dense.contenders import Contender
 from headway.bench.dense.inputs import Inputs
 from headway.bench.dense.workloads import Workload
-from headway.bench.failure import Failure
 from headway.bench.memory import peak_bytes
 from headway.bench.records import Result
+from headway.bench.rows import race
 from headway.bench.run import OURS
-from headway.bench.timing import synchronize, time_calls
+from headway.bench.timing import Call, synchronize, time_calls
+from headway.testing.failure import Failure
 
 
 class Entry(NamedTuple):
     contender: Contender
     pass_name: str
 
-    def failed(self, failure: Failure) -> Result:
-        return Result(self.contender.name, self.pass_name, failure=failure)
 
-
-def compile_entry(workload: Workload, entry: Entry, device: torch.device) -> None:
-    """A task for the warm-up. It makes the very call that is measured, so the caches' keys agree."""
+def rehearse(workload: Workload, entry: Entry, device: torch.device) -> None:
+    """Make the very call that is measured, so that every cache's keys agree."""
     with warnings.catch_warnings(action="ignore"):
         entry.contender.set_up(Inputs(workload, device)).run(entry.pass_name)
     synchronize(device)
 
 
-def measure_row(workload: Workload, entries: Sequence[Entry], device: torch.device, trail: Path) -> list[Result]:
-    """A result for each entry. An entry's exception is its own failure, unless it leaves the device unusable.
-
-    While an entry first runs, the file `trail` holds its index, so that a crash can be laid at its door.
-    """
+def measure_row(workload: Workload, device: torch.device, entries: Sequence[Entry], trail: Path) -> list[Result]:
+    """A result for each entry. While one first runs, the file `trail` holds its index."""
     inputs = Inputs(workload, device)
     inputs.standards(workload.lengths)
     results = [Result(contender.name, pass_name) for contender, pass_name in entries]
+    rivals = [i for i, (peer, _) in enumerate(entries) if not peer.name.startswith(OURS) and not peer.stands_in_for]
+    time = functools.partial(time_calls, device=device, rivals=rivals)
     # A pass at a time, so that only its graphs hold memory.
     for pass_name in workload.passes:
-        calls = {}
-        for i, entry in enumerate(entries):
-            if entry.pass_name == pass_name:
-                trail.write_text(str(i))
-                if call := _check(entry, inputs, results[i]):
-                    calls[i] = call
-                synchronize(device)
-        trail.write_text("")
-        torch.cuda.empty_cache()  # a capture cannot reclaim cached blocks
-        for i, outcome in time_calls(calls, device).items():
-            results[i].timed(outcome)
+        own = {i: result for i, result in enumerate(results) if result.pass_name == pass_name}
+        race(own, lambda i, result: _check(entries[i], inputs, result), time, (trail, device))
     return results
 
 
-def _check(entry: Entry, inputs: Inputs, result: Result) -> Callable[[], object] | None:
-    """Fill in all of `result` but its timing. Returns the call to time, if its answer is right."""
+def _check(entry: Entry, inputs: Inputs, result: Result) -> Call:
+    """Fill in all of `result` but its timing."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
             setup = entry.contender.set_up(inputs)
@@ -71,10 +58,9 @@ def _check(entry: Entry, inputs: Inputs, result: Result) -> Callable[[], object]
                 kept = dropout.recover_mask(setup, entry.pass_name, inputs, rounds_rate=peer)
             standards = inputs.standards(setup.operands.lengths, kept)
             synchronize(inputs.device)
-            start = time.perf_counter()
-            tensors = call() if kept is None else dropout.seeded(call, inputs.device)
-            synchronize(inputs.device)
-            result.first_call_ms, result.note = (time.perf_counter() - start) * 1e3, setup.note
+            with result.first_call(inputs.device):
+                tensors = call() if kept is None else dropout.seeded(call, inputs.device)
+            result.note = setup.note
 
             samples = inputs.sample(tensors, setup.operands.lengths)
             result.judged({name: standards[name].judge(x) for name, x in samples.items()})
@@ -83,14 +69,13 @@ def _check(entry: Entry, inputs: Inputs, result: Result) -> Callable[[], object]
             if inputs.terms.deterministic and not result.failure:
                 result.failure = _unrepeatable(call, tensors)
             if result.failure:
-                return None
+                return call
             del tensors, samples
             result.peak_bytes = peak_bytes(call, inputs.device)
         except Exception as exception:
             for reason in _reasons(caught or []):
                 exception.add_note(reason)
-            result.failure = Failure.of(exception)
-            return None
+            raise
     if entry.contender.name == OURS and caught:  # such as a fall to the reference back end
         result.note = " ".join(_reasons(caught)) or None
     return call

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,17 +10,17 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import headway
-from headway.bench.accuracy import attention_standards
-from headway.bench.dense import compiled
+from headway.bench.dense import inductor
 from headway.bench.dense.inputs import Inputs
 from headway.bench.dense.row import Row
 from headway.bench.dense.variants import Documents
-from headway.bench.failure import Failure
 from headway.bench.memory import peak_bytes
 from headway.bench.records import Result
+from headway.bench.rows import race, run_workloads, show_remarks
 from headway.bench.run import OURS, Run
-from headway.bench.tables import figure, new_table
-from headway.bench.timing import host_times, synchronize
+from headway.bench.timing import Call, host_times, synchronize
+from headway.testing.accuracy import attention_standards
+from headway.testing.tables import factor, figure, new_table
 
 # One head, since only the check attends.
 WORKLOAD = Documents("variants", "prepare_documents_t32768", 4, 1, 1, 32768, 32768, 64, "bf16", "causal")
@@ -38,13 +38,13 @@ def _ours(inputs: Inputs) -> Contender:
 def _flex(inputs: Inputs) -> Contender:
     """On the CPU nothing is compiled, which would take far longer than the rest of the suite."""
     w, on_gpu = inputs.workload, inputs.device.type == "cuda"
-    create = compiled.block_mask_maker() if on_gpu else create_block_mask
-    attend: Any = compiled.flex() if on_gpu else flex_attention
+    create = inductor.compiled(create_block_mask) if on_gpu else create_block_mask
+    attend: Any = inductor.compiled(flex_attention) if on_gpu else flex_attention
     prepare = functools.partial(create, inputs.seen, w.batch, None, w.q_len, w.kv_len, device=inputs.device)
     return prepare, lambda mask: attend(*inputs.bhsd[:3], block_mask=mask)
 
 
-def measure(inputs: Inputs, contenders: dict[str, Callable[[Inputs], Contender]]) -> Row:
+def measure(inputs: Inputs, contenders: Mapping[str, Callable[[Inputs], Contender]]) -> Row:
     """A mask is checked by attending under it. A time runs from the call until the device is done."""
     w, device, (q, k, v) = inputs.workload, inputs.device, inputs.bhsd[:3]
     rows = torch.arange(0, w.q_len, w.q_len // 512 | 1, device=device)
@@ -57,33 +57,28 @@ def measure(inputs: Inputs, contenders: dict[str, Callable[[Inputs], Contender]]
         prepare()
         synchronize(device)
 
+    def check(impl: str, result: Result) -> Call:
+        prepare, attend = contenders[impl](inputs)
+        result.judged({"out": standard.judge(attend(prepare())[:, :, rows])})
+        result.peak_bytes = peak_bytes(prepare, device)
+        return functools.partial(to_the_end, prepare)
+
     standard = attention_standards(q[:, :, rows], k, v, seen)["out"]
-    results, calls = {impl: Result(impl, PASS, tags={"clock": "wall"}) for impl in contenders}, {}
-    for impl, result in results.items():
-        try:
-            prepare, attend = contenders[impl](inputs)
-            result.judged({"out": standard.judge(attend(prepare())[:, :, rows])})
-            result.peak_bytes = peak_bytes(prepare, device)
-        except Exception as error:
-            result.failure = Failure.of(error)
-        if not result.failure:
-            calls[impl] = functools.partial(to_the_end, prepare)
-    for impl, outcome in host_times(calls, device, burst=1).items():
-        results[impl].timed(outcome)
-    return Row(w, PASS, results)
+    results = {impl: Result(impl, PASS, tags={"clock": "wall"}) for impl in contenders}
+    race(results, check, lambda calls: host_times(calls, device, burst=1))
+    return Row(w, PASS, results, w.record(device))
 
 
 def run_row(run: Run) -> None:
-    workload = dataclasses.replace(WORKLOAD if run.device.type == "cuda" else WORKLOAD.small(), seed=run.seed)
+    workload = dataclasses.replace(run.sized(WORKLOAD), seed=run.seed)
+    contenders = {OURS: _ours} | ({FLEX: _flex} if run.wants(FLEX) else {})
     run.progress(f"Preparing masks: {workload.name}")
-    row = measure(Inputs(workload, run.device), {OURS: _ours} | ({FLEX: _flex} if run.wants(FLEX) else {}))
+    run_workloads([workload], lambda w: [measure(Inputs(w, run.device), contenders)], _show, run)
+
+
+def _show(rows: Sequence[Row], run: Run) -> None:
     table = new_table("Wall time to prepare a mask", ["row", "ms", "create_block_mask ms", "ratio"])
-    times = figure(row.ms(OURS), ".3f"), figure(row.ms(FLEX), ".3f")
-    table.add_row(workload.name, *times, figure(row.ratio(FLEX), ".2f", "x"))
+    for row in rows:
+        table.add_row(row.workload.name, figure(row.ms(), ".3f"), figure(row.ms(FLEX), ".3f"), factor(row.speedup))
     run.show(table)
-    for impl, result in row.results.items():
-        run.records.write(workload.record(run.device), result, fastest_peer=impl == row.fastest_peer)
-        if result.failure:
-            run.say(f"{impl} ({workload.name}): {result.failure}")
-    if row.results[OURS].failure:
-        run.failed.append(workload.name)
+    show_remarks(rows, run)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from rich.table import Table
 
+from headway.bench.dense.plans import show_plans
 from headway.bench.dense.row import Row
 from headway.bench.dense.workloads import BOTH, FORWARD
-from headway.bench.floors import Rates
+from headway.bench.floors import Rates, measure_rates
+from headway.bench.rows import show_remarks
 from headway.bench.run import OURS, Run
-from headway.bench.tables import figure, geometric_mean, new_table
+from headway.testing.tables import factor, figure, geometric_mean, grouped, new_table, over
 
 TITLES = {FORWARD: "Forward", BOTH: "Forward plus backward"}
 COLUMNS = ("row", "ms", "TFLOP/s", "fastest peer", "its ms", "ratio", "floor", "error", "allowed", "MB", "/ flash2")
@@ -18,28 +20,19 @@ LEGEND = (
 )
 
 
-def show_report(rows: Sequence[Row], rates: Rates, run: Run) -> None:
+def show_report(rows: Sequence[Row], run: Run) -> None:
     for pass_name, title in TITLES.items():
         if chosen := [row for row in rows if row.pass_name == pass_name]:
-            run.show(_table(title, chosen, rates, run.show_all))
+            run.show(_table(title, chosen, measure_rates(run.device), run.show_all))
     run.say(LEGEND)
-    for line in _remarks(rows):
-        run.say(line)
-
-
-def summary(row: Row) -> str:
-    """For the progress line, so that a run that is killed has shown its figures."""
-    if failure := row.results[OURS].failure:
-        return f"{row.pass_name} FAILED ({failure})"
-    versus = "".join(f", {figure(row.ratio(impl), '.2f')}x {impl}" for impl in (row.fastest_peer, row.baseline) if impl)
-    return f"{row.pass_name} {figure(row.ms(OURS), '.4f')} ms{versus}"
+    show_remarks(rows, run, most=4)
+    if run.plans:
+        show_plans(rows, run)
 
 
 def _table(title: str, rows: Sequence[Row], rates: Rates, show_all: bool) -> Table:
     table = new_table(title, COLUMNS, words=["fastest peer"])
-    suites: dict[str, list[Row]] = {}
-    for row in rows:
-        suites.setdefault(row.workload.suite, []).append(row)
+    suites = grouped(rows, lambda row: row.workload.suite)
     for suite, members in suites.items():
         for row in members:
             table.add_row(*_cells(row, OURS, rates), style="red" if row.results[OURS].failure else None)
@@ -54,47 +47,30 @@ def _table(title: str, rows: Sequence[Row], rates: Rates, show_all: bool) -> Tab
 
 def _cells(row: Row, impl: str, rates: Rates) -> list[str]:
     result, ms = row.results[impl], row.ms(impl)
-    flops, bytes = row.workload.flops(row.pass_name), row.workload.bytes(row.pass_name)
     peer = row.fastest_peer if impl == OURS else None
     worst = max(result.verdicts.values(), key=lambda v: (not v.ok, v.error / v.allowed), default=None)
     missing = "n/a" if result.failure and result.failure.kind == "Unavailable" else "failed"
     return [
         row.workload.name if impl == OURS else f"  {impl}",
         f"{ms:.4f}" if ms else missing,
-        figure(ms and flops / ms / 1e9, ".0f" if rates.flops > 2e13 else ".3f"),
+        figure(ms and row.work["flops"] / ms / 1e9, ".0f" if rates.flops > 2e13 else ".3f"),
         peer or "",
         figure(row.ms(peer), ".4f") if peer else "",
-        figure(row.ratio(peer if impl == OURS else impl), ".2f", "x"),
-        figure(ms and rates.floor_ms(flops, bytes) / ms, ".0%"),
+        factor(row.ratio(peer if impl == OURS else impl)),
+        figure(over(row.work["floor_ms"], ms), ".0%"),
         figure(worst.error if worst else None, ".1e"),
         figure(worst.allowed if worst else None, ".1e"),
         figure(result.peak_bytes and result.peak_bytes / 1e6, ".1f"),
-        figure(row.memory_ratio(impl), ".2f", "x"),
+        factor(row.memory_ratio(impl)),
     ]
 
 
 def _means(name: str, rows: Sequence[Row]) -> list[str]:
-    ratios = [ratio for row in rows if (ratio := row.ratio(row.fastest_peer))]
+    ratios = [ratio for row in rows if (ratio := row.speedup)]
     cells = {
         "row": f"geometric mean, {name}",
         "fastest peer": f"{len(ratios)} of {len(rows)} rows",
-        "ratio": figure(geometric_mean(ratios), ".2f", "x"),
-        "/ flash2": figure(geometric_mean(row.memory_ratio(OURS) for row in rows), ".2f", "x"),
+        "ratio": factor(geometric_mean(ratios)),
+        "/ flash2": factor(geometric_mean(row.memory_ratio(OURS) for row in rows)),
     }
     return [cells.get(column, "") for column in COLUMNS]
-
-
-def _remarks(rows: Sequence[Row]) -> list[str]:
-    """Each failure and note once, with where it applies."""
-    places: dict[tuple[str, str], list[str]] = {}
-    for row in rows:
-        for impl, result in row.results.items():
-            unsteady = "times vary by more than a tenth" if result.timing and result.timing.odd else None
-            for remark in (result.failure, result.note, unsteady if impl in (OURS, row.fastest_peer) else None):
-                if remark:
-                    places.setdefault((impl, str(remark)), []).append(f"{row.workload.name} {row.pass_name}")
-    lines = []
-    for (impl, text), where in places.items():
-        listed = ", ".join(where[:4]) + (f" and {len(where) - 4} more" if len(where) > 4 else "")
-        lines.append(f"{impl} ({'every row' if len(where) == len(rows) else listed}): {text}")
-    return lines

@@ -3,66 +3,53 @@
 import contextlib
 import dataclasses
 import functools
-import importlib
-import tempfile
-import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 
+from headway.bench import rows
+from headway.bench.crew import Crew, among_survivors
 from headway.bench.dense.contenders import HEADWAY, PEERS, Contender, baseline_of
-from headway.bench.dense.measure import Entry, compile_entry, measure_row
-from headway.bench.dense.plans import candidates, show_plans
-from headway.bench.dense.report import show_report, summary
+from headway.bench.dense.measure import Entry, measure_row, rehearse
+from headway.bench.dense.plans import candidates
+from headway.bench.dense.report import show_report
 from headway.bench.dense.row import Row
-from headway.bench.dense.workloads import BOTH, FORWARD, Workload
-from headway.bench.failure import Failure
-from headway.bench.floors import Rates, measure_rates
+from headway.bench.dense.workloads import BOTH, Workload
+from headway.bench.floors import measure_rates
 from headway.bench.records import Result
-from headway.bench.run import OURS, Run
-from headway.bench.workers import Sandbox, warm_up, workers_for
+from headway.bench.run import Run
+from headway.testing.failure import Failure
+from headway.testing.pool import Job, Step
+from headway.testing.workers import Worker
 
 
-def as_asked(workloads: Sequence[Workload], run: Run) -> list[Workload]:
+def run_as_asked(workloads: Sequence[Workload], run: Run, shrink: Callable[[Workload], Workload]) -> None:
+    """With the command's options. `shrink` gives the shape that runs on the CPU."""
     chosen = [dataclasses.replace(workload, seed=run.seed, backend=run.backend) for workload in workloads]
-    return [workload.peaked() if run.peaked else workload for workload in chosen]
-
-
-def run_named(workloads: Sequence[Workload], run: Run) -> None:
-    """Rows of the suites, which always shrink on the CPU."""
-    chosen = as_asked(workloads, run)
-    if run.device.type != "cuda":
-        run_workloads([workload.small() for workload in chosen], run, None)
-        return
-    run_on_gpu(chosen, run)
+    chosen = [workload.peaked() if run.peaked else workload for workload in chosen]
+    if run.device.type == "cuda":
+        run_on_gpu(chosen, run)
+    else:
+        run_workloads([shrink(workload) for workload in chosen], run)
 
 
 def run_on_gpu(chosen: Sequence[Workload], run: Run) -> None:
-    with contextlib.closing(Sandbox()) as sandbox:
-        sandbox.start(functools.partial(_start_up, run.device))
-        _compile_ahead(chosen, run)
-        run_workloads(chosen, run, sandbox)
+    calls = sum(len(workload.passes) * len(contenders_for(workload, run)) for workload in chosen)
+    with contextlib.closing(Crew(run.device, calls)) as crew:
+        crew.compile([_job(workload, [entry], run) for workload, entry in compile_tasks(chosen, run)], run.progress)
+        homes = crew.rehearse([_job(workload, _called(workload, run), run) for workload in chosen], run.progress)
+        run_workloads(chosen, run, homes, crew.failures)
 
 
-def run_workloads(chosen: Sequence[Workload], run: Run, sandbox: Sandbox | None) -> None:
-    rates = measure_rates(run.device)
-    run.say(f"Floors: {rates}")
-    rows: list[Row] = []
-    try:
-        for i, workload in enumerate(chosen, 1):
-            start = time.perf_counter()
-            passes = _measure(workload, run, sandbox)
-            rows += passes
-            for row in passes:
-                _record(row, rates, run)
-            figures = "; ".join(summary(row) for row in passes)
-            run.progress(f"[{i}/{len(chosen)}] {workload.name}: {figures} ({time.perf_counter() - start:.1f} s)")
-    finally:  # an interrupted run still shows what it finished
-        if rows:
-            show_report(rows, rates, run)
-            if run.plans:
-                show_plans(rows, run)
+def run_workloads(
+    chosen: Sequence[Workload],
+    run: Run,
+    homes: Mapping[Hashable, Worker] = {},
+    failures: Mapping[Hashable, Failure] = {},
+) -> None:
+    """A row with no home is measured in this process. A peer among the `failures` is not called again."""
+    run.say(f"Floors: {measure_rates(run.device)}")
+    rows.run_workloads(chosen, lambda w: _measure(w, run, homes.get(w), failures), show_report, run)
 
 
 def contenders_for(workload: Workload, run: Run) -> list[Contender]:
@@ -78,81 +65,70 @@ def contenders_for(workload: Workload, run: Run) -> list[Contender]:
 
 
 def measure_entries(
-    workload: Workload, entries: Sequence[Entry], device: torch.device, sandbox: Sandbox | None
+    workload: Workload,
+    entries: Sequence[Entry],
+    device: torch.device,
+    home: Worker | None,
+    known: Mapping[Entry, Failure] = {},
 ) -> list[Result]:
-    """An entry that kills the sandbox or its CUDA context fails alone: the others start again in a new process."""
-    remaining = list(entries)
-    crashed: list[Result] = []
-    with tempfile.TemporaryDirectory() as folder:
-        trail = Path(folder, "trail")
-        while remaining:
-            trail.write_text("")
-            task = functools.partial(measure_row, workload, remaining, device, trail)
-            try:
-                return crashed + (sandbox.call(task) if sandbox else task())
-            except Exception as error:
-                failure = Failure.of(error)
-            if sandbox:
-                sandbox.reset()
-            if not (culprit := trail.read_text()):
-                return crashed + [entry.failed(failure) for entry in remaining]
-            crashed.append(remaining.pop(int(culprit)).failed(failure))
-    return crashed
+    """An entry that kills its home or its CUDA context fails alone. Those `known` to fail are not called."""
+    results, lost = among_survivors(functools.partial(measure_row, workload, device), entries, known, home)
+    return [Result(c.name, name, failure=failure) for (c, name), failure in lost.items()] + (results or [])
+
+
+def _entries(workload: Workload, run: Run) -> list[Entry]:
+    return [Entry(c, name) for name in workload.passes for c in contenders_for(workload, run) if c.runs_in(name)]
+
+
+def _called(workload: Workload, run: Run) -> list[Entry]:
+    return [entry for entry in _entries(workload, run) if entry.contender.refusal(workload, run.device) is None]
 
 
 def compile_tasks(chosen: Sequence[Workload], run: Run) -> list[tuple[Workload, Entry]]:
-    """Slowest first, so that the workers finish together.
+    """The calls that compile, slowest first, so that the workers finish together.
 
-    Our kernels depend on the kind of problem more than on its size. So one row of each kind leads, and the others come
-    last, when they mostly find their kernels in the cache.
+    Most kernels depend on the kind of problem more than on its size. So one row of each kind leads, and the others come
+    last, when they mostly find their kernels in the cache. A package that compiles nothing is tried here too: a build
+    that lacks a kernel may end its process, which costs least before any row lives there.
     """
-    leaders = {(w.head_dim, w.dtype, w.mask, w.variant, w.heads == w.kv_heads): w for w in chosen}.values()
-    tasks = [
-        (workload, Entry(contender, pass_name))
-        for pass_name in (BOTH, FORWARD)
-        for workload in chosen
-        if pass_name in workload.passes
-        for contender in contenders_for(workload, run)
-        if contender.compiles and contender.runs_in(pass_name) and contender.refusal(workload, run.device) is None
+    leaders = {(w.head_dim, w.v_dim, w.dtype, w.mask, w.feature, w.heads == w.kv_heads): w for w in chosen}.values()
+
+    def rank(task: tuple[Workload, Entry]) -> tuple[bool, bool, bool]:
+        workload, (contender, pass_name) = task
+        return not contender.each_shape, not contender.each_shape and workload not in leaders, pass_name != BOTH
+
+    tasks = [(workload, entry) for workload in chosen for entry in _called(workload, run)]
+    return sorted((task for task in tasks if task[1].contender.compiles or task[1].contender.module), key=rank)
+
+
+def _key(workload: Workload, entry: Entry) -> Hashable:
+    return workload, entry.contender.name, entry.pass_name
+
+
+def _job(workload: Workload, entries: Sequence[Entry], run: Run) -> Job:
+    steps = [
+        Step(_key(workload, entry), functools.partial(rehearse, workload, entry, run.device), entry.contender.compiles)
+        for entry in entries
     ]
-    return sorted(tasks, key=lambda task: 1 if task[1].contender in PEERS else 0 if task[0] in leaders else 2)
+    # Padding, gradients and float32 scratch come to at most about twice what a pass must move. A mask may be dense.
+    return Job(
+        workload, steps, 2 * workload.bytes(BOTH) + 4 * workload.q_len * workload.kv_len * bool(workload.feature)
+    )
 
 
-def _start_up(device: torch.device) -> None:
-    """The sandbox's slow first steps, taken while the kernels compile."""
-    torch.cuda.set_device(device)
-    torch.zeros(1, device=device)
-    importlib.import_module("torch._inductor.compile_fx")
-
-
-def _compile_ahead(chosen: Sequence[Workload], run: Run) -> None:
-    start = time.perf_counter()
-    tasks = [functools.partial(compile_entry, *task, run.device) for task in compile_tasks(chosen, run)]
-    # Padding, gradients and float32 scratch come to at most about twice what a pass must move.
-    workers = min(len(tasks), workers_for(run.device, 2 * max(workload.bytes(BOTH) for workload in chosen)))
-    run.progress(f"Compiling for {len(tasks)} calls in {workers} processes")
-    failures = warm_up(tasks, workers)
-    left = f"; {len(failures)} failed, and will be tried again (first: {failures[0]})" if failures else ""
-    run.progress(f"Compiled in {time.perf_counter() - start:.0f} s{left}")
-
-
-def _measure(workload: Workload, run: Run, sandbox: Sandbox | None) -> list[Row]:
-    contenders = {name: [c for c in contenders_for(workload, run) if c.runs_in(name)] for name in workload.passes}
-    entries, results = [], []
-    for entry in (Entry(contender, pass_name) for pass_name, each in contenders.items() for contender in each):
+def _measure(workload: Workload, run: Run, home: Worker | None, failures: Mapping[Hashable, Failure]) -> list[Row]:
+    entries, known = _entries(workload, run), {}
+    for entry in entries:
         if reason := entry.contender.refusal(workload, run.device):
-            results.append(entry.failed(Failure("Unavailable", reason)))
-        else:
-            entries.append(entry)
-    results += measure_entries(workload, entries, run.device, sandbox)
-    found = {(result.pass_name, result.impl): result for result in results}
-    return [Row(workload, name, {c.name: found[name, c.name] for c in each}) for name, each in contenders.items()]
+            known[entry] = Failure("Unavailable", reason)
+        elif entry.contender in PEERS and (failure := failures.get(_key(workload, entry))):
+            known[entry] = failure
+    found = {(x.impl, x.pass_name): x for x in measure_entries(workload, entries, run.device, home, known)}
 
+    def row(name: str) -> Row:
+        results = {c.name: found[c.name, name] for c, pass_name in entries if pass_name == name}
+        work = workload.work(name)
+        work["floor_ms"] = measure_rates(run.device).floor_ms(**work)
+        return Row(workload, name, results, workload.record(run.device), work)
 
-def _record(row: Row, rates: Rates, run: Run) -> None:
-    flops, bytes = row.workload.flops(row.pass_name), row.workload.bytes(row.pass_name)
-    work = {"flops": flops, "bytes": bytes, "floor_ms": rates.floor_ms(flops, bytes)}
-    for impl, result in row.results.items():
-        run.records.write(row.workload.record(run.device), result, **work, fastest_peer=impl == row.fastest_peer)
-    if any(result.failure for impl, result in row.results.items() if impl.startswith(OURS)):
-        run.failed.append(row.workload.name)
+    return [row(name) for name in workload.passes]

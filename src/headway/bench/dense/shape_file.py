@@ -1,8 +1,8 @@
-"""Shapes from a CSV file, whose columns are named as the flags are, or as in `workloads.csv`."""
+"""Shapes from a CSV file, whose columns are named as the flags are, or in another usual way."""
 
 import csv
 import dataclasses
-import inspect
+import difflib
 import io
 import re
 import unicodedata
@@ -10,20 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from headway.bench.dense.headings import FIELDS, field_of
 from headway.bench.dense.own import ShapeError, workload_of
-from headway.bench.dense.workloads import Workload
+from headway.bench.dense.workloads import DTYPES, MASKS, Workload
 from headway.bench.saved import Unreadable, read_text
-from headway.bench.spelling import keyword, printable
+from headway.bench.spelling import dtype_name, keyword, printable
 
-_FIELDS = tuple(inspect.signature(workload_of).parameters)
-_OTHER_NAMES = {"q_len": "length", "seq_len": "length", "kv_len": "kv_length", "batch_size": "batch"}
-_COUNTS = ("batch", "heads", "kv_heads", "length", "kv_length", "head_dim")
+_COUNTS = ("batch", "heads", "kv_heads", "length", "kv_length", "head_dim", "v_dim")
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
-
-
-def _field(heading: str) -> str:
-    name = keyword(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", heading))
-    return _OTHER_NAMES.get(name, name)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -71,12 +65,52 @@ def _table(path: Path, text: str) -> list[tuple[int, list[str]]]:
         except csv.Error:
             continue
         for i, (_, cells) in enumerate(rows):
-            fields = {_field(cell) for cell in cells} & set(_FIELDS)
+            fields = {field_of(cell) for cell in cells} & set(FIELDS)
             if "length" in fields and len(fields) > best:
                 best, table = len(fields), rows[i:]
     if not table:
-        raise Unreadable(f"{path} has no header with a column called length. Columns may be: {', '.join(_FIELDS)}")
+        raise Unreadable(f"{path} has no header with a column called length. Columns may be: {', '.join(FIELDS)}")
     return table
+
+
+def _might_mean(heading: str, cells: list[str], absent: list[str]) -> list[str]:
+    """The absent fields that an unknown column might be, by its cells or by its heading, the likeliest first."""
+
+    def fits(field: str, cell: str) -> bool:
+        if field == "mask":
+            return keyword(cell) in MASKS
+        if field == "dtype":
+            return dtype_name(cell) in DTYPES
+        if field == "layout":
+            return keyword(cell) in ("bshd", "bhsd")
+        try:
+            _value("kv_lengths" if field == "window" else field, cell)
+        except ShapeError:
+            return False
+        return True
+
+    close = difflib.get_close_matches(keyword(heading), absent, cutoff=0.75)
+    return list(dict.fromkeys(close + [field for field in absent if any(fits(field, cell) for cell in cells)]))
+
+
+def _unknown_columns(where: str, headings: list[str], rows: list[list[str]]) -> list[str]:
+    """Those that can be passed over. It raises where one might be meant to give what would take its default.
+
+    A first column with no heading holds the rows' numbers, and a heading that begins with # is a comment.
+    """
+    fields, unknown = [field_of(heading) for heading in headings], []
+    absent = [field for field in FIELDS if field not in (*fields, "name", "suite")]
+    for i, heading in enumerate(headings):
+        cells = list({row[i] for row in rows if i < len(row) and row[i]})
+        if fields[i] or heading.startswith("#") or (not heading and (i == 0 or not cells)):
+            continue
+        unknown.append(printable(heading) or f"number {i + 1}")
+        if meant := _might_mean(heading, cells, absent):
+            raise Unreadable(
+                f"{where}: column {unknown[-1]} is not known, and a default would stand in for it. "
+                f"Name it one of {', '.join(meant)}, or begin its heading with # to leave it out"
+            )
+    return unknown
 
 
 def read_shapes(path: Path) -> tuple[list[Workload], list[str]]:
@@ -85,16 +119,16 @@ def read_shapes(path: Path) -> tuple[list[Workload], list[str]]:
     (header_line, headings), *rows = _table(path, text)
     while not headings[-1]:
         headings.pop()
-    fields, warnings = [_field(heading) for heading in headings], []
-    if twice := [field for field in _FIELDS if fields.count(field) > 1]:
+    fields, warnings = [field_of(heading) for heading in headings], []
+    if twice := [field for field in FIELDS if fields.count(field) > 1]:
         raise Unreadable(f"{path}, line {header_line}: two columns give {twice[0]}")
-    if unknown := [printable(x) for x, field in zip(headings, fields, strict=True) if x and field not in _FIELDS]:
+    if unknown := _unknown_columns(f"{path}, line {header_line}", headings, [cells for _, cells in rows]):
         warnings.append(f"{path}: these columns are not part of a shape, and are not used: {', '.join(unknown)}")
 
-    workloads: dict[str, Workload] = {}
+    workloads, last_line = dict[str, Workload](), text.count("\n") + 1
     for line, cells in rows:
-        where, unfinished = f"{path}, line {line}", line == text.count("\n") + 1
-        if [_field(cell) for cell in cells[: len(fields)]] == fields:
+        where, unfinished = f"{path}, line {line}", line == last_line
+        if [field_of(cell) for cell in cells[: len(fields)]] == fields:
             continue  # the header again, where two files were joined
         if len(cells) < len(fields) and line == rows[-1][0] and workloads:
             warnings.append(f"{where} is cut short, and is left out")
@@ -102,7 +136,7 @@ def read_shapes(path: Path) -> tuple[list[Workload], list[str]]:
         if len(cells) < len(fields) or any(cells[len(fields) :]):
             raise Unreadable(f"{where} has {len(cells)} cells, and the header has {len(fields)}")
         try:
-            given = {field: _value(field, x) for field, x in zip(fields, cells, strict=False) if x and field in _FIELDS}
+            given = {field: _value(field, x) for field, x in zip(fields, cells, strict=False) if x and field}
             workload = workload_of(**given)
         except ShapeError as error:
             if unfinished and error.field == fields[-1] and workloads:

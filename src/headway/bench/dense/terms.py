@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 import headway
+from headway.call.arguments import Window
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -14,14 +15,15 @@ class Terms(NamedTuple):
     """All of them apply together with the row's causal mask, if it has one.
 
     `seen(b, h, q, kv)` defines a further mask, for indices that broadcast. It does not depend on the head. Contenders
-    that can do better than to evaluate it take `prepare`, `left` (a window's keys before the query's own) or
-    `documents` (the lengths of all of them, entry after entry).
+    that can do better than to evaluate it take `prepare`, `window` (as `headway.attention` has it), `documents` (the
+    lengths of all of them, entry after entry) or `key_mask` (bools `[B, 1, 1, Lk]`).
     """
 
     seen: MaskFunction | None = None
     prepare: Callable[[], "headway.Mask"] | None = None
-    left: int | None = None
+    window: Window | None = None
     documents: list[int] | None = None
+    key_mask: Tensor | None = None
     bias: Tensor | None = None
     sinks: Tensor | None = None
     alibi_slopes: Tensor | None = None

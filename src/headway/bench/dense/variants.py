@@ -45,7 +45,7 @@ class Documents(Variant):
 
     @property
     def pairs(self) -> float:
-        return sum(map(_triangle, self._documents))
+        return sum(_triangle(n) if self.mask == "causal" else n * n for n in self._documents)
 
     def terms(self, device: torch.device) -> Terms:
         ids = torch.repeat_interleave(torch.tensor(self._documents)).view(self.batch, -1).int().to(device)
@@ -64,7 +64,7 @@ class Window(Variant):
 
     def terms(self, device: torch.device) -> Terms:
         left = self.q_len // 8 - 1
-        return Terms(lambda b, h, i, j: j >= i - left, left=left)
+        return Terms(lambda b, h, i, j: j >= i - left, window=(left, 0))
 
 
 class PrefixLm(Variant):

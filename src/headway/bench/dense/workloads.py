@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from headway.bench.dense.terms import Terms
+from headway.call.arguments import Window
 
 FORWARD, BOTH = PASSES = ("fwd", "fwd_bwd")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -25,7 +26,7 @@ class Workload:
 
     `kv_lengths` gives those counts instead. `layout` and `v_transposed` say how headway's tensors are stored.
     Each subclass in `variants.py` adds one feature, which `variant` names. `inputs` are "normal" or "peaked".
-    `backend` is headway's, if it is not left to choose.
+    `backend` is headway's, if it is not left to choose. `v_dim` is None where it equals `head_dim`.
     """
 
     variant: ClassVar[str] = ""
@@ -47,6 +48,9 @@ class Workload:
     kv_lengths: tuple[int, ...] | None = None
     inputs: str = "normal"
     backend: str | None = None
+    v_dim: int | None = None
+    window: Window | None = None
+    backward: bool = True
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -55,6 +59,8 @@ class Workload:
             raise ValueError(f"{self.name}: mask must be one of {', '.join(MASKS)}, got {self.mask!r}")
         if self.mask == "causal" and self.q_len != self.kv_len:
             raise ValueError(f"{self.name}: a causal row needs q_len == kv_len, since peers align the mask differently")
+        if self.window and (self.q_len != self.kv_len or self.mask == "lengths"):
+            raise ValueError(f"{self.name}: a window needs q_len == kv_len and no lengths, for the same reason")
 
     @functools.cached_property
     def lengths(self) -> list[int]:
@@ -68,12 +74,21 @@ class Workload:
         return [draw.randint(max(1, self.kv_len // 2), self.kv_len) for _ in range(self.batch)]
 
     @property
+    def value_dim(self) -> int:
+        return self.v_dim or self.head_dim
+
+    @property
+    def feature(self) -> str:
+        """What a peer must have besides the mask, if anything."""
+        return "window" if self.window else self.variant
+
+    @property
     def fp8(self) -> bool:
         return DTYPES[self.dtype].itemsize == 1
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return (FORWARD,) if self.fp8 else PASSES
+        return PASSES if self.backward and not self.fp8 else (FORWARD,)
 
     @property
     def baseline(self) -> "tuple[str, Workload] | None":
@@ -81,27 +96,44 @@ class Workload:
         return ("headway-bf16", dataclasses.replace(self, dtype="bf16")) if self.fp8 else None
 
     def terms(self, device: torch.device) -> Terms:
-        return Terms()
+        if self.window is None:
+            return Terms()
+        left, right = self._reach
+        window = self.window[0], 0 if self.mask == "causal" else self.window[1]
+        return Terms(lambda b, h, i, j: (j >= i - left) & (j <= i + right), window=window)
+
+    @property
+    def _reach(self) -> tuple[int, int]:
+        """The most keys that a query sees on either side of its own, at equal lengths."""
+        left, right = (self.kv_len - 1 if n is None else min(n, self.kv_len - 1) for n in self.window or (None, None))
+        return left, 0 if self.mask == "causal" else right
 
     @property
     def pairs(self) -> float:
         """Of a query and a key that it sees, for one head of the whole batch."""
+        if self.window:
+            return self.batch * (self.q_len + sum(n * self.q_len - n * (n + 1) // 2 for n in self._reach))
         return sum(self.lengths) * ((self.q_len + 1) / 2 if self.mask == "causal" else self.q_len)
 
     def flops(self, pass_name: str) -> float:
         """Useful ones: two products for each pair that is seen, and five more in the backward."""
-        return 2 * (2 if pass_name == FORWARD else 7) * self.heads * self.head_dim * self.pairs
+        over_keys, over_values = (1, 1) if pass_name == FORWARD else (4, 3)
+        return 2 * (over_keys * self.head_dim + over_values * self.value_dim) * self.heads * self.pairs
 
     def bytes(self, pass_name: str) -> int:
         """Necessary ones. The forward moves Q, K, V and O once; the backward reads them again and moves gradients."""
         rows = self.batch * self.q_len * self.heads + sum(self.lengths) * self.kv_heads
         wider_output = self.batch * self.q_len * self.heads * self.fp8
-        once = (2 * rows * DTYPES[self.dtype].itemsize + wider_output) * self.head_dim
+        once = rows * DTYPES[self.dtype].itemsize * (self.head_dim + self.value_dim) + wider_output * self.value_dim
         return (1 if pass_name == FORWARD else 3) * once
+
+    def work(self, pass_name: str) -> dict[str, float]:
+        return {"flops": self.flops(pass_name), "bytes": self.bytes(pass_name)}
 
     def small(self) -> "Workload":
         """A shape of the same kind for the CPU, under a name of its own so that no one takes it for the real one."""
         kv_heads = min(self.kv_heads, 2)
+        left, right = (n and n // 32 for n in self.window or (None, None))
         return dataclasses.replace(
             self,
             name=f"{self.name}_small",
@@ -112,6 +144,7 @@ class Workload:
             kv_len=min(max(self.kv_len // 32, 16), 512),
             dtype=self.dtype if self.fp8 else "fp32",
             kv_lengths=None,
+            window=self.window and (left, right),
         )
 
     def peaked(self) -> "Workload":
@@ -119,7 +152,7 @@ class Workload:
         return dataclasses.replace(self, name=self.name + _PEAKED, inputs="peaked")
 
     def record(self, device: torch.device) -> dict[str, Any]:
-        extras = ("scale", "layout", "v_transposed", "kv_lengths", "inputs", "backend")
+        extras = ("scale", "layout", "v_transposed", "kv_lengths", "inputs", "backend", "v_dim", "window")
         return {
             "name": self.name,
             "suite": self.suite,
@@ -138,11 +171,15 @@ class Workload:
         }
 
 
+def table(file: str) -> list[dict[str, Any]]:
+    """The rows of one of this package's CSV files."""
+    lines = resources.files(__package__).joinpath(file).read_text(encoding="utf-8").splitlines()
+    return [
+        {column: int(text) if text.isdigit() else text for column, text in row.items()} for row in csv.DictReader(lines)
+    ]
+
+
 @functools.cache
 def all_workloads() -> dict[str, Workload]:
     """The rows of `workloads.csv`, by name."""
-    lines = resources.files(__package__).joinpath("workloads.csv").read_text(encoding="utf-8").splitlines()
-    rows: list[dict[str, Any]] = [
-        {column: int(text) if text.isdigit() else text for column, text in row.items()} for row in csv.DictReader(lines)
-    ]
-    return {row["name"]: Workload(**row) for row in rows}
+    return {row["name"]: Workload(**row) for row in table("workloads.csv")}

@@ -11,9 +11,8 @@ from headway.bench.depth.report import Row, show_report
 from headway.bench.depth.training import measure_training
 from headway.bench.depth.workloads import ROWS, STEP, Training, Workload, dtype_on
 from headway.bench.floors import measure_rates
+from headway.bench.rows import run_workloads
 from headway.bench.run import OURS, Run
-
-__all__ = ["DEFAULT_ROWS", "PEERS", "run_rows", "suites"]
 
 PEERS = [name for name in CONTENDERS if name != OURS]
 # Its peers take minutes to tune themselves.
@@ -27,32 +26,25 @@ def suites() -> dict[str, list[str]]:
 def _measure(workload: Workload | Training, run: Run) -> list[Row]:
     everyone = connections.NAMES if isinstance(workload, Training) else CONTENDERS
     names = [name for name in everyone if name not in PEERS or run.wants(name)]
+    dtype = dtype_on(run.device)
+    setting = workload.record() | {
+        "dtype": str(dtype).removeprefix("torch."),
+        "device": run.device.type,
+        "seed": run.seed,
+    }
     if isinstance(workload, Training):
-        return [Row(workload.name, STEP, None, measure_training(workload, names, run.device, run.seed))]
-    plane_ms = measure_rates(run.device).floor_ms(0, workload.tokens * workload.dim * dtype_on(run.device).itemsize)
-    results = measure_workload(workload, names, run.device, run.seed)
+        results, floors = measure_training(workload, names, run.device, run.seed), dict[str, float | None]({STEP: None})
+    else:
+        plane_ms = measure_rates(run.device).floor_ms(0, workload.tokens * workload.dim * dtype.itemsize)
+        results = measure_workload(workload, names, run.device, run.seed)
+        floors = {name: workload.planes(name) * plane_ms for name in workload.passes}
+    torch.cuda.empty_cache()
     return [
-        Row(workload.name, name, workload.planes(name) * plane_ms, [r for r in results if r.pass_name == name])
-        for name in workload.passes
+        Row(workload, name, {r.impl: r for r in results if r.pass_name == name}, setting, {"floor_ms": floor})
+        for name, floor in floors.items()
     ]
 
 
 def run_rows(names: Sequence[str], run: Run) -> None:
     run.say(f"Floors: {measure_rates(run.device)}")
-    setting = {"dtype": str(dtype_on(run.device)).removeprefix("torch."), "device": run.device.type, "seed": run.seed}
-    rows: list[Row] = []
-    try:
-        for name in names:
-            workload = ROWS[name] if run.device.type == "cuda" else ROWS[name].small()
-            for row in _measure(workload, run):
-                rows.append(row)
-                run.progress(str(row))
-                for result in row.results:
-                    extra = {"floor_ms": row.floor_ms, "fastest_peer": result.impl == row.fastest_peer}
-                    run.records.write(workload.record() | setting, result, **extra)
-                if OURS not in row.times:
-                    run.failed.append(name)
-            torch.cuda.empty_cache()
-    finally:  # an interrupted run still shows what it finished
-        if rows:
-            show_report(rows, run)
+    run_workloads([run.sized(ROWS[name]) for name in names], lambda w: _measure(w, run), show_report, run)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headway.bench.depth import definition
 from headway.bench.depth.model import Transformer
 from headway.bench.depth.workloads import EPS
 from headway.bench.run import OURS
+from headway.testing import depth_definition
 
 PLAIN = "plain"
 NAMES = (OURS, PLAIN, "flash-attn-res", "fla", "liger", "compiled")
@@ -44,9 +44,9 @@ def _headway(model: Transformer, x: Tensor) -> Tensor:
     return stream.finish()
 
 
-def by_definition(model: Transformer, x: Tensor, mix: definition.Attend = definition.attend) -> Tensor:
+def by_definition(model: Transformer, x: Tensor, mix: depth_definition.Attend = depth_definition.attend) -> Tensor:
     residuals, steps = model.residuals, [functools.partial(_step, model, i) for i in range(len(model.sublayers))]
-    return definition.run_model(x, steps, residuals.queries * residuals.gains, residuals.block_size, mix)
+    return depth_definition.run_model(x, steps, residuals.queries * residuals.gains, residuals.block_size, mix)
 
 
 def _compilable_mix(sources: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.bench.depth import definition
 from headway.bench.depth.inputs import Inputs, Planes, run_calls
 from headway.bench.depth.workloads import EPS, Workload
 from headway.bench.run import OURS
 from headway.depth import attend_block
+from headway.runtime import private_torch
+from headway.testing import depth_definition
 
 Results = dict[str, Sequence[Planes]]
 
@@ -69,18 +70,20 @@ def _headway(inputs: Inputs) -> Passes:
 
 
 def _eager(inputs: Inputs) -> Passes:
-    return _through_autograd(inputs, inputs.sources, lambda v, w: run_calls(inputs.workload, v, w, definition.attend))
+    return _through_autograd(
+        inputs, inputs.sources, lambda v, w: run_calls(inputs.workload, v, w, depth_definition.attend)
+    )
 
 
 def _compiled(inputs: Inputs) -> Passes:
     def compute(sources: Tensor, queries: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        outs, lses = run_calls(inputs.workload, sources, queries, definition.attend)
+        outs, lses = run_calls(inputs.workload, sources, queries, depth_definition.attend)
         return outs, [lse if len(lse) > 1 else lse.detach() for lse in lses]
 
     torch.compiler.reset()
     passes = _through_autograd(inputs, inputs.sources, torch.compile(compute, fullgraph=True, dynamic=False))
     # A backward that reuses its saved tensors' memory could run only once.
-    keep_saved = importlib.import_module("torch._functorch.config").patch(donated_buffer=False)
+    keep_saved = private_torch.config_of("functorch").patch(donated_buffer=False)
     return Passes(*map(keep_saved, passes))
 
 

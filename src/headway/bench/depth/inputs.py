@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headway.bench.accuracy import Standard, Verdict, full_precision
-from headway.bench.depth import definition
-from headway.bench.depth.definition import Results
 from headway.bench.depth.workloads import EPS, Workload, dtype_on
+from headway.testing import depth_definition
+from headway.testing.accuracy import Standard, Verdict, full_precision
+from headway.testing.depth_definition import Results
 
 Planes = Tensor | Sequence[Tensor]
 """A stack, or its planes apart."""
@@ -19,7 +19,7 @@ SAMPLED_TOKENS, FLOAT64_ELEMENTS = 256, 2**27
 
 
 def run_calls(
-    workload: Workload, sources: Tensor, queries: Tensor, attend: definition.Attend
+    workload: Workload, sources: Tensor, queries: Tensor, attend: depth_definition.Attend
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs and the LSEs of each call."""
     parts = zip(workload.calls, queries.split([call.queries for call in workload.calls]), strict=True)
@@ -61,11 +61,11 @@ class Inputs:
 
     def _define(self, tokens: slice, dtype: torch.dtype) -> Results:
         def compute(sources: Tensor, queries: Tensor) -> Results:
-            outs, lses = run_calls(self.workload, sources, queries, definition.attend)
+            outs, lses = run_calls(self.workload, sources, queries, depth_definition.attend)
             return {"out": torch.cat(outs), "lse": torch.cat(lses)}
 
         inputs = {"sources": self.sources[:, tokens].to(dtype), "queries": self.queries.to(dtype)}
-        results = definition.differentiate(
+        results = depth_definition.differentiate(
             compute, inputs, {"out": self._dout[:, tokens], "lse": self._dlse[:, tokens]}
         )
         return {name: self._sample(name, x) for name, x in results.items()}
@@ -79,7 +79,7 @@ class Inputs:
             pieces = [self._define(slice(at, at + step), torch.float64) for at in range(0, self.workload.tokens, step)]
             truth = {name: torch.cat([piece[name] for piece in pieces], 1) for name in ("out", "lse", "dsources")}
             truth["dqueries"] = torch.stack([piece["dqueries"] for piece in pieces]).sum(0)
-            return definition.judge_by(truth, self._define(slice(None), self.sources.dtype))
+            return depth_definition.judge_by(truth, self._define(slice(None), self.sources.dtype))
 
     def judge(self, results: dict[str, Sequence[Planes]]) -> dict[str, Verdict]:
         """Each result is a list of groups of planes, such as one for each call."""

@@ -1,34 +1,20 @@
 """Check and time the contenders on one workload."""
 
 import collections
-import time
 from collections.abc import Callable, Sequence
 
 import torch
 
-from headway.bench.accuracy import Verdict
 from headway.bench.depth.contenders import CONTENDERS, absence, refusal
 from headway.bench.depth.inputs import Inputs
 from headway.bench.depth.workloads import BACKWARD, Workload
-from headway.bench.failure import Failure
 from headway.bench.memory import peak_bytes
+from headway.bench.packages import Unavailable
 from headway.bench.records import Result
-from headway.bench.timing import synchronize, time_calls
+from headway.bench.rows import race
+from headway.bench.timing import Call, synchronize, time_calls
 
 PROFILED_CALLS = 5
-
-
-def check(result: Result, first_call: Callable[[], dict[str, Verdict]], device: torch.device) -> bool:
-    """Whether a contender's first call gives the right answer. If it raises, that is its failure alone."""
-    try:
-        start = time.perf_counter()
-        verdicts = first_call()
-        synchronize(device)
-        result.first_call_ms = (time.perf_counter() - start) * 1e3
-        result.judged(verdicts)
-    except Exception as error:
-        result.failure = Failure.of(error)
-    return result.failure is None
 
 
 def kernel_times(call: Callable[[], object], device: torch.device) -> dict[str, float]:
@@ -46,26 +32,23 @@ def kernel_times(call: Callable[[], object], device: torch.device) -> dict[str, 
 
 
 def _measure_pass(inputs: Inputs, pass_name: str, names: Sequence[str]) -> list[Result]:
-    device, results = inputs.device, {name: Result(name, pass_name) for name in names}
-    calls: dict[str, Callable[[], object]] = {}
-    for name, result in results.items():
+    device, results, calls = inputs.device, {name: Result(name, pass_name) for name in names}, dict[str, Call]()
 
-        def first_call(name: str = name) -> dict[str, Verdict]:
-            passes = CONTENDERS[name](inputs)
-            call = calls[name] = passes.backward if pass_name == BACKWARD else passes.forward
-            return inputs.judge(call())
-
+    def check(name: str, result: Result) -> Call:
         if reason := absence(name, device) or refusal(name, inputs.workload):
-            result.failure = Failure("Unavailable", reason)
-        elif check(result, first_call, device):
-            result.peak_bytes = peak_bytes(calls[name], device)
-        else:
-            calls.pop(name, None)
-    torch.cuda.empty_cache()  # a capture cannot reclaim cached blocks
-    for name, outcome in time_calls(calls, device).items():
-        results[name].timed(outcome)
-        if pass_name == BACKWARD and device.type == "cuda" and results[name].timing:
-            results[name].tags["kernel_ms"] = kernel_times(calls[name], device)
+            raise Unavailable(reason)
+        with result.first_call(device):
+            passes = CONTENDERS[name](inputs)
+            call = passes.backward if pass_name == BACKWARD else passes.forward
+            result.judged(inputs.judge(call()))
+        if not result.failure:
+            calls[name], result.peak_bytes = call, peak_bytes(call, device)
+        return call
+
+    race(results, check, lambda right: time_calls(right, device))
+    for name, result in results.items():
+        if pass_name == BACKWARD and device.type == "cuda" and result.timing:
+            result.tags["kernel_ms"] = kernel_times(calls[name], device)
     return list(results.values())
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import importlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.bench.accuracy import Standard, Verdict, full_precision
-from headway.bench.depth import definition
 from headway.bench.depth.connections import PLAIN, by_definition, loss_of
 from headway.bench.depth.model import Transformer
 from headway.bench.depth.workloads import Training, dtype_on
 from headway.bench.memory import peak_bytes
 from headway.bench.timing import synchronize
+from headway.runtime import private_torch
+from headway.testing import depth_definition
+from headway.testing.accuracy import Standard, Verdict, full_precision
 
 # The model is causal, so the first tokens of a sequence can be checked without the rest.
 CHECKED_TOKENS = 64
@@ -49,8 +49,8 @@ class Trainer:
         torch.cuda.empty_cache()
 
     def _inductor(self, graph: Any, inputs: Any) -> Callable[..., Any]:
-        with importlib.import_module("torch._functorch.config").patch(force_non_lazy_backward_lowering=True):
-            compiled = importlib.import_module("torch._inductor.compile_fx").compile_fx(graph, inputs)
+        with private_torch.config_of("functorch").patch(force_non_lazy_backward_lowering=True):
+            compiled = private_torch.compile_by_inductor(graph, inputs)
 
         def run(*args: Any) -> Any:
             if not self._may_run:
@@ -94,7 +94,7 @@ class Trainer:
 
         with full_precision():
             truth = define(copy.deepcopy(self.model).double(), torch.float64)
-            return definition.judge_by(truth, define(self.model, torch.float32))
+            return depth_definition.judge_by(truth, define(self.model, torch.float32))
 
     def judge(self) -> dict[str, Verdict]:
         """Runs the very graph that is timed, with weights that pick out the checked tokens."""

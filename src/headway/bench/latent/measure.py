@@ -1,102 +1,77 @@
 """Check, and then time, every contender on one workload."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from headway.bench.accuracy import Standard
-from headway.bench.failure import Failure
 from headway.bench.latent import contenders
-from headway.bench.latent.standards import sequence_standards
-from headway.bench.latent.workloads import SCALE, TOKEN_BYTES, V_DIM, Workload, draw
-from headway.bench.memory import peak_bytes
+from headway.bench.latent.contenders import PEERS
+from headway.bench.latent.standards import all_fp8_standard, sequence_standards
+from headway.bench.latent.workloads import PAGE_SIZES, SCALE, TOKEN_BYTES, V_DIM, Cache, Placement, Workload, draw
 from headway.bench.records import Result
+from headway.bench.rows import race
 from headway.bench.run import OURS
-from headway.bench.timing import Call, Timing, time_calls
+from headway.bench.serving import Decode, Entry, Measured, check
+from headway.bench.timing import Call, median, time_calls
+from headway.testing.accuracy import Standard
 
 
-@dataclass
-class Row:
-    """One workload in one layout. By format: our results, the floors, and the relative errors against bf16's truth."""
-
-    workload: Workload
-    layout: str
-    ours: dict[str, Result] = field(default_factory=dict)
-    peers: list[Result] = field(default_factory=list)
-    floors: dict[str, float | None] = field(default_factory=dict)
-    errors: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def fastest_peer(self) -> Result | None:
-        return min((peer for peer in self.peers if peer.timing), key=lambda peer: ms(peer) or 0, default=None)
-
-    def speedup(self, format: str) -> float | None:
-        theirs, ours = ms(self.fastest_peer), ms(self.ours[format])
-        return theirs / ours if theirs and ours else None
-
-    def __str__(self) -> str:
-        times = [f"{name} {1e3 * time:.1f} us" for name, result in self.ours.items() if (time := ms(result))]
-        return f"{self.workload.name}, {self.layout}: {', '.join(times)}"
+def entries(workload: Workload) -> list[Entry]:
+    ours = [Entry(OURS, layout, format) for layout in PAGE_SIZES for format in TOKEN_BYTES]
+    return ours + [Entry(name, layout, peer.format) for name, peer in PEERS.items() for layout in peer.layouts]
 
 
-def ms(result: Result | None) -> float | None:
-    return result.timing.ms if result and result.timing else None
+def kind(workload: Workload) -> Hashable:
+    """No peer builds anew for a count of heads or queries."""
+    return None
 
 
-def check(
-    result: Result, prepare: Callable[[], contenders.Decode], standards: dict[int, Standard], device: torch.device
-) -> tuple[Call, Tensor] | None:
-    """The call and its sampled output, if it runs and every sampled sequence passes the accuracy rule."""
-    try:
-        call = prepare()
-        out = call()[list(standards)]
-        result.peak_bytes = peak_bytes(call, device)
-    except Exception as error:
-        result.failure = Failure.of(error)
-        return None
-    verdicts = [standard.judge(x) for standard, x in zip(standards.values(), out, strict=True)]
-    result.judged({"out": max(verdicts, key=lambda verdict: (not verdict.ok, verdict.error / verdict.allowed))})
-    return None if result.failure else (call, out)
+def memory(workload: Workload) -> int:
+    """The cache, its quantised form twice while that is joined, and the pieces in between."""
+    return (1 << 30) + 3 * TOKEN_BYTES["bf16"] * sum(workload.lengths)
 
 
-def measure(workload: Workload, device: torch.device, seed: int, *, with_peers: bool) -> list[Row]:
-    """A row for each layout. All their contenders take turns in one timing."""
+def result_of(entry: Entry) -> Result:
+    return Result(entry.impl, "forward", tags={"layout": entry.layout, "format": entry.format})
+
+
+def _prepare(entry: Entry, q: Tensor, caches: dict[str, Cache], placements: dict[str, Placement]) -> Decode:
+    prepare = contenders.ours if entry.impl == OURS else PEERS[entry.impl].prepare
+    return prepare(q, caches[entry.format], placements[entry.layout])
+
+
+def rehearse(workload: Workload, device: torch.device, seed: int, entry: Entry) -> None:
+    q, caches, placements = draw(workload, device, seed, [entry.format])
+    _prepare(entry, q, caches, placements)()
+    contenders.floor(caches["bf16"].data, TOKEN_BYTES[entry.format] * sum(workload.lengths))()
+
+
+def measure(workload: Workload, device: torch.device, seed: int, chosen: Sequence[Entry], trail: Path) -> Measured:
+    """The contenders of all layouts and formats take turns in one timing."""
     q, caches, placements = draw(workload, device, seed)
     sample = sorted({0, len(q) // 2, len(q) - 1})
-    rows = [Row(workload, layout) for layout in placements]
-    passed: list[tuple[Result, Call]] = []
-    for row, placement in zip(rows, placements.values(), strict=True):
-        standards = {
-            format: {
-                b: sequence_standards(q[b], cache.values(placement.tokens(b)), SCALE, V_DIM)["out"] for b in sample
-            }
-            for format, cache in caches.items()
-        }
-        unquantised = torch.stack([standard.truth for standard in standards["bf16"].values()])
-        for format, cache in caches.items():
-            result = row.ours[format] = Result(OURS, "forward", tags={"layout": row.layout, "format": format})
-            prepare = functools.partial(contenders.ours, q, cache, placement)
-            if checked := check(result, prepare, standards[format], device):
-                passed.append((result, checked[0]))
-                row.errors[format] = float((checked[1] - unquantised).norm() / unquantised.norm())
-        for backend in contenders.FLASHINFER_BACKENDS if with_peers and placement.page_size else ():
-            result = Result(f"flashinfer-{backend}", "forward", tags={"layout": row.layout, "format": "bf16"})
-            row.peers.append(result)
-            prepare = functools.partial(contenders.flashinfer, q, caches["bf16"], placement, backend)
-            if checked := check(result, prepare, standards["bf16"], device):
-                passed.append((result, checked[0]))
-    calls: dict[int | str, Call] = {i: call for i, (_, call) in enumerate(passed)}
-    for format, size in TOKEN_BYTES.items():
-        calls[format] = contenders.floor(caches["bf16"].data, size * sum(workload.lengths))
-    timings = time_calls(calls, device)
-    for i, (result, _) in enumerate(passed):
-        result.timed(timings[i])
-    peers = [peer for row in rows for peer in row.peers]
-    for row in rows:
-        row.floors = {format: t.ms if isinstance(t := timings[format], Timing) else None for format in TOKEN_BYTES}
-        # FlashInfer takes no packed cache, so there we face its best time on any pages.
-        row.peers = row.peers or peers
-    return rows
+
+    @functools.cache
+    def standards(layout: str, format: str, all_fp8: bool) -> dict[int, Standard]:
+        problems = {b: (q[b], caches[format].values(placements[layout].tokens(b)), SCALE, V_DIM) for b in sample}
+        return {b: all_fp8_standard(*x) if all_fp8 else sequence_standards(*x)["out"] for b, x in problems.items()}
+
+    results, errors = {i: result_of(entry) for i, entry in enumerate(chosen)}, {}
+    held_to = [standards(x.layout, x.format, x.impl != OURS and PEERS[x.impl].all_fp8) for x in chosen]
+
+    def checked(i: int, result: Result) -> Call:
+        call = _prepare(entry := chosen[i], q, caches, placements)
+        out = check(result, call, held_to[i], device)
+        if entry.impl == OURS and not result.failure:
+            unquantised = torch.stack([x.truth for x in standards(entry.layout, "bf16", False).values()])
+            errors[entry] = float((out - unquantised).norm() / unquantised.norm())
+        return call
+
+    tokens = sum(workload.lengths)
+    reading = {format: contenders.floor(caches["bf16"].data, size * tokens) for format, size in TOKEN_BYTES.items()}
+    timings = race(results, checked, lambda calls: time_calls(calls | reading, device), (trail, device))
+    floors = {format: median(timings[format]) for format in TOKEN_BYTES}
+    return Measured(dict(zip(chosen, results.values(), strict=True)), floors, errors)

@@ -1,6 +1,7 @@
 """The shapes of the benchmark, and their inputs."""
 
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -85,8 +86,10 @@ class Placement:
         return {"kv_starts": self.starts} if self.page_size is None else {"block_table": self.table}
 
 
-def draw(workload: Workload, device: torch.device, seed: int) -> tuple[Tensor, dict[str, Cache], dict[str, Placement]]:
-    """The queries, one set of latents in each format, and each layout's way through them."""
+def draw(
+    workload: Workload, device: torch.device, seed: int, formats: Iterable[str] = TOKEN_BYTES
+) -> tuple[Tensor, dict[str, Cache], dict[str, Placement]]:
+    """The queries, one set of latents in bf16 and each of the formats, and each layout's way through them."""
     generator = torch.Generator(device).manual_seed(seed)
     shapes = (
         (len(workload.lengths), workload.queries, workload.heads, WIDTH),
@@ -94,6 +97,6 @@ def draw(workload: Workload, device: torch.device, seed: int) -> tuple[Tensor, d
     )
     q, latents = (torch.randn(shape, dtype=torch.bfloat16, device=device, generator=generator) for shape in shapes)
     caches = {"bf16": Cache(latents, None)}
-    caches |= {format: Cache(*headway.quantize_latents(latents, format)) for format in ("fp8", "mxfp4")}
+    caches |= {format: Cache(*headway.quantize_latents(latents, format)) for format in formats if format != "bf16"}
     lengths = torch.tensor(workload.lengths, dtype=torch.int32, device=device)
     return q, caches, {layout: Placement(lengths, size, generator) for layout, size in PAGE_SIZES.items()}

@@ -30,7 +30,9 @@ def forward_logits(
         d = start + tl.arange(0, WIDTH)
         v = tl.load(rows + d[None, :], live & (d < D)[None, :], 0)
         w = tl.load(queries + query * D + d[:, None], asked & (d < D)[:, None], 0)
-        scores = product(v, w.to(v.dtype), scores)
+        # Summed by the product itself, it would stay in flight while the next load overwrites v: Triton gives a tile
+        # that is also read into registers one slot too few.
+        scores = tl.fma(product(v, w.to(v.dtype)), 1.0, scores)
         squares += tl.sum(v.to(tl.float32) * v.to(tl.float32), 1, keep_dims=True)
 
     rstd = tl.rsqrt(squares / D + eps)

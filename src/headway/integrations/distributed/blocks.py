@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from headway import Mask
+from headway.call.masks import Mask
 from headway.integrations.distributed.seeds import seed_for
 from headway.integrations.distributed.sequence import chunks_of, dealt
 

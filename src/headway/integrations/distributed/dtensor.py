@@ -15,23 +15,27 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.nn.functional import pad
 
+from headway.call.arguments import FIELDS, LEARNED, Extras
 from headway.integrations.distributed.seeds import seed_for
+from headway.runtime.private_torch import schema_arguments
 
 BATCH, HEADS = "batch", "heads"
 Axes = tuple[int | None, int | None]
 
+
+def _axes(spelling: str) -> Axes:
+    """From a row of the table of arguments. Axes count from the end, unless the last ones are unknown."""
+    names = spelling.replace("?", "").replace("Hkv", "H").split()
+    origin = 0 if "..." in names else len(names)
+    batch, heads = (names.index(name) - origin if name in names else None for name in ("B", "H"))
+    return batch, heads
+
+
 # Each argument's axes for the batch and the heads. Negative ones may be missing, and any may be broadcast.
 _OPERAND_AXES: dict[str, Axes] = {"bshd": (0, 2), "bhsd": (0, 1), "thd": (None, 1)}
 _OPERANDS = ("q", "k", "v", "out", "dout")
-_AXES: dict[str, Axes] = {
-    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "dropout_seed", "mask_bits"), (None, None)),
-    **dict.fromkeys(("q_lengths", "kv_lengths", "q_offset", "mask_ranges", "mask_labels"), (0, None)),
-    **dict.fromkeys(("mask_by_rows", "mask_by_keys"), (0, 1)),
-    **dict.fromkeys(("mask", "bias"), (-4, -3)),
-    **dict.fromkeys(("lse", "dlse"), (-3, -2)),
-    **dict.fromkeys(("sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale"), (-2, -1)),
-}
-_BY_KV_HEAD = ("k", "v", "q_descale", "k_descale", "v_descale")
+_AXES = {name: _axes(FIELDS[name].axes) for name in Extras._fields} | dict.fromkeys(("lse", "dlse"), _axes("B? H Lq"))
+_BY_KV_HEAD = ("k", "v", *(name for name in Extras._fields if "Hkv" in FIELDS[name].axes))
 
 
 class _Cut(NamedTuple):
@@ -143,7 +147,7 @@ class _Division:
 
 def _run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], _Division, Any]:
     """The arguments by name, their division, and this rank's results."""
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | dict(kwargs)
+    given = dict(zip((argument.name for argument in schema_arguments(op)), args, strict=False)) | dict(kwargs)
     for name in ("q", "k", "v"):
         if not isinstance(given[name], DTensor):
             raise TypeError(f"{name} must be a DTensor, since another argument is one")
@@ -164,7 +168,7 @@ def _forward(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: Mappin
 def _backward(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:
     given, division, gradients = _run(op, args, kwargs)
     results = []
-    for name, x, wanted in zip(("q", "k", "v", "bias", "sinks"), gradients, (1, 1, 1, *given["wanted"]), strict=True):
+    for name, x, wanted in zip(("q", "k", "v", *LEARNED), gradients, (1, 1, 1, *given["wanted"]), strict=True):
         if wanted:
             whole = division.whole(name, x, given[name].shape)
             x = whole if isinstance(given[name], DTensor) else whole.full_tensor()

@@ -13,8 +13,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
-import headway
 from headway import functional
+from headway.call.arguments import INTS, named_settings
+from headway.call.checks import check_flag
+from headway.dense.api import explain
+from headway.integrations.distributed.agreement import agreeing
 from headway.integrations.distributed.blocks import Block, blocks
 from headway.integrations.distributed.sequence import place_in
 
@@ -110,7 +113,7 @@ class _Ring(torch.autograd.Function):
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, ids: Any, ranks: int, options: dict[str, Any]) -> None:
-    """All that can be refused is, before any rank waits for this one. Tensors are "bshd"."""
+    """All that can be refused is, before anything is sent. Tensors are "bshd"."""
     if q.dtype.itemsize < 2:
         raise TypeError(f"q must have dtype float16, bfloat16, float32 or float64, got {q.dtype}")
     rows, keys, slopes = q.shape[1], k.shape[1], options["alibi_slopes"]
@@ -120,18 +123,28 @@ def _check(q: Tensor, k: Tensor, v: Tensor, ids: Any, ranks: int, options: dict[
         raise ValueError(
             f"causal, window, alibi_slopes and segment_ids need q and k of one length, got {rows} and {keys}"
         )
-    headway.explain(q, k, v, **options)
+    explain(q, k, v, **options)
     if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("alibi_slopes has no gradient: detach it")
     if ids is None:
         return
-    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):
+    if not isinstance(ids, Tensor) or ids.dtype not in INTS:
         raise TypeError(f"segment_ids must be an int32 or int64 tensor, got {getattr(ids, 'dtype', type(ids))}")
     if ids.shape not in ((len(q), rows * ranks), (1, rows * ranks)) or ids.device != q.device:
         raise ValueError(
             f"segment_ids must cover the whole sequence, with shape ({len(q)} or 1, {rows * ranks}) on {q.device}, "
             f"got {tuple(ids.shape)} on {ids.device}"
         )
+
+
+def _meaning(k: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """The options that change the result, each in one spelling."""
+    checked = named_settings(k, options)[1]
+    return {
+        **{name: options[name] for name in ("causal", "q_lengths", "kv_lengths", "alibi_slopes", "sinks")},
+        **{name: getattr(checked, name) for name in ("scale", "softcap", "dropout")},
+        "window": (checked.left, checked.right),
+    }
 
 
 def _operand(name: str, x: Any, layout: str) -> Tensor:
@@ -171,15 +184,10 @@ def context_parallel_attention(
     """`headway.attention` over a sequence that `shard_sequence` has dealt to the ranks of `group`.
 
     q, k, v and the results are this rank's shares. Every rank must make the call, and its backward, with the same
-    shapes and options. The options speak of the whole sequence, as they would in one process. `segment_ids`, ints
-    `[B or 1, whole length]`, lets a row see only the keys that have its id. The gradient of `sinks` is this rank's
-    term of a sum over the ranks, as any parameter's is.
+    shapes and options, or all get an error. The options speak of the whole sequence, as they would in one process.
+    `segment_ids`, ints `[B or 1, whole length]`, lets a row see only the keys that have its id. The gradient of `sinks`
+    is this rank's term of a sum over the ranks, as any parameter's is.
     """
-    if layout not in ("bshd", "bhsd"):
-        raise ValueError(f"layout must be 'bshd' or 'bhsd', got {layout!r}")
-    if not isinstance(return_lse, bool):
-        raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
-    q, k, v = _operand("q", q, layout), _operand("k", k, layout), _operand("v", v, layout)
     options: dict[str, Any] = {
         "causal": causal,
         "window": window,
@@ -195,7 +203,13 @@ def context_parallel_attention(
         "backend": backend,
     }
     rank, ranks = place_in(group)
-    _check(q, k, v, segment_ids, ranks, options)
+    with agreeing("context_parallel_attention", group, q) as shared:
+        if layout not in ("bshd", "bhsd"):
+            raise ValueError(f"layout must be 'bshd' or 'bhsd', got {layout!r}")
+        check_flag("return_lse", return_lse)
+        q, k, v = _operand("q", q, layout), _operand("k", k, layout), _operand("v", v, layout)
+        _check(q, k, v, segment_ids, ranks, options)
+        shared.update(q=q, k=k, v=v, segment_ids=segment_ids, **_meaning(k, options))
     if dropout and dropout_seed is None:
         options["dropout_seed"] = torch.randint(2**63 - 1, (1,), device=q.device)
     options["segment_ids"], sizes = segment_ids, (q.shape[1] // 2, k.shape[1] // 2)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from headway.integrations.distributed.agreement import agreeing
+
 
 def chunks_of(rank: int, ranks: int) -> tuple[int, int]:
     return rank, 2 * ranks - 1 - rank
@@ -41,12 +43,14 @@ def shard_sequence(x: Tensor, dim: int = 1, *, group: dist.ProcessGroup | None =
 def gather_sequence(x: Tensor, dim: int = 1, *, group: dist.ProcessGroup | None = None) -> Tensor:
     """The whole sequence in its order, on every rank, from each rank's share. It has no gradient."""
     _, ranks = place_in(group)
-    if x.size(dim) % 2:
-        raise ValueError(f"x must have an even length along dim {dim}, as shard_sequence gives, got {x.size(dim)}")
-    if x.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            "x needs a gradient, which gather_sequence has not: detach it, and take the loss on the shares"
-        )
+    with agreeing("gather_sequence", group, x) as shared:
+        if x.size(dim) % 2:
+            raise ValueError(f"x must have an even length along dim {dim}, as shard_sequence gives, got {x.size(dim)}")
+        if x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "x needs a gradient, which gather_sequence has not: detach it, and take the loss on the shares"
+            )
+        shared.update(x=x, dim=dim % x.ndim)
     shares = [x.new_empty(x.shape) for _ in range(ranks)]
     dist.all_gather(shares, x.contiguous(), group)
     firsts, lasts = zip(*(share.tensor_split(2, dim) for share in shares), strict=True)

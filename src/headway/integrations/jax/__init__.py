@@ -3,7 +3,7 @@
 try:
     import jax  # noqa: F401
 except ImportError as error:
-    raise ImportError("headway.integrations.jax needs JAX: pip install 'headway[jax]'") from error
+    raise ImportError("headway.integrations.jax needs JAX: pip install jax flax") from error
 
 from headway.integrations.jax.api import dot_product_attention
 from headway.integrations.jax.flax import flax_attention

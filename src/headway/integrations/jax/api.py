@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from headway.call.arguments import BACKENDS
+from headway.integrations.jax.blind_rows import LOW_SCORE, fill
 from headway.integrations.jax.callback import Settings
 from headway.integrations.jax.checks import operands
 from headway.integrations.jax.passes import attend
-
-_BACKENDS = ("hopper", "triton", "reference")
 
 
 def _window(size: Any) -> tuple[int, int] | None:
@@ -78,11 +78,11 @@ def dot_product_attention(
         implementation: None for the fastest, or a back end of headway's: "hopper", "triton" or "reference".
         return_residual: also return each row's log-sum-exp, `[B, Lq, H]` in query's dtype, with no gradient.
 
-    A row that sees no key gives 0, where JAX gives the mean of the values.
+    As in JAX, a row from which every key is masked gives the mean of the values.
     """
-    if implementation is not None and implementation not in _BACKENDS:
+    if implementation is not None and implementation not in BACKENDS:
         raise ValueError(
-            f"implementation must be None or one of headway's back ends, {_BACKENDS}, got {implementation!r}. "
+            f"implementation must be None or one of headway's back ends, {BACKENDS}, got {implementation!r}. "
             "For 'xla' or 'cudnn', call jax.nn.dot_product_attention"
         )
     if isinstance(is_causal, jax.core.Tracer):
@@ -99,7 +99,16 @@ def dot_product_attention(
         inputs["kv_lengths"] = _lengths("key_value_seq_lengths", key_value_seq_lengths, len(q))
     inputs["q"], scale = _scaled(q, scale)
 
-    out, lse = attend(Settings(bool(is_causal), _window(local_window_size), scale, backend=implementation), inputs)
+    window = _window(local_window_size)
+    out, lse = attend(Settings(bool(is_causal), window, scale, backend=implementation), inputs)
+    if "mask" in inputs or "kv_lengths" in inputs or (window is not None and q.shape[1] > k.shape[1] + window[0]):
+        blind = jnp.isneginf(lse)
+        if "q_lengths" in inputs:
+            blind &= jnp.arange(q.shape[1]) < inputs["q_lengths"][:, None, None]
+        out = fill(out, blind, v)
     rows = arrays[0].shape[:-1]
     out = out.reshape(*rows, v.shape[-1])
-    return (out, jax.lax.stop_gradient(lse).mT.astype(out.dtype).reshape(rows)) if return_residual else out
+    if not return_residual:
+        return out
+    lse = jax.lax.stop_gradient(lse)
+    return out, jnp.where(jnp.isneginf(lse), LOW_SCORE, lse).mT.astype(out.dtype).reshape(rows)

@@ -1,21 +1,22 @@
-"""What XLA calls at run time: `headway.functional`, on XLA's own buffers and stream.
+"""What XLA calls at run time: the passes behind `headway.functional`, on XLA's own buffers and stream.
 
 Nothing here may call JAX, whose computation is waiting for it.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import dlpack
 
-from headway import functional
+from headway.dense import untaped
 
 Tensors = dict[str, Tensor]
 
@@ -25,8 +26,12 @@ _PAIRWISE = ("mask", "bias")
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class Settings(NamedTuple):
-    """A call's Python values, as `headway.attention` names them. JAX puts the diagonal at the top left."""
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A call's Python values, as `headway.attention` names them. JAX puts the diagonal at the top left.
+
+    JAX hashes its callbacks, and keeps weak references to them, which a tuple cannot take.
+    """
 
     causal: bool = False
     window: tuple[int, int] | None = None
@@ -36,13 +41,13 @@ class Settings(NamedTuple):
 
     def __call__(self, context: Any, outputs: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
         """Run the pass that fills `outputs`. Both mappings hold XLA's buffers, by the names of `functional`."""
-        options = {name: x for name, x in self._asdict().items() if x != self._field_defaults[name]}
+        options = {name: x for name, x in vars(self).items() if x != getattr(Settings, name)}
         if self.causal or self.window:
             options["q_offset"] = 0
-        run = functional.backward if "dout" in inputs else functional.forward
+        run = untaped.backward if "dout" in inputs else untaped.forward
         with _turn(context, inputs["q"]):
             for tensors in _calls(_tensors(inputs), _tensors(outputs)):
-                run(**tensors, **options)
+                run(True, **tensors, **options)  # JAX adds a dtype's minimum like any other number.
 
 
 def _turn(context: Any, buffer: Any) -> AbstractContextManager[Any]:

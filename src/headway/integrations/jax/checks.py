@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from headway.dense.problem import MAX_DIM
+from headway.call.problem import MAX_DIM
 from headway.integrations.jax.passes import Arrays
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -48,10 +48,7 @@ def _bias(bias: jax.Array, dtype: Any) -> jax.Array:
         return bias
     if jnp.issubdtype(bias.dtype, jnp.complexfloating):
         raise TypeError(f"bias must be real, got dtype {bias.dtype}")
-    wide = bias.astype(jnp.promote_types(dtype, jnp.float32))
-    if not jnp.issubdtype(bias.dtype, jnp.floating) or bias.dtype == wide.dtype:
-        return wide
-    return jnp.where(bias <= jnp.finfo(bias.dtype).min, -jnp.inf, wide)  # its own minimum must still hide a key
+    return bias.astype(jnp.promote_types(dtype, jnp.float32))
 
 
 def _pairwise(name: str, x: jax.Array, scores: tuple[int, ...]) -> jax.Array:

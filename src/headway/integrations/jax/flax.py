@@ -1,11 +1,13 @@
 """An `attention_fn` for Flax's Linen and NNX modules."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from headway.integrations.jax.blind_rows import fill
 from headway.integrations.jax.callback import Settings
 from headway.integrations.jax.checks import operands
 from headway.integrations.jax.passes import Arrays, attend, seed_of
@@ -30,7 +32,12 @@ def _shared_dropout(settings: Settings, inputs: Arrays, rng: jax.Array, rate: fl
     _, whole = attend(settings, inputs)
     empty = jnp.isneginf(kept)
     share = jnp.exp(jnp.where(empty, 0, kept) - jnp.where(empty, 0, whole)) / (1 - rate)
-    return (out * share.mT[..., None]).astype(out.dtype)
+    out = (out * share.mT[..., None]).astype(out.dtype)
+    if "mask" not in inputs and "bias" not in inputs:
+        return out
+    # A bias at its minimum swallows the scores, and the LSE cannot tell how many keys were kept.
+    lowest = jnp.finfo(inputs["bias"].dtype).min / 2 if "bias" in inputs and out.dtype != jnp.float16 else -jnp.inf
+    return fill(out, whole <= lowest, inputs["v"] / (1 - rate), keep[0, 0])
 
 
 # Linen passes only the keywords that are named here, so each one that it knows must be, if only to be refused.
@@ -57,8 +64,8 @@ def flax_attention(
 ) -> jax.Array:
     """Flax's `dot_product_attention` on headway's kernels. Pass it to `MultiHeadAttention` as `attention_fn`.
 
-    Arrays are `[batch..., length, heads, head size]`, and a mask hides keys where it is zero or False. A row that sees
-    no key gives 0. With `broadcast_dropout`, Flax's default, dropout takes two calls of the kernels, and without, one.
+    Arrays are `[batch..., length, heads, head size]`, and a mask hides keys where it is zero or False. With
+    `broadcast_dropout`, Flax's default, dropout takes two calls of the kernels, and without, one.
     The weights are never formed, so `sow_weights` and custom einsums raise an error.
     """
     refused = {
@@ -87,12 +94,13 @@ def flax_attention(
         query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
     inputs = operands(query, key, value, bias, None if mask is None else jnp.asarray(mask, bool))
     settings = Settings(causal=bool(is_causal))
-    if not rate:
-        out, _ = attend(settings, inputs)
-    elif broadcast_dropout:
+    if rate and broadcast_dropout:
         out = _shared_dropout(settings, inputs, dropout_rng, rate)
     else:
-        out, _ = attend(settings._replace(dropout=rate), inputs | {"dropout_seed": seed_of(dropout_rng)})
+        seed = {"dropout_seed": seed_of(dropout_rng)} if rate else {}
+        out, lse = attend(dataclasses.replace(settings, dropout=rate), inputs | seed)
+        if mask is not None:
+            out = fill(out, jnp.isneginf(lse), inputs["v"])
     out = out.reshape(*query.shape[:-1], value.shape[-1])
     # The softmax is in float32 either way. In Flax, asking for that also widens the result.
     return out.astype(jnp.promote_types(out.dtype, jnp.float32)) if force_fp32_for_softmax else out

@@ -1,0 +1,1 @@
+"""A call's arguments, checked and put in one form."""

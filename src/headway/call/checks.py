@@ -1,0 +1,60 @@
+"""Checks of one argument, whose errors name it. Sizes may be symbolic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headway.runtime.symbolic import surely
+
+# It begins with a tensor's shape, dtype and device.
+Meta = tuple[Any, ...]
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if value is not True and value is not False:
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+    return value
+
+
+def check_types(**tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+
+
+def meta(name: str, x: Any) -> Meta:
+    if not isinstance(x, Tensor):
+        check_types(**{name: x})
+    return x.shape, x.dtype, x.device
+
+
+def check_kind(name: str, x: Meta, dtypes: Sequence[torch.dtype], device: torch.device) -> None:
+    if x[1] not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dict.fromkeys(dtypes)))}, got {x[1]}")
+    if x[2] != device:
+        raise ValueError(f"{name} must be on device {device}, got {x[2]}")
+
+
+def check_meta(
+    name: str, x: Meta, shape: Sequence[int | str], dtypes: Sequence[torch.dtype], device: torch.device, like: str = ""
+) -> None:
+    """A string in `shape` names an axis of any size."""
+    check_kind(name, x, dtypes, device)
+    sizes = zip(x[0], shape, strict=False)
+    if len(x[0]) != len(shape) or any(not isinstance(b, str) and surely(a != b) for a, b in sizes):
+        reason = f" to match {like}" if like else ""
+        raise ValueError(f"{name} must have shape {spelt(shape)}{reason}, got {tuple(x[0])}")
+
+
+def check_tensor(name: str, x: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    check_meta(name, meta(name, x), shape, (dtype,), device)
+
+
+def spelt(shape: Sequence[int | str]) -> str:
+    return str(tuple(shape)).replace("'", "")
+
+
+def broadcasts(size: int, wanted: int | str) -> bool:
+    return isinstance(wanted, str) or not (surely(size != wanted) and surely(size != 1))

@@ -1,0 +1,1 @@
+"""Rotate new keys, and write them into a cache."""

@@ -1,0 +1,71 @@
+"""Quantise new tokens and write them to their slots. It gives the same bits as `headway.decode.latent.formats`."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _encode(x, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr, LARGEST: tl.constexpr):
+    """The code of the nearest magnitude in a small float format, with ties to even.
+
+    Adding a power of two whose last place is the format's step makes the float32 adder do the rounding.
+    """
+    size = tl.minimum(tl.abs(x), LARGEST)
+    exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 + LEAST_EXPONENT)
+    carrier = exponent + (23 - MANTISSA) << 23
+    steps = (size + carrier.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - carrier
+    return steps + (exponent - (127 + LEAST_EXPONENT) << MANTISSA)
+
+
+@triton.jit
+def _sign(x):
+    return x.to(tl.int32, bitcast=True) >> 31 & 1
+
+
+@triton.jit
+def _row(part, page, row):
+    return part.data + part.offset + page * part.page_stride + row * part.row_stride
+
+
+@triton.jit
+def _append_part(cache, part, source, page, row, START: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr):
+    """The `WIDTH` values of a token that begin at value `START`."""
+    PADDED: tl.constexpr = triton.next_power_of_2(WIDTH)
+    columns = tl.arange(0, PADDED)
+    x = tl.load(_row(source, tl.program_id(0), 0) + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if FORMAT == "plain":
+        tl.store(_row(part, page, row) + columns, x.to(part.data.dtype.element_ty), columns < WIDTH)
+    elif FORMAT == "fp8":
+        x = tl.where(x == 0, x, tl.div_rn(x, tl.load(cache.scales.data)))
+        codes = tl.where(x != x, 0x7F, _encode(x, 3, -6, 448.0) | _sign(x) << 7)
+        tl.store(_row(part, page, row) + columns, codes.to(tl.uint8), columns < WIDTH)
+    else:
+        x = x.reshape(PADDED // 32, 32)
+        # As integers, magnitudes keep their order, and NaN is the largest.
+        amax = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+        spoilt = amax > 0x7F800000
+        scales = tl.maximum(tl.minimum(amax >> 23, 254) - 2, 0)
+        x *= (254 - scales << 23).to(tl.float32, bitcast=True)[:, None]
+        codes = tl.where(spoilt[:, None], 0, _encode(x, 1, 0, 6.0) | _sign(x) << 3)
+        even, odd = codes.reshape(PADDED // 2, 2).split()
+        pairs, blocks = tl.arange(0, PADDED // 2), tl.arange(0, PADDED // 32)
+        tl.store(_row(part, page, row) + pairs, (even | odd << 4).to(tl.uint8), pairs < WIDTH // 2)
+        cells = _row(cache.scales, page, row) + START // 32 + blocks
+        tl.store(cells, tl.where(spoilt, 255, scales).to(tl.uint8), blocks < WIDTH // 32)
+
+
+@triton.jit
+def append_tokens(
+    cache, latent, rope, slots, page_size, LATENT: tl.constexpr, ROPE: tl.constexpr, FORMAT: tl.constexpr
+):
+    """A program owns one token. `latent` and `rope` are the new values, as parts with one token to a page.
+
+    There is no output that could show a lost token, so a slot past the end stops the GPU, as in PyTorch's indexing.
+    """
+    slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
+    page, row = slot // page_size, slot % page_size
+    tl.device_assert((slot < 0) | (page < cache.pages), "append_latents: one of slots lies past the end of cache")
+    if (slot >= 0) & (page < cache.pages):
+        _append_part(cache, cache.latent, latent, page, row, 0, LATENT, FORMAT)
+        if ROPE > 0:
+            _append_part(cache, cache.rope, rope, page, row, LATENT, ROPE, FORMAT)

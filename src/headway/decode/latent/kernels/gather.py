@@ -1,0 +1,212 @@
+"""Gather a run's keys and queries into shared memory, for both Hopper kernels.
+
+TMA cannot gather, nor stop at a sequence's end, so each thread moves 16 bytes at a time. That serves every page size
+alike, and hidden keys arrive as zeros. Whatever its format, a cache is moved as 16-bit *words*.
+
+An SM's loads return in order, so any load waits for all the copies before it, even one that hits in L1. A loader
+therefore asks for what it needs a tile early, and nothing else in these kernels should load inside a loop, or spill.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from headway.blocks.hopper import barrier
+from headway.blocks.split_kv import ceil_div, in_cache
+from headway.decode.latent.kernels.instructions import prefetch
+from headway.decode.latent.kernels.schedule import (
+    fill_stand_in,
+    find_rows,
+    find_run,
+    length_of,
+    locate,
+    locate_queries,
+    look_up,
+)
+from headway.decode.latent.kernels.unpack import values_per_word
+
+# The newer name comes first, since later releases keep the older one only to raise an error.
+_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+
+class Window(NamedTuple):
+    """The lengths of 32 sequences from `first` on, one to a lane, and where they start in a packed cache."""
+
+    first: Any
+    lengths: Any
+    starts: Any
+
+
+class Cursor(NamedTuple):
+    """A tile's sequence and first key, and how many tiles the run has left."""
+
+    sequence: Any
+    key: Any
+    left: Any
+    window: Any
+
+
+class Tile(NamedTuple):
+    """Each key's page, or -1, the first key's number in its sequence, and that sequence's length."""
+
+    pages: Any
+    first: Any
+    length: Any
+
+
+@gluon.constexpr_function
+def _row_layout(each):
+    """Eight threads lie along a row, with `each` elements each: one line of 128 bytes, where those are 8 words."""
+    return gl.BlockedLayout([1, each], [4, 8], [4, 1], [1, 0])
+
+
+@gluon.jit
+def _lanes(COUNT: gl.constexpr):
+    """Every warp has them all, so that their sums need no barrier."""
+    return gl.arange(0, COUNT, gl.BlockedLayout([COUNT // 32], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def my_place(queries, CUT: gl.constexpr):
+    """The number of this program's run, and its first row."""
+    row_tiles = gl.cast(ceil_div(queries.count * queries.heads, CUT.rows) if CUT.rows > 16 else 1, gl.uint32)
+    program = gl.program_id(0).to(gl.uint32)
+    return (program // row_tiles).to(gl.int32), (program % row_tiles).to(gl.int32) * CUT.rows
+
+
+@gluon.jit
+def my_run(queries, batch, runs, CUT: gl.constexpr):
+    number, first_row = my_place(queries, CUT)
+    return find_run(batch, number, runs, _lanes(CUT.lanes), CUT), first_row
+
+
+@gluon.jit
+def prefetch_batch(batch, FORM: gl.constexpr):
+    """Ask L2 for the lengths and for this program's share of the table or the starts, while the kernel sets up."""
+    threads = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    prefetch(batch.lengths + threads * 8, threads * 8 < batch.size)
+    if FORM.addressing != "contiguous":
+        entries = (threads * gl.num_programs(0) + gl.program_id(0)) * 8
+        prefetch(batch.places + entries, entries < batch.entries)
+
+
+@gluon.jit
+def prepare_stand_in(cache):
+    """Before the warps part ways, so that the loaders see it."""
+    fill_stand_in(cache, gl.arange(0, 64, gl.BlockedLayout([2], [32], [gl.num_warps()], [0])))
+    barrier()
+
+
+@gluon.jit
+def _window(batch, first, FORM: gl.constexpr):
+    sequences = first + _lanes(32)
+    starts = gl.load(batch.places + sequences, sequences < batch.size, 0) if FORM.addressing == "packed" else 0
+    return Window(first, length_of(batch, sequences), starts)
+
+
+@gluon.jit
+def _pick(values, at):
+    return gl.sum(gl.where(at.window.first + _lanes(32) == at.sequence, values, 0), 0)
+
+
+@gluon.jit
+def first_tile(batch, run, FORM: gl.constexpr, CUT: gl.constexpr):
+    return Cursor(run.sequence, run.tile * CUT.keys, run.count, _window(batch, run.sequence, FORM))
+
+
+@gluon.jit
+def take_tile(batch, at, FORM: gl.constexpr, CUT: gl.constexpr):
+    """Start looking up the pages of the tile at the cursor, and move on. Past the run's end all keys are hidden."""
+    keys = at.key + gl.arange(0, CUT.keys, gl.SliceLayout(1, _row_layout(8)))
+    length = gl.where(at.left > 0, _pick(at.window.lengths, at), 0)
+    if FORM.addressing == "packed":
+        pages = gl.where(keys < gl.minimum(length, batch.capacity), _pick(at.window.starts, at) + keys, -1)
+    else:
+        pages = look_up(batch, at.sequence, keys, length, FORM)
+    ends, window = at.key + CUT.keys >= length, at.window
+    sequence = at.sequence + ends.to(gl.int32)
+    if sequence - window.first == 32:
+        window = _window(batch, sequence, FORM)
+    return Tile(pages, at.key, length), Cursor(sequence, gl.where(ends, 0, at.key + CUT.keys), at.left - 1, window)
+
+
+@gluon.jit
+def _as_rows(tile, LAYOUT: gl.constexpr):
+    ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    keys = tile.first + gl.arange(0, tile.pages.shape[0], ROWS)
+    return gl.convert_layout(tile.pages, ROWS, assert_trivial=True), keys
+
+
+@gluon.jit
+def _copy(rows, live, FIRST: gl.constexpr, destination):
+    rows = rows.to(gl.pointer_type(destination.dtype))
+    columns = FIRST + gl.arange(0, destination.shape[1], gl.SliceLayout(0, _row_layout(8)))
+    _start_copy(destination, gl.multiple_of(rows[:, None] + columns[None, :], [2, 16]), live[:, None])
+
+
+@gluon.jit
+def copy_latents(cache, tile, FIRST: gl.constexpr, destination, FORM: gl.constexpr):
+    """Start filling `destination` with latent values, from word `FIRST` of each key on."""
+    pages, keys = _as_rows(tile, _row_layout(8))
+    _copy(locate(cache.latent, pages, keys, FORM), in_cache(cache, pages), FIRST, destination)
+
+
+@gluon.jit
+def copy_ropes(cache, tile, destination, FORM: gl.constexpr):
+    pages, keys = _as_rows(tile, _row_layout(8))
+    rows, live = find_rows(cache, cache.rope, pages, keys, FORM.format != "mxfp4", FORM)
+    _copy(rows, live, 0, destination)
+
+
+@gluon.jit
+def copy_queries(queries, part, sequence, first_row, FIRST: gl.constexpr, destination):
+    """Start filling `destination` with the bits of one part of a sequence's rows, from column `FIRST` on."""
+    rows = first_row + gl.arange(0, destination.shape[0], gl.SliceLayout(1, _row_layout(8)))
+    _copy(locate_queries(part, sequence, rows), rows < queries.count * queries.heads, FIRST, destination)
+
+
+@gluon.jit
+def _prefetch_rows(cache, part, tile, BYTES: gl.constexpr, FORM: gl.constexpr):
+    LINES: gl.constexpr = _row_layout(1)
+    pages, keys = _as_rows(tile, LINES)
+    offsets = 128 * gl.arange(0, 8, gl.SliceLayout(0, LINES))[None, :]
+    rows = locate(part, pages, keys, FORM).to(gl.pointer_type(gl.int8))
+    prefetch(rows[:, None] + offsets, in_cache(cache, pages)[:, None] & (offsets < BYTES))
+
+
+@gluon.jit
+def prefetch_tile(cache, tile, FORM: gl.constexpr):
+    """Ask L2 for a tile's keys, a line to a thread."""
+    _prefetch_rows(cache, cache.latent, tile, 1024 // values_per_word(FORM.format), FORM)
+    _prefetch_rows(cache, cache.rope, tile, 1, FORM)
+    if FORM.format == "mxfp4":
+        _prefetch_rows(cache, cache.scales, tile, 1, FORM)
+
+
+@gluon.jit
+def read_scales(cache, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, COPIES: gl.constexpr, FORM: gl.constexpr):
+    """mxfp4's scale bytes from block `FIRST` on, each `COPIES` times. They are too loosely aligned for `cp.async`."""
+    BYTES: gl.constexpr = _row_layout(1)
+    pages, keys = _as_rows(tile, BYTES)
+    blocks = FIRST + gl.arange(0, COUNT * COPIES, gl.SliceLayout(0, BYTES)) // COPIES
+    rows, live = find_rows(cache, cache.scales, pages, keys, FIRST == 16, FORM)
+    return gl.load(rows[:, None] + blocks[None, :], live[:, None], 0)
+
+
+@gluon.jit
+def read_values(cache, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, FORM: gl.constexpr):
+    """Start loading `COUNT` quantised values of each key into registers, eight to a thread. 512 on are rotary."""
+    EACH: gl.constexpr = values_per_word(FORM.format)
+    WORDS: gl.constexpr = _row_layout(8 // EACH)
+    pages, keys = _as_rows(tile, WORDS)
+    part = cache.latent if FIRST < 512 else cache.rope
+    rows, live = find_rows(cache, part, pages, keys, FIRST == 512 and FORM.format == "fp8", FORM)
+    rows = gl.multiple_of(rows.to(gl.pointer_type(gl.int16)), 16)
+    columns = FIRST % 512 // EACH + gl.arange(0, COUNT // EACH, gl.SliceLayout(0, WORDS))
+    words = gl.load(rows[:, None] + columns[None, :], live[:, None], 0)
+    if FORM.format == "fp8":
+        return (words,)
+    else:
+        return words, read_scales(cache, tile, FIRST // 32, COUNT // 32, 4, FORM)

@@ -1,0 +1,123 @@
+"""Turn a problem and its plan into kernel launches."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from headway.decode.latent.kernels.append import append_tokens
+from headway.decode.latent.kernels.arguments import Batch, Cache, Queries, Results, Rows
+from headway.decode.latent.kernels.portable import decode_portable
+from headway.decode.latent.kernels.portable_merge import merge_portable
+from headway.decode.latent.plan import Cut, Plan
+from headway.decode.latent.problem import Appending, Part, Problem, Storage
+from headway.runtime.arguments import Long, Pointer
+from headway.runtime.launch import Launch
+
+
+class Form(NamedTuple):
+    """What a decoding kernel is compiled for. `page_size` is 1 but under a table."""
+
+    format: str
+    addressing: str
+    page_size: int
+    latent: int
+    rope: int
+    native_fp8: bool
+
+
+def _rows(part: Part, dtype: torch.dtype | None = None) -> Rows:
+    """Its offset and strides are known to be multiples of 16 bytes only if all of them are."""
+    multiple = 16 // part.dtype.itemsize if part.aligned else 1
+    pointer = Pointer(part.name, dtype or part.dtype, 16 if part.aligned else part.dtype.itemsize)
+    return Rows(pointer, *(Long(n, multiple) for n in (part.offset, *part.strides, 0)[:3]))
+
+
+def _cache(storage: Storage, split: int, stand_in: Rows) -> Cache:
+    dtype = None if storage.format == "plain" else torch.uint8
+    latent, rope = (_rows(part, dtype) for part in storage.parts(split))
+    if storage.scales is None:
+        scales = Rows(Pointer("cache_scale" if dtype else None, torch.float32, 4), 0, 0, 0)
+    else:
+        scales = _rows(storage.scales._replace(alignment=1), torch.uint8)
+    return Cache(latent, rope, scales, storage.pages, stand_in)
+
+
+def _programs(problem: Problem, plan: Plan) -> int:
+    return plan.runs * -(-problem.rows // plan.cut.rows)
+
+
+def scratch_size(problem: Problem, plan: Plan) -> int:
+    """In values of q's dtype: the slots' output rows, each program's stand-in for a key, and two float32 a row."""
+    return plan.slots * problem.rows * (problem.latent + 4) + _programs(problem, plan) * problem.rope
+
+
+def _queries(problem: Problem) -> Queries:
+    # An axis of one element has stride 0 here, so this is the stride of whichever axis the rows run along.
+    parts = (part._replace(strides=(part.strides[0], part.strides[2] or part.strides[1])) for part in problem.q)
+    latent, rope = (_rows(part) for part in parts)
+    return Queries(latent, rope, problem.queries, problem.heads, int(problem.causal), problem.scale / math.log(2))
+
+
+def _batch(problem: Problem, cut: Cut) -> Batch:
+    # Whatever the lengths hold, neither a key's number nor the batch's count of tiles may overflow.
+    capacity = min(problem.capacity, 1 << 30, (1 << 30) // problem.batch * cut.keys)
+    sizes = problem.batch, capacity, capacity + problem.queries
+    lengths, places = Pointer("kv_lengths", problem.lengths.dtype, 4), problem.places
+    if places is None:
+        return Batch(lengths, Pointer(None, torch.int32), Long(0), Long(0), *sizes)
+    stride = places.strides[0]
+    entries = (problem.batch - 1) * stride + math.prod(places.shape[1:])
+    return Batch(lengths, Pointer("places", places.dtype, 4), Long(stride), Long(entries), *sizes)
+
+
+def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, Launch]:
+    """The decoding kernel, and the merge."""
+    storage, cut, device = problem.storage, plan.cut, problem.device
+    queries, batch = _queries(problem), _batch(problem, cut)
+    programs, outputs = _programs(problem, plan), plan.slots * problem.rows * problem.latent
+    stand_in = Rows(Pointer("parts", problem.dtype), Long(outputs, 8), Long(problem.rope, 8), 0)
+    results = Results(
+        Pointer("out", problem.dtype),
+        Pointer("lse", torch.float32),
+        Pointer("parts", problem.dtype),
+        Long(outputs + programs * problem.rope, 8),
+        plan.slots - plan.runs,
+    )
+    page_size = max(1, storage.page_size) if problem.addressing == "table" else 1
+    form = Form(storage.format, problem.addressing, page_size, problem.latent, problem.rope, plan.native_fp8)
+    grid, args = (programs,), (queries, _cache(storage, problem.latent, stand_in), batch, results, plan.runs, form, cut)
+    if plan.kernel == "portable":
+        merge_grid = (plan.runs, min(problem.rows, 8 * programs // plan.runs))
+        return (
+            Launch(decode_portable, device, grid, args, num_warps=4, num_stages=2),
+            Launch(merge_portable, device, merge_grid, (queries, batch, results, problem.latent, cut), num_stages=1),
+        )
+    # Gluon is imported only here, where `can_build` guards against a Triton that lacks it.
+    from headway.decode.latent.kernels.merge import merge_hopper
+    from headway.decode.latent.kernels.narrow import decode_narrow
+    from headway.decode.latent.kernels.wide import decode_wide
+
+    kernel, last = (decode_narrow, (plan.pipeline,)) if plan.kernel == "narrow" else (decode_wide, ())
+    merge_grid, merge_args = (plan.runs, -(-problem.rows // 16)), (queries, batch, results, cut._replace(rows=0))
+    return (
+        Launch(kernel, device, grid, (*args, *last), num_warps=4, maxnreg=plan.registers),
+        Launch(merge_hopper, device, merge_grid, merge_args, num_warps=8, maxnreg=56, launch_pdl=True),
+    )
+
+
+def append_launch(problem: Appending) -> Launch:
+    storage = problem.storage
+    latent, rope = (_rows(part) for part in problem.new)
+    slots = Pointer("slots", problem.slots.dtype, 4)
+    cache = _cache(storage, problem.latent, Rows(Pointer(None, torch.uint8), 0, 0, 0))
+    args = (cache, latent, rope, slots, storage.page_size)
+    return Launch(
+        append_tokens,
+        problem.device,
+        (problem.tokens,),
+        (*args, problem.latent, problem.rope, storage.format),
+        num_warps=2,
+        debug=True,  # or Triton leaves the assertion out
+        sanitize_overflow=False,
+    )

@@ -1,0 +1,143 @@
+"""From a problem and a card to a kernel, its tiles and its grid. The split itself is made on the device."""
+
+from typing import NamedTuple
+
+import torch
+
+from headway.decode.latent.problem import Appending, Problem, Storage
+from headway.runtime.card import Card
+from headway.runtime.sizes import even_runs
+
+KERNELS = ("hopper", "triton")
+NO_BFLOAT16 = "Triton's interpreter cannot compute in bfloat16"
+
+
+class Cut(NamedTuple):
+    """A tile is `rows` query rows by `keys` keys.
+
+    With `splits` 0, the runs share the batch's tiles equally, and a program reads `lanes` lengths at a time: more than
+    once only if there are `many`. Otherwise each sequence has `splits` runs to itself, of at least `least_tiles` tiles.
+    """
+
+    rows: int
+    keys: int
+    lanes: int = 64
+    many: bool = False
+    splits: int = 0
+    least_tiles: int = 0
+
+
+class Pipeline(NamedTuple):
+    """The narrow kernel's rings, of key tiles and of segments, and the registers of a scoring and a summing thread.
+
+    With `once`, the scorers leave the values that they unpack in shared memory.
+    """
+
+    stages: int
+    segments: int
+    score_registers: int
+    value_registers: int
+    once: bool = False
+
+
+class Plan(NamedTuple):
+    """`kernel` is "narrow" or "wide" (Hopper), or "portable". `registers` is the mean over a program's threads."""
+
+    kernel: str
+    cut: Cut
+    runs: int
+    registers: int = 255
+    pipeline: Pipeline | None = None
+    native_fp8: bool = False
+
+    @property
+    def slots(self) -> int:
+        """A run leaves at most two splits: it may end one sequence, and begin another."""
+        return self.runs if self.cut.splits else 2 * self.runs
+
+
+def _power_of_two(n: int) -> bool:
+    return n > 0 and n & (n - 1) == 0
+
+
+def _no_card(device: torch.device) -> str:
+    return f"the tensors are on {device}, and it needs an NVIDIA GPU or TRITON_INTERPRET=1"
+
+
+def _strided(storage: Storage, split: int) -> str | None:
+    if all(part.unit_stride for part in (*storage.parts(split), storage.scales) if part):
+        return None
+    return "the last axis of cache and of cache_scale must be contiguous"
+
+
+def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
+    """Why a kernel back end cannot serve the problem, or None."""
+    storage = problem.storage
+    if card is None:
+        return _no_card(problem.device)
+    if backend == "hopper" and card.arch != 90:
+        return "it needs a Hopper GPU (sm_90)"
+    if 0 < card.arch < 80:
+        return f"it needs sm_80 or later, and this GPU is sm_{card.arch}"
+    if problem.dtype not in (torch.float16, torch.bfloat16):
+        return f"q must be bfloat16 or float16, got {problem.dtype}"
+    if card.arch == 0 and problem.dtype == torch.bfloat16:
+        return NO_BFLOAT16
+    widths = f"got v_dim {problem.latent} and a rotary width of {problem.rope}"
+    if backend == "hopper" and (problem.latent, problem.rope) != (512, 64):
+        return f"it needs v_dim 512 and a rotary width of 64, {widths}"
+    least = 32 if storage.format == "mxfp4" else 16
+    if not all(_power_of_two(n) and least <= n <= most for n, most in ((problem.latent, 512), (problem.rope, 128))):
+        return f"it needs powers of two from {least}, up to 512 for v_dim and 128 for the rotary width, {widths}"
+    if backend == "hopper" and not all(part.aligned for part in storage.parts(problem.latent)):
+        return "every row of cache must be contiguous, and begin on a multiple of 16 bytes"
+    if any(
+        stride >> 32 for part in (*storage.parts(problem.latent), storage.scales) if part for stride in part.strides
+    ):
+        return "the strides of cache and of cache_scale must be under 2 ** 32 elements"
+    return _strided(storage, problem.latent)
+
+
+def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
+    """The kernel and its tiles, with as many runs as the card holds programs."""
+    quantised = problem.storage.format != "plain"
+    if backend == "triton":
+        # A second program on an SM hides the first one's waits, where shared memory holds both.
+        resident = 2 if card.roomy else 1
+        return Plan("portable", Cut(16, 32), card.sms * resident, native_fp8=card.arch >= 89)
+    if problem.rows > 32:
+        return Plan("wide", Cut(64, 64), card.sms, registers=128)
+    if problem.rows > 16:
+        return Plan("narrow", Cut(32, 64), card.sms, 96, Pipeline(4 if quantised else 2, 1, 80, 128))
+    # These registers leave room for a program of the merge on the same SM.
+    if problem.storage.format == "mxfp4":
+        return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(3, 1, 88, 72, once=True))
+    return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(4 if quantised else 2, 2, 80, 80))
+
+
+def plan_decode(problem: Problem, card: Card, backend: str) -> Plan:
+    """The tiles depend on neither the batch nor the lengths, which `batch_invariant` relies on."""
+    plan = _kernel(problem, card, backend)
+    cut = plan.cut
+    if problem.batch_invariant:
+        # At most 512 KB of splits for each sequence (up to 256 rows), and none for fewer than 512 keys.
+        splits = max(2, min(16, 512 // problem.rows))
+        return plan._replace(cut=cut._replace(splits=splits, least_tiles=512 // cut.keys), runs=problem.batch * splits)
+    if problem.batch > cut.lanes:
+        cut = cut._replace(lanes=256, many=True)
+    row_tiles = -(-problem.rows // cut.rows)
+    most_tiles = problem.batch * max(1, -(-problem.capacity // cut.keys))
+    return plan._replace(cut=cut, runs=even_runs(max(1, min(plan.runs // row_tiles, most_tiles)), problem.batch))
+
+
+def append_refusal(problem: Appending, card: Card | None) -> str | None:
+    """Why the kernel cannot append these tokens, or None."""
+    storage = problem.storage
+    if card is None:
+        return _no_card(problem.device)
+    dtypes = (problem.dtype, storage.views[0].dtype)
+    if torch.float64 in dtypes:
+        return "it takes no float64"
+    if card.arch == 0 and torch.bfloat16 in dtypes:
+        return NO_BFLOAT16
+    return _strided(storage, problem.latent)

@@ -1,0 +1,50 @@
+"""Where sums go: to the outputs, or to scratch as splits.
+
+A program leaves at most two splits: in slot `2 * program` the end or the middle of a sequence that an earlier run
+began, and in the next slot the beginning of one. Scratch holds `[slots, split_rows, v_width]` sums of values, then
+`[slots, split_rows, 2]` maxima and sums of weights.
+"""
+
+import triton
+import triton.language as tl
+
+from headway.blocks.softmax import join_sink, log_sum_exp
+from headway.decode.paged.kernels.schedule import read
+from headway.decode.paged.kernels.tiles import locate_rows
+
+
+@triton.jit
+def locate_split(results, slots, rows, FORM: tl.constexpr):
+    """Pointers to the rows' sums of values, and to their maxima. A row counts from its strip's first."""
+    index, count = slots * results.split_rows + rows, 2 * tl.num_programs(0) * results.split_rows
+    return results.scratch + index * FORM.v_width, results.scratch + count * FORM.v_width + 2 * index
+
+
+@triton.jit
+def store_split(results, slot, sums, FORM: tl.constexpr):
+    acc, row_max, row_sum = sums
+    rows = tl.arange(0, acc.shape[0])
+    values, row_maxes = locate_split(results, slot, rows, FORM)
+    stored = rows < results.split_rows
+    tl.store(values[:, None] + tl.arange(0, FORM.v_width)[None, :], acc, stored[:, None])
+    tl.store(row_maxes, row_max, stored)
+    tl.store(row_maxes + 1, row_sum, stored)
+
+
+@triton.jit
+def store_result(results, batch, sequence, kv_head, rows, sums, FORM: tl.constexpr):
+    """Normalise the sums over all of the rows' keys, with the sinks, and store outputs and LSEs."""
+    acc, row_max, row_sum = sums
+    queries, heads = rows // batch.group, kv_head * batch.group + rows % batch.group
+    empty, stored = row_sum == 0, queries < batch.queries
+    row_sum = tl.where(empty, 1.0, row_sum)
+    factor, lse = 1 / row_sum, log_sum_exp(row_max, row_sum, 1.0, True)
+    if FORM.sinks:
+        kept, lse = join_sink(row_max, row_sum, read(results.sinks, 0, heads).to(tl.float32))
+        factor *= kept
+    out = tl.where(empty[:, None], 0.0, acc * factor[:, None])
+    columns = tl.arange(0, FORM.v_width)[None, :]
+    cells = locate_rows(results.out, sequence, queries, heads)[:, None] + columns
+    tl.store(cells, out.to(cells.dtype.element_ty), stored[:, None] & (columns < FORM.v_dim))
+    all_heads = sequence.to(tl.int64) * batch.kv_heads * batch.group + heads
+    tl.store(results.lse + all_heads * batch.queries + queries, lse, stored)

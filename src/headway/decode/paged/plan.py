@@ -1,0 +1,119 @@
+"""From a problem and a card to tiles and a grid. The split itself is made on the device."""
+
+from typing import NamedTuple
+
+import torch
+
+from headway.decode.paged.problem import Problem
+from headway.runtime.card import Card
+from headway.runtime.sizes import even_runs, width_of
+
+# Kernels count a sequence's keys, a KV head's rows and the programs in 32 bits.
+MOST = 2**30
+
+
+class Cut(NamedTuple):
+    """A tile is `rows` by `keys`, and `stages` is the pipeline's depth. With `split`, programs share sequences.
+
+    They then read `lanes` lengths at a time, to find their shares: more than once only if there are `many`.
+    From sm_90 on, the merge's launch may `overlap` the decoding kernel. A `quartered` score is four sums.
+    """
+
+    rows: int
+    keys: int
+    stages: int
+    split: bool = False
+    lanes: int = 32
+    many: bool = False
+    overlap: bool = False
+    quartered: bool = False
+
+
+class Plan(NamedTuple):
+    """Each of the `strips` has `runs` programs, and an SM holds `resident` at once.
+
+    A split has `split_rows` rows. A merging program reads `merge_rows` of them, from `merge_depth` splits at once.
+    """
+
+    cut: Cut
+    resident: int
+    strips: int
+    runs: int
+    split_rows: int
+    merge_rows: int
+    merge_depth: int
+    native_fp8: bool
+
+
+def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
+    """Why a kernel back end cannot serve the problem, or None."""
+    q, cache = problem.dtype, problem.tensor("k_cache").dtype
+    if backend == "hopper":
+        return "it has no paged kernel, and backend='triton' serves Hopper GPUs"
+    if card is None:
+        return f"the tensors are on {problem.device}, and it needs an NVIDIA GPU or TRITON_INTERPRET=1"
+    if 0 < card.arch < 80:
+        return f"it needs sm_80 or later, and this GPU is sm_{card.arch}"
+    if torch.float64 in (q, problem.dtype_of("out")):
+        return "it takes no float64"
+    if card.arch == 0 and torch.bfloat16 in (cache, problem.dtype_of("out")):
+        return "Triton's interpreter cannot compute in bfloat16"
+    if max(problem.capacity, problem.pages, problem.sequences * problem.heads * problem.q_size) > MOST:
+        return "it takes at most 2 ** 30 keys in a sequence, pages in the cache, and rows in q"
+    return None
+
+
+def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
+    """The tiles, and how many programs an SM holds. Two keep enough bytes in flight, and hide each other's waits."""
+    count, k, v = problem.q_size * problem.group, problem.tensor("k_cache"), problem.tensor("v_cache")
+    width, v_width = width_of(problem.dim), width_of(problem.v_dim)
+    exact = problem.dtype == torch.float32
+    # The sums take a thread at most 64 registers. Float32 products use no tensor cores, and take many more.
+    rows = 16 if exact else min(width_of(count), 64, 8192 // max(width, v_width))
+    wgmma = rows == 64 and card.arch == 90
+    key_bytes = (width + v_width) * (4 if exact else k.dtype.itemsize)
+    tile_bytes = 32 << 10 if card.roomy else 16 << 10
+    most = min(128, tile_bytes // key_bytes, (4096 if wgmma else 2048) // rows)
+    keys = max(16, 1 << most.bit_length() - 1)
+
+    def shared_bytes(buffers: int, quartered: bool) -> int:
+        """Tiles of K and V, q, the weights, page ids and K's quarters. The driver keeps 1 KB more for each program."""
+        operands = (rows * (width + keys * (not wgmma)) + quartered * keys * width) * (4 if exact else 2)
+        return (buffers + wgmma) * keys * key_bytes + operands + 8 * keys + 1024
+
+    quartered = exact and width >= 64 and shared_bytes(1, True) + 1024 <= card.shared_bytes
+    if not (k.in_vectors and v.in_vectors):  # each value takes a register for its address
+        return Cut(16, 16, 1, quartered=quartered), 2
+    buffers = 2 if shared_bytes(2, quartered) + 1024 <= card.shared_bytes else 1
+    # Triton divides the stages equally between the page ids and the tiles that they lead to.
+    stages = 1 + buffers * (2 if problem.has("block_table") else 1)
+    resident = 2 if 2 * shared_bytes(buffers, quartered) <= card.shared_bytes + 1024 else 1
+    return Cut(rows, keys, stages, quartered=quartered), resident
+
+
+def _splits(programs: int, slots: int, longest: int) -> bool:
+    """Whether to pay for a merge, where whole sequences of up to `longest` tiles would make so many `programs`.
+
+    It takes about as long as a few tiles. Short sequences that fill the card gain less than that from sharing.
+    """
+    fills = programs >= 0.9 * slots * -(-programs // slots)
+    return longest > (16 if fills else 2)
+
+
+def plan_for(problem: Problem, card: Card) -> Plan:
+    cut, resident = _tiles(problem, card)
+    count, slots = problem.q_size * problem.group, card.sms * resident
+    strips, longest = problem.kv_heads * -(-count // cut.rows), -(-problem.capacity // cut.keys)
+    if problem.sequences * longest * strips <= 8 * slots:  # so few tiles gain more from having half the splits
+        slots = card.sms
+    runs = min(slots // strips, problem.sequences * longest)
+    split = runs > 1 and problem.sequences * longest <= MOST and _splits(problem.sequences * strips, slots, longest)
+    runs = even_runs(runs, problem.sequences) if split else problem.sequences
+    # A merging thread reads 32 values at once: from many splits of a row if sequences are few, else from several rows.
+    pieces = 4096 // width_of(problem.v_dim)
+    depth = min(pieces, 32 if runs > 8 * problem.sequences else 8 if cut.rows == 16 else 4)
+    merging = min(cut.rows, count), min(cut.rows, pieces // depth), depth
+    cut = cut._replace(split=split, overlap=split and card.arch >= 90)
+    if split and problem.sequences > cut.lanes:  # else the lengths fit one warp, and their sums need no barrier
+        cut = cut._replace(lanes=128, many=True)
+    return Plan(cut, resident, strips, runs, *merging, card.arch >= 89)

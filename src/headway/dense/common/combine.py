@@ -1,0 +1,34 @@
+"""Join a forward's splits."""
+
+import triton
+import triton.language as tl
+
+from headway.blocks.overlap import follow
+from headway.blocks.rows import finish_rows
+from headway.blocks.softmax import softmax_step
+from headway.blocks.views import flat_row_pointers, store_rows
+
+
+@triton.jit
+def combine_splits(
+    split, OUT, LSE, score_args, heads, size, ROWS: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr, F: tl.constexpr
+):
+    """A program owns `ROWS` rows of `[B, H, size]`. It reads `DEPTH` splits at once, and weighs them as keys by LSE."""
+    follow(F.overlap)
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    live, columns = rows < split.rows, tl.arange(0, W.v_width)
+    WIDTH: tl.constexpr = W.v_width
+    acc = tl.zeros([ROWS, WIDTH], tl.float32)
+    row_max, row_sum = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    for first in range(0, split.count, DEPTH):
+        splits = first + tl.arange(0, DEPTH)[None, :]
+        at, there = splits.to(tl.int64) * split.rows + rows[:, None], (splits < split.count) & live[:, None]
+        outs = tl.load(split.first + at[:, :, None] * W.v_width + columns[None, None, :], there[:, :, None], 0.0)
+        levels = tl.load(split.second + 2 * at, there, float("-inf"))
+        shares, row_max, rescale = softmax_step(levels, row_max, 1.0, True, True)
+        shares *= tl.load(split.second + 2 * at + 1, there, 0.0)
+        row_sum = row_sum * rescale + tl.sum(shares, 1)
+        acc = acc * rescale[:, None] + tl.sum(outs * shares[:, :, None], 1)
+    factor, lse = finish_rows(row_max, row_sum, row_sum, live, 1.0, rows // size % heads, score_args, F)
+    store_rows(flat_row_pointers(OUT, rows, heads, size), acc * factor[:, None], live, W.v_dim)
+    tl.store(LSE + rows, lse, live)

@@ -1,0 +1,30 @@
+"""Join a backward's splits."""
+
+import triton
+import triton.language as tl
+
+from headway.blocks.overlap import follow
+from headway.blocks.views import flat_row_pointers, store_rows
+
+
+@triton.jit
+def _sum(splits, split, pointers, rows, DEPTH: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    ROWS: tl.constexpr = rows.shape[0]
+    live, columns, total = rows < split.rows, tl.arange(0, WIDTH), tl.zeros([ROWS, WIDTH], tl.float32)
+    for first in range(0, split.count, DEPTH):
+        some = first + tl.arange(0, DEPTH)[None, :]
+        at, there = some.to(tl.int64) * split.rows + rows[:, None], (some < split.count) & live[:, None]
+        total += tl.sum(tl.load(splits + at[:, :, None] * WIDTH + columns[None, None, :], there[:, :, None], 0.0), 1)
+    store_rows(pointers, total, live, DIM)
+
+
+@triton.jit
+def sum_splits(
+    split, FIRST, SECOND, heads, size, ROWS: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr
+):
+    """A program owns `ROWS` rows of `[B, heads, size]`, of dQ or of both dK and dV. It reads `DEPTH` splits at once."""
+    follow(OVERLAP)
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    _sum(split.first, split, flat_row_pointers(FIRST, rows, heads, size), rows, DEPTH, W.dim, W.width)
+    if SECOND is not None:
+        _sum(split.second, split, flat_row_pointers(SECOND, rows, heads, size), rows, DEPTH, W.v_dim, W.v_width)

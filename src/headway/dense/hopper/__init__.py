@@ -1,0 +1,1 @@
+"""Dense kernels in Gluon, for sm_90."""

@@ -1,0 +1,94 @@
+"""The anchored softmax, whose weights are measured from an early score of their row, and not from its largest so far.
+
+It needs no maximum and no rescaling. That is exact while the weights stay in range, and bf16 has the range of float32.
+A row's largest weight is then not 1, though, and so is rounded for the product with V. Summing all the rounded weights
+for the divisor would cost a tenth of the time, so `rounding_of` finds the errors that matter from a few maxima.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from headway.blocks.pipeline import accumulator_layout
+from headway.blocks.softmax import reciprocal
+
+# A weight above this, from a score 55 above the anchor, may overflow a row's sum, or its product with V.
+TOO_LARGE = gl.constexpr(2.0**80)
+# The bits of 2^-100, which no rounding changes, and a number whose addition rounds to an integer.
+_NEGLIGIBLE, _ROUNDER = gl.constexpr(27 << 23), gl.constexpr(1.5 * 2**23)
+_LARGEST = gl.constexpr("{ .reg .b32 t; max.s32 t, $2, $3; max.s32 $0, $1, t; }")
+
+
+@gluon.jit
+def _pair_sums(p):
+    """`[64, keys / 8, 4]`. The last axis is the four threads of a row."""
+    return gl.sum(p.reshape(64, p.shape[1] // 8, 4, 2), 3)
+
+
+@gluon.jit
+def no_sums():
+    """Four for each row, each within one thread. Threads join them only once, at the end."""
+    return gl.sum(gl.zeros([64, 8], gl.float32, accumulator_layout(8)).reshape(64, 4, 2), 2)
+
+
+@gluon.jit
+def thread_sums(p):
+    return gl.convert_layout(gl.sum(_pair_sums(p), 1), no_sums().type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def no_peaks():
+    """A thread's largest sum of two neighbouring weights, and of a tile's. They are bits, which compare faster."""
+    return no_sums().to(gl.int32) + _NEGLIGIBLE, no_sums().to(gl.int32)
+
+
+@gluon.jit
+def _add_pairs(pairs, row_sum, peak):
+    """Two at a time and in order, which holds few registers, and lets one instruction take a maximum of three."""
+    if pairs.shape[1] > 2:
+        left, right = gl.split(pairs.reshape(64, 2, pairs.shape[1] // 2, 4).permute(0, 2, 3, 1))
+        row_sum, peak = _add_pairs(left, row_sum, peak)
+        return _add_pairs(right, row_sum, peak)
+    else:
+        a, b = [gl.convert_layout(x, peak.type.layout, assert_trivial=True) for x in gl.split(pairs.permute(0, 2, 1))]
+        peak = gl.inline_asm_elementwise(
+            _LARGEST, "=r,r,r,r", [peak, a.to(gl.int32, bitcast=True), b.to(gl.int32, bitcast=True)], gl.int32, True, 1
+        )
+        return a + b if row_sum is None else row_sum + (a + b), peak
+
+
+@gluon.jit
+def add_weights(row_sum, peaks, p):
+    tile, pair = _add_pairs(_pair_sums(p), None, peaks[0])
+    return row_sum + tile, (pair, gl.maximum(peaks[1], tile.to(gl.int32, bitcast=True)))
+
+
+@gluon.jit
+def rounding_of(row_sum, peaks, with_anchor, dtype: gl.constexpr):
+    """What rounding the weights for their product with V has added to each thread's `row_sum`.
+
+    The errors of unequal weights cancel. Those of one weight that dominates, or of equal ones, do not, and the divisor
+    must count them. The largest pair holds such a weight once or twice, and so has its relative error. Where the
+    largest tile's sum is a whole number of that weight, the thread's keys are taken to be all of its kind.
+    The sums of a row that is `with_anchor` include its anchor's own key.
+    """
+    pair, tile = peaks[0].to(gl.float32, bitcast=True), peaks[1].to(gl.float32, bitcast=True)
+    per_pair = reciprocal(pair, True)
+    pairs = tile * per_pair
+    whole = gl.fma(pairs, 2.0, _ROUNDER) - _ROUNDER
+    # A faint tail may add up to 2^-8 to the count. Weights that are only nearly equal may round either way, and take
+    # from it, so it may be short by just 2^-13.
+    equal = gl.abs(gl.fma(pairs, 2 - 2.0**-8 + 2.0**-13, -whole)) <= pairs * (2.0**-8 + 2.0**-13)
+    # A pair from 1 to 2 then most likely holds that key's weight, which is exact.
+    exact = with_anchor & (gl.abs(pair - 1.495) <= 0.505) & ~(equal & (whole > 2))
+    return gl.where(exact, 0.0, pair.to(dtype).to(gl.float32) - pair) * gl.where(equal, row_sum * per_pair, 1.0)
+
+
+@gluon.jit
+def join_threads(sums, like):
+    return gl.convert_layout(gl.sum(sums, 1), like.type.layout)
+
+
+@gluon.jit
+def land_stores():
+    """Wait until TMA's stores are in memory, as a first result must be before its repeat is sent."""
+    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, False, 1)

@@ -1,0 +1,219 @@
+"""The table of dense kernels: what each gives, which options and tiles it takes, and how it is launched.
+
+A kernel's name serves only to name it, in `plan=` and in its measured rates. All else about it is in its record.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from headway.blocks.score_mod import steady_mods
+from headway.call.arguments import INDICES
+from headway.call.problem import FP8, Problem
+from headway.dense.launch import hopper, portable
+from headway.dense.launch.operands import Operands
+from headway.dense.tilings import Shape, Tiling, square, tiles_bias, widths
+from headway.runtime.card import Card
+from headway.runtime.launch import Launch
+from headway.runtime.sizes import padded
+
+# What a kernel may give. The forward's LSE goes with its output.
+OUT, DQ, DKDV, DBIAS = map(frozenset, (["out"], ["dq"], ["dk", "dv"], ["dbias"]))
+GRADIENTS = DQ | DKDV
+
+# These are allow-lists, so an option that is new to the library stays off every shortcut until it is entered here.
+# The plain options leave each score that is seen a scaled product, and hide keys by their position alone.
+PLAIN = frozenset({*INDICES, "causal", "window", "scale", "sinks", "out_dtype", "dropout_seed"})
+# An anchor needs first scores that are like the rest, and all of whose weights reach the output. Of masks, the
+# planner admits only those of ranges.
+STEADY = PLAIN | steady_mods() | {"mask"}
+
+# Each has the numbers of a `Shape`: rows, keys, warps, stages and perhaps residents.
+_Shapes = list[tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One kernel. `shapes` lists its tiles for a problem, and there are none if it cannot serve those sizes.
+
+    Attributes:
+        takes: the options that it serves. None is for a kernel that applies the score function, the masks and dropout,
+            which serves them all.
+        anchors: the options under which its softmax may be anchored, if it has that form.
+        folds: the options under which it may take the rows' statistics through its products, if it has that form.
+        persistent: one program runs on each SM, and takes one work tile after another.
+        by_keys: a program owns a tile of keys, and not one of rows.
+        sums_dq: it adds dQ to a float32 buffer, in no fixed order.
+        splits: a tile's block range may be split among programs.
+    """
+
+    name: str
+    gives: frozenset[str]
+    shapes: Callable[[Problem, Card], _Shapes]
+    launch: Callable[[Operands, Tiling], Launch]
+    takes: frozenset[str] | None
+    anchors: frozenset[str] | None = None
+    folds: frozenset[str] | None = None
+    on_hopper: bool = False
+    persistent: bool = False
+    by_keys: bool = False
+    sums_dq: bool = False
+    splits: bool = True
+
+    @property
+    def short(self) -> bool:
+        """Whether a program is one warpgroup, and several share an SM."""
+        return self.on_hopper and not self.persistent
+
+
+def plain_width(problem: Problem) -> int:
+    """The width of 16-bit heads that pad to one width of up to 256. It is 0 for any others."""
+    width, v_width = widths(problem, "hopper")
+    return width if problem.dtype.itemsize == 2 and width == v_width <= 256 else 0
+
+
+# By width, for plain calls. More groups hide more of the exponentials, and narrow tiles make less code.
+_PLAIN_FORWARD: dict[int, _Shapes] = {32: [(192, 128, 12, 3)], 64: [(256, 64, 16, 4)], 256: [(128, 64, 8, 2)]}
+_PLAIN_FORWARD[128] = [(128, 64, 8, 4), (128, 128, 8, 2)]
+# Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
+_SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
+# Rows, stages and residents, where there is a slot for every tile of keys.
+_KEYS_STAY = {32: (512, 4, 5), 64: (256, 2, 4), 128: (256, 1, 3)}
+
+
+def _forward(problem: Problem, card: Card) -> _Shapes:
+    widest, fp8 = max(widths(problem, "hopper")), problem.dtype in FP8
+    if plain_width(problem) and problem.given <= PLAIN:
+        return _PLAIN_FORWARD[widest]
+    if widest == 512:  # two groups share 64 rows, and divide the output's columns
+        return [(64, 64 if fp8 else 32, 8, 2)]
+    keys, stages = (128 if widest <= 128 else 64), (4 if fp8 else 3 if widest <= 64 else 2)
+    if widest == 128 and problem.has("bias"):  # a tile of the bias takes registers as well
+        keys, stages = 64, 3
+    # A tile must lie within a mask's block.
+    groups = (2, 3) if widest <= (128 if fp8 else 32) and not (problem.masked or problem.has("bias")) else (2,)
+    return [(64 * n, keys, 4 * n, stages) for n in groups]
+
+
+def _lean_forward(problem: Problem, card: Card) -> _Shapes:
+    """At the other widths the short kernel, or the one for long block ranges, is about as quick."""
+    return [(128, 64, 8, 4), (192, 64, 12, 3)] if plain_width(problem) == 128 else []
+
+
+def _dkdv(problem: Problem, card: Card) -> _Shapes:
+    """Heads of 512 fit no Hopper backward."""
+    widest = max(widths(problem, "hopper"))
+    if widest == 512 or problem.dtype in FP8:
+        return []
+    stages = 3 if widest <= 128 and not tiles_bias(problem) else 2
+    return [(128 if widest <= 64 else 64, 128 if widest <= 128 else 64, 8, stages)]
+
+
+def _dq(problem: Problem, card: Card) -> _Shapes:
+    keys = min(128, 8192 // max(widths(problem, "hopper")))
+    return [(128, keys, warps, stages) for _, _, warps, stages in _dkdv(problem, card)]
+
+
+def _backward(problem: Problem, card: Card) -> _Shapes:
+    if tiles_bias(problem) and max(widths(problem, "hopper")) <= 64:  # dS would leave the bias no room
+        return []
+    stages = 3 if plain_width(problem) == 32 and problem.given <= PLAIN else 2
+    return [(rows, keys, warps, stages) for rows, keys, warps, _ in _dkdv(problem, card)]
+
+
+def _short_forward(problem: Problem, card: Card) -> _Shapes:
+    width = plain_width(problem)
+    shapes: _Shapes = [(64, keys, 4, 1, residents) for keys, residents in _SHORT.get(width, ())]
+    rows, stages, residents = _KEYS_STAY.get(width, (0, 0, 0))
+    return [*shapes, (rows, 64, 4, stages, residents)] if rows and problem.kv_size <= 64 * stages else shapes
+
+
+def _short_backward(problem: Problem, rows: int, keys: int) -> _Shapes:
+    """A whole axis stays on chip. A thread has room for 64 values of dQ, or of each of dK and dV."""
+    width = plain_width(problem)
+    fits = not problem.packed and 0 < max(rows, keys) * width <= 8192
+    return [(rows, keys, 4, {32: 4, 64: 3}.get(width, 2), 2)] if fits else []
+
+
+def _few_rows(problem: Problem, card: Card) -> _Shapes:
+    return _short_backward(problem, max(64, padded(problem.q_size)), 64) if problem.heads == problem.kv_heads else []
+
+
+def _few_keys(problem: Problem, card: Card) -> _Shapes:
+    return _short_backward(problem, 64, max(64, padded(problem.kv_size)))
+
+
+def _dbias(problem: Problem, card: Card) -> _Shapes:
+    """TMA stores the gradient, whose rows must then be whole pieces of 16 bytes."""
+    keys = 128 if max(problem.dim, problem.v_dim) <= 64 else 64
+    return [(128, keys, 8, 2)] if tiles_bias(problem) and problem.axes("bias")[3] % 8 == 0 else []
+
+
+def _portable_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Shapes:
+    """Large tiles that do not spill. `wgmma` leaves more registers than `mma.sync` does."""
+    widest, wgmma = max(widths(problem, "triton")), card.arch == 90
+    if widest > 256:
+        forward, dq, dkdv = (32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)
+        if problem.dtype == torch.float32:
+            forward = dq
+        elif card.roomy:
+            forward, dq, dkdv = (64, 32, 8, 2) if wgmma else (32, 32, 8, 2), (32, 32, 8, 1), (32, 16, 8, 2)
+    elif problem.dtype == torch.float32:  # products run on the FMA units, from registers
+        forward = dq = (32, 32, 4, 2) if widest <= 32 else (32, 32 if widest <= 128 else 16, 8, 2)
+        dkdv = (32, 32, 8, 2) if widest <= 64 else (16, 32, 8, 2 if widest <= 128 else 1)
+        if widest == 256 and not card.roomy:  # leave room for a bias
+            dq, dkdv = (32, 16, 8, 1), (16, 16, 8, 1)
+    elif widest <= 64:
+        forward, dq, dkdv = (64, 64, 4, 3), (64, 64, 4, 3), (32, 32, 4, 3)
+        if wgmma:
+            forward, dkdv = (forward, (32, 128, 4, 3)) if widest <= 32 else ((128, 64, 8, 3), (64, 64, 4, 3))
+    elif widest <= 128:
+        forward, dq, dkdv = (64, 32, 4, 3), (64, 32, 4, 3), (32, 64, 8, 2)
+        if wgmma:
+            forward, dq, dkdv = (64, 64, 4, 3), (128, 64, 8, 3), (64, 128, 8, 2)
+    else:
+        forward, dq, dkdv = (64, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2)
+    return [{OUT: forward, DKDV: dkdv, DQ: dq, DBIAS: square(problem)}[gives]]
+
+
+def _portable(name: str, gives: frozenset[str], launch: Callable[[Operands, Tiling], Launch]) -> Kernel:
+    return Kernel(name, gives, partial(_portable_shapes, gives), launch, takes=None, by_keys=gives == DKDV)
+
+
+_persistent = partial(Kernel, takes=None, on_hopper=True, persistent=True)
+_short = partial(Kernel, takes=PLAIN, on_hopper=True)
+_lean = partial(_persistent, takes=PLAIN, splits=False)  # it is for block ranges too short to split
+_with_dq = partial(hopper.dkdv, with_dq=True)
+
+# Where two tie, the planner takes the first.
+_TABLE = (
+    _persistent("hopper_forward", OUT, _forward, hopper.forward, anchors=STEADY),
+    _lean("hopper_lean_forward", OUT, _lean_forward, partial(hopper.forward, lean=True), anchors=STEADY),
+    _persistent("hopper_backward", GRADIENTS, _backward, _with_dq, folds=PLAIN, by_keys=True, sums_dq=True),
+    _persistent("hopper_dkdv", DKDV, _dkdv, hopper.dkdv, folds=PLAIN, by_keys=True),
+    _persistent("hopper_dq", DQ, _dq, hopper.dq),
+    _persistent("hopper_dbias", DBIAS, _dbias, hopper.dbias),
+    _short("hopper_short_forward", OUT, _short_forward, hopper.short_forward, anchors=STEADY),
+    _short("hopper_short_q_backward", GRADIENTS, _few_rows, hopper.short_backward, folds=PLAIN),
+    _short("hopper_short_kv_backward", GRADIENTS, _few_keys, hopper.short_backward, folds=PLAIN, by_keys=True),
+    _portable("portable_forward", OUT, portable.forward),
+    _portable("portable_dkdv", DKDV, portable.dkdv),
+    _portable("portable_dq", DQ, portable.dq),
+    PORTABLE_DBIAS := _portable("bias_gradient", DBIAS, portable.dbias),
+)
+KERNELS = {kernel.name: kernel for kernel in _TABLE}
+
+
+def shapes_for(problem: Problem, card: Card, backend: str) -> list[Shape]:
+    """Of every kernel that may serve."""
+    given, deterministic = problem.given, problem.deterministic
+    kernels = [x for x in _TABLE if (backend == "hopper" or not x.on_hopper) and not (deterministic and x.sums_dq)]
+    kernels = [x for x in kernels if x.takes is None or given <= x.takes]
+    return [Shape(kernel.name, *numbers) for kernel in kernels for numbers in kernel.shapes(problem, card)]
+
+
+def kernel_in(name: str) -> Kernel:
+    """The kernel of a tiling's name, such as "hopper_dq:128x64/1"."""
+    return KERNELS[name.partition(":")[0]]

@@ -1,0 +1,100 @@
+"""A call's tensors and options as the kernels take them. Buffers are named as `headway.functional`'s arguments are."""
+
+from typing import Any
+
+import torch
+
+from headway.blocks.score_mod import score_mods
+from headway.blocks.tiles import Batch, Features, Order
+from headway.blocks.views import View, Widths
+from headway.call.arguments import FAR, INDICES
+from headway.call.problem import FP8, Problem
+from headway.call.strides import outer_strides
+from headway.dense.common.splits import Split
+from headway.dense.launch import scores
+from headway.dense.launch.scores import BiasLayout
+from headway.dense.tilings import Plan, Tiling
+from headway.runtime.arguments import Long, Pointer
+from headway.runtime.launch import Launch
+from headway.runtime.sizes import chunks_of
+
+Strides = dict[str, tuple[int, ...]]
+
+LSE, DELTA, SUMS = Pointer("lse", torch.float32, 4), Pointer("delta", torch.float32, 4), Pointer("sums", torch.float32)
+
+
+def taken(dynamic_schedule: bool) -> tuple[Pointer, int]:
+    """The counters from which a persistent kernel's programs take their work tiles, and whether they do."""
+    return Pointer("taken" if dynamic_schedule else None, torch.int32, 4), int(dynamic_schedule)
+
+
+def lse_of(tiling: Tiling) -> Pointer:
+    """Where a forward leaves its LSE."""
+    return LSE if tiling.splits == 1 else Pointer("lse_splits", torch.float32, 4)
+
+
+class Operands:
+    """For tensors with the given strides, all of which a kernel can address."""
+
+    def __init__(self, problem: Problem, plan: Plan, strides: Strides, bias: BiasLayout | None = None) -> None:
+        self.problem, self.plan, self.strides, self.bias = problem, plan, strides, bias
+        self.widths = Widths(problem.dim, chunks_of(plan.width), problem.v_dim, chunks_of(plan.v_width))
+        self.features = scores.features(problem, bias, plan.native_fp8)
+
+    def features_of(self, tiling: Tiling) -> Features:
+        """The sinks join a split forward's rows only once those are whole."""
+        features = self.features._replace(overlap=self.plan.overlap)
+        if tiling.on_hopper:
+            features = scores.on_hopper(self.problem, features, self.bias if tiling.bias_tiles else None)
+        return features if tiling.splits == 1 else features._replace(split=True, sinks=False)
+
+    def split_results(self, tiling: Tiling) -> tuple[int, dict[str, int]]:
+        """The rows in each split's results, and the columns of each result."""
+        problem, plan = self.problem, self.plan
+        if tiling.by_keys:
+            columns = {"dk_splits": plan.width, "dv_splits": plan.v_width}
+            return problem.entries * problem.kv_heads * problem.kv_size, columns
+        columns = {"dq_splits": plan.width}
+        if tiling is plan.forward:
+            columns = {"out_splits": plan.v_width, "lse_splits": 2}
+        return problem.entries * problem.heads * problem.q_size, columns
+
+    def split(self, tiling: Tiling) -> Split:
+        count, columns = self.split_results(tiling)
+        first, second = (Pointer(name, torch.float32) for name in [*columns, None][:2])
+        return Split(tiling.splits, tiling.teams, tiling.rounds, count, first, second)
+
+    def work(self, tiling: Tiling) -> tuple[Batch, Order, float]:
+        problem, options = self.problem, self.problem.options
+        indices = [(name, problem.extra(name)) for name in INDICES]
+        pointers = [Pointer(None, torch.int32, 4) if x is None else Pointer(name, x[1], 4) for name, x in indices]
+        given = [int(x is not None) for _, x in indices[2:]]
+        score_args = scores.score_args(problem, self.features, self.bias, by_keys=tiling.by_keys)
+        offset = options.offset or 0
+        low = -2 * FAR if options.left is None else offset - options.left
+        high = 2 * FAR if options.right is None else offset + options.right
+        align_ends = int(options.offset is None and not given[2])
+        sizes = (problem.sequences, problem.heads, problem.heads // problem.kv_heads, problem.q_size, problem.kv_size)
+        batch = Batch(*sizes, Long(low), Long(high), align_ends, *pointers, *[*given, score_args])
+        split = self.split(tiling) if tiling.splits > 1 else ()
+        return batch, Order(tiling.batch_heads, tiling.tiles, tiling.tail, split), problem.scale
+
+    def outer(self, name: str) -> tuple[int, ...]:
+        return outer_strides(self.problem, name, self.strides[name])
+
+    def views(self, *names: str) -> list[View]:
+        dtypes = (torch.uint8 if dtype in FP8 else dtype for dtype in map(self.problem.dtype_of, names))
+        return [
+            View(Pointer(name, dtype), *(Long(stride, 16 // dtype.itemsize) for stride in self.outer(name)))
+            for name, dtype in zip(names, dtypes, strict=True)
+        ]
+
+    def launch(self, kernel: Any, tiling: Tiling, *args: Any, **options: int) -> Launch:
+        """A kernel whose last argument is its features. One that scores takes the score function before them."""
+        features = self.features_of(tiling)
+        if "MODS" in kernel.arg_names:
+            args += (score_mods(self.problem.given),)
+        # Fused into one FMA, scaling and subtracting the maximum would not leave exactly 0 of the largest score.
+        options["enable_fp_fusion"] = not features.scaled
+        options["launch_pdl"] = features.overlap
+        return Launch(kernel, self.problem.device, (tiling.programs,), (*args, features), **options)

@@ -1,0 +1,1 @@
+"""From a problem and a card to kernels and tiles."""

@@ -1,0 +1,137 @@
+"""A model of a kernel's time, from the problem's shape and the card. It is in microseconds of an H100.
+
+Only ratios between a problem's own tilings matter, so the same figures serve other cards. The constants were fitted
+with `rates`, and `headway bench random --plans` shows how well they choose.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from headway.call.problem import Problem
+from headway.dense.kernels import DQ, KERNELS, OUT
+from headway.dense.plan.rates import Rates, rates_of
+from headway.dense.tilings import Tiling
+from headway.runtime.card import Card
+from headway.runtime.sizes import cdiv
+
+_FLOAT32, _BYTES_FOR_EACH_SM = 12, 23_100
+# Lengths on the device are unknown. They are taken to lie between a half and the whole.
+_MEAN_LENGTH = 0.75
+# The rates were fitted to even splits, and so include some idling on ragged lengths that rounds do not have.
+_IN_ROUNDS = 0.98
+# Clearing a forward's counter of work tiles is a launch of its own.
+_COUNTER = 1.5
+
+
+class _Work(NamedTuple):
+    """A kernel's `work_tiles`, each of so many `strips`, which meet a `usual` number of blocks and at `most` another.
+
+    They are `ragged` if only the device knows their lengths, and `sloped` if their place sets that.
+    """
+
+    work_tiles: int
+    strips: float
+    usual: float
+    most: float
+    ragged: bool
+    sloped: bool
+
+
+def _lengths(problem: Problem) -> tuple[int, int]:
+    """The rows and keys of a sequence that weighs in the total time."""
+    sizes = (problem.q_size, problem.options.max_seqlen_q), (problem.kv_size, problem.options.max_seqlen_k)
+    rows, keys = (
+        size if not problem.packed else min(size, hint) if hint else cdiv(size, max(1, problem.sequences))
+        for size, hint in sizes
+    )
+    return rows, keys
+
+
+def _reaches(problem: Problem, own: int, other: int, block: int, by_keys: bool) -> list[float]:
+    """How much of the `other` axis some tiles along the `own` one visit."""
+    options, (rows, keys) = problem.options, (other, own) if by_keys else (own, other)
+    if options.left is None and options.right is None:
+        return [other]
+    offset = keys - rows if options.offset is None else options.offset
+    low = -math.inf if options.left is None else offset - options.left
+    high = math.inf if options.right is None else offset + options.right
+    low, high = (-high, -low) if by_keys else (low, high)
+    last = max(1, cdiv(own, block)) - 1
+    firsts = {round(last * i / 8) * block for i in range(9)}
+    return [max(0.0, min(other, first + block + high) - max(0.0, first + low)) for first in firsts]
+
+
+def _mixes(tiling: Tiling, card: Card, tiles: int, work_tiles: int) -> bool:
+    """Whether every SM gets its share of the heads' last tiles, which may be partly empty."""
+    in_turn = tiling.programs < tiling.work_tiles and not tiling.dynamic_schedule
+    return work_tiles > card.sms and not (in_turn and math.gcd(tiles, card.sms) > 1)
+
+
+def _work(problem: Problem, card: Card, tiling: Tiling) -> _Work:
+    by_keys, order = tiling.by_keys, -1 if tiling.by_keys else 1
+    (own, other), (block, step) = _lengths(problem)[::order], (tiling.rows, tiling.keys)[::order]
+    heads, group = (problem.kv_heads, problem.heads // problem.kv_heads) if by_keys else (problem.heads, 1)
+    tiles, ragged = max(1, cdiv(own, block)), problem.packed or problem.has("q_lengths", "kv_lengths")
+    steps = [math.ceil(reach / step) for reach in _reaches(problem, own, other, block, by_keys)]
+    usual, splits = sum(steps) / len(steps), tiling.splits // tiling.teams
+    usual = max(1, usual * _MEAN_LENGTH + 0.125 if ragged else usual)  # which ends part way through a tile
+    usual, most = (n * group / tiling.teams * step / 64 for n in (usual / splits, cdiv(max(steps), splits)))
+    strips = block / 64
+    work_tiles = max(1, problem.sequences * heads) * tiles * tiling.splits
+    if KERNELS[tiling.kernel].gives in (OUT, DQ):  # which pass over empty strips
+        strips = min(strips, max(1, cdiv(own, 64)) / (tiles if _mixes(tiling, card, tiles, work_tiles) else 1))
+    return _Work(work_tiles, strips, usual, most, ragged, len(set(steps)) > 1)
+
+
+def _computing(work: _Work, card: Card, tiling: Tiling, rates: Rates) -> float:
+    waves = cdiv(work.work_tiles, card.sms)
+    together = min(waves, tiling.residents)
+    groups = together if KERNELS[tiling.kernel].short else work.strips
+    pace = work.strips * math.hypot(groups, rates.crowd) / groups
+    usual, most = (pace * (rates.strip + blocks * rates.block) for blocks in (work.usual, work.most))
+    if tiling.rounds > 1:  # the first splits are larger than the mean, and the last much smaller
+        most, late = most * tiling.rounds / 2, 0.65 * tiling.rounds / 2 ** (tiling.rounds - 1)
+    elif waves <= tiling.residents:  # all start at once, and those on an SM even each other out
+        return waves * (usual + (most - usual) / math.pow(together, 0.58))
+    elif not (work.ragged or work.sloped):
+        return (waves + 0.35 * (-waves % together)) * (usual + most) / 2  # the last are not spread evenly
+    else:  # it is less if the longest can be started first
+        late = 0.65 if work.ragged else 0.27
+    straggler = late * usual * min(together, 2.5)
+    return max(most * math.pow(together, 0.84), work.work_tiles / card.sms * usual + straggler)
+
+
+def _bytes(problem: Problem, tiling: Tiling, ragged: bool) -> float:
+    """What the kernel must read and write. Q with the output counts as one pass over the rows, and K with V as one."""
+    (rows, keys), read = _lengths(problem), _MEAN_LENGTH if ragged else 1
+    of_rows, of_keys = {OUT: (1, read), DQ: (1.5, read)}.get(KERNELS[tiling.kernel].gives, (2, read + 1))
+    values = of_rows * problem.heads * rows + of_keys * problem.kv_heads * keys
+    return problem.sequences * values * (problem.dim + problem.v_dim) * problem.dtype.itemsize
+
+
+def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: int) -> float:
+    """The tiling's kernel, and those that it needs before and after."""
+    kernel, work, (rows, keys) = KERNELS[tiling.kernel], _work(problem, card, tiling), _lengths(problem)
+    rates = rates_of(kernel, max(width, v_width), tiling.rows, tiling.keys)
+    block = rates.block * (_FLOAT32 if problem.dtype == torch.float32 else 1)
+    block *= 1 if tiling.anchored else rates.rescaling
+    block *= rates.padded if problem.dim < width else 1
+    rates = rates._replace(block=block)
+    computing, bandwidth, besides = _computing(work, card, tiling, rates), _BYTES_FOR_EACH_SM * card.sms, rates.launch
+    if tiling.dynamic_schedule and kernel.gives == OUT:
+        besides += _COUNTER
+    if kernel.sums_dq:
+        besides += 17 * problem.sequences * problem.heads * rows * width / bandwidth  # for the sums of dQ
+        if work.sloped:  # programs then fall out of step, and need all their heads' rows and sums to stay in L2
+            heads = min(work.work_tiles, card.sms) / max(1, cdiv(keys, tiling.keys)) * problem.heads / problem.kv_heads
+            computing *= 1 + 0.2 * min(1, max(0, 8 * heads * rows * width / tiling.splits / card.l2_bytes - 0.5))
+    if tiling.splits > 1:
+        columns = v_width if kernel.gives == OUT else width
+        values = problem.kv_heads * keys * (width + v_width) if tiling.by_keys else problem.heads * rows * columns
+        besides += 0.5 + 0.16 * tiling.splits + problem.sequences * values * (4.4 + 5.8 * tiling.splits) / bandwidth
+    # The larger of the two, and more where they are close and cannot wholly overlap.
+    moving = _bytes(problem, tiling, work.ragged) / bandwidth
+    both = math.pow(math.pow(computing, 3.25) + math.pow(moving, 3.25), 1 / 3.25)
+    return besides + both * (_IN_ROUNDS if tiling.rounds > 1 and work.ragged else 1)

@@ -1,0 +1,199 @@
+"""From a problem and a card to kernels and tiles, by a model of their time. Nothing here measures or compiles."""
+
+import functools
+import math
+import re
+
+import torch
+
+from headway.call.arguments import BACKENDS
+from headway.call.problem import FP8, MAX_LENGTH, MAX_ROWS, Problem
+from headway.dense.kernels import DBIAS, DKDV, DQ, GRADIENTS, KERNELS, OUT, plain_width, shapes_for
+from headway.dense.plan.costs import duration
+from headway.dense.tilings import Plan, Shape, Tiling, over_bias, over_heads, tiles_bias, widths
+from headway.runtime.card import Card
+from headway.runtime.sizes import cdiv
+
+_MAX_SPLITS, _FEWEST_ROUNDS, _MOST_ROUNDS = 64, 4, 6
+# The model is rough, and a split or a second kernel costs memory or more to compile. So it must win by this factor.
+_DOUBT = 1.02
+# SMs differ a little in speed. Beyond so many equal work tiles to each, that costs more than a dynamic schedule does.
+_MANY_WAVES = 8
+
+
+def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
+    """Why `backend` cannot serve the problem, if it cannot."""
+    if backend == "reference":
+        return None
+    if card is None:
+        hint = " (or TRITON_INTERPRET=1)" if backend == "triton" else ""
+        return f"it needs an NVIDIA GPU{hint}, and q is on {problem.device}"
+    where = f"this GPU is sm_{card.arch}" if card.arch else "this is Triton's interpreter"
+    if backend == "hopper" and card.arch != 90:
+        return f"it needs sm_90, and {where}"
+    if 0 < card.arch < 80:
+        return f"it needs sm_80 or later, and {where}"
+    if problem.dtype == torch.float64 or (backend == "hopper" and problem.dtype == torch.float32):
+        return f"it has no kernel for {problem.dtype}"
+    if card.arch == 0 and problem.dtype == torch.bfloat16:
+        return "Triton's interpreter cannot multiply bfloat16"
+    dim = max(problem.dim, problem.v_dim)
+    if backend == "hopper" and problem.dtype in FP8 and not problem.options.output_only:
+        return "its fp8 products are too coarse for the LSE, which this call returns"
+    if backend == "hopper" and problem.dtype not in FP8 and problem.dtype_of("out") != problem.dtype:
+        return "its output has q's dtype"
+    if problem.dtype == torch.float32 and dim > 256 and card.arch > 0 and not card.roomy:
+        return f"float32 heads of size {dim} do not fit this GPU's shared memory"
+    spare = 128 * (problem.sequences + 2) * problem.packed  # each packed sequence may end in a partial tile
+    q_size, kv_size = problem.q_size + spare, problem.kv_size + spare
+    rows = problem.entries * max(problem.heads * q_size, problem.kv_heads * kv_size)
+    if max(q_size, kv_size) > MAX_LENGTH or rows > MAX_ROWS:
+        return f"it takes lengths up to {MAX_LENGTH}, and {MAX_ROWS} rows over all heads"
+    return None
+
+
+def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
+    kernel, given = KERNELS[shape.kernel], problem.given
+    if kernel.gives == DBIAS:
+        each = over_bias(problem, shape)._replace(on_hopper=kernel.on_hopper, bias_tiles=kernel.on_hopper)
+        return each._replace(programs=min(each.programs, card.sms)) if kernel.persistent else each
+    each = over_heads(problem, shape, kernel.by_keys)
+    # Under a causal mask tiles differ in length. The tail has enough of them to outlast the longest, but its heads
+    # must share L2, of which the backward needs more.
+    tail = max(1, min(each.batch_heads, cdiv((2 if kernel.by_keys else 3) * card.sms, max(1, each.tiles))))
+    anchors, folds = (allowed is not None and given <= allowed for allowed in (kernel.anchors, kernel.folds))
+    anchors = anchors and not problem.has("mask", "mask_bits")
+    each = each._replace(
+        tail=1 if problem.options.right is None or problem.packed else tail,
+        anchored=anchors and problem.dtype == torch.bfloat16 and not problem.deterministic,
+        by_keys=kernel.by_keys,
+        bias_tiles=kernel.persistent and tiles_bias(problem),
+        folded=folds and plain_width(problem) == 32,  # with wider heads it gains nothing
+        on_hopper=kernel.on_hopper,
+    )
+    return _split(problem, card, each, 1, 1)
+
+
+def _split(problem: Problem, card: Card, whole: Tiling, splits: int, rounds: int) -> Tiling:
+    """The tiling with so many splits of each tile, and the schedule that suits them."""
+    kernel, options, work_tiles = KERNELS[whole.kernel], problem.options, whole.work_tiles * splits
+    teams = math.gcd(splits, problem.heads // problem.kv_heads) if whole.by_keys else 1
+    uneven = rounds > 1 or options.left is not None or options.right is not None or problem.ragged
+    waves = _MANY_WAVES if kernel.gives == OUT and not uneven else 1  # the backward's counters cost nothing
+    programs = min(work_tiles, card.sms) if kernel.persistent else work_tiles
+    dynamic = kernel.persistent and work_tiles > card.sms * waves
+    return whole._replace(programs=programs, dynamic_schedule=dynamic, splits=splits, teams=teams, rounds=rounds)
+
+
+def _shapes(problem: Problem, card: Card, backend: str) -> list[Shape]:
+    """Those that are weighed, and that `plan=` may name. The kernel for the bias's gradient has no rival."""
+    return [shape for shape in shapes_for(problem, card, backend) if KERNELS[shape.kernel].gives != DBIAS]
+
+
+def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
+    """The tiling whole, and in splits that each have a step or more, and leave the card a few waves of programs."""
+    whole, room = whole_tiling(problem, card, shape), card.sms * shape.residents
+    if not KERNELS[shape.kernel].splits:
+        return [whole]
+    group, steps = 1, problem.kv_size // shape.keys
+    if whole.by_keys:
+        group, steps = problem.heads // problem.kv_heads, cdiv(problem.q_size, shape.rows)
+    counts = sorted({2, 3, 4, 6, 8, 16, 32, group, room // max(1, whole.work_tiles)})
+    most = 12 * room // max(1, whole.work_tiles)
+    ways = [(n, 1) for n in counts if 1 < n <= min(_MAX_SPLITS, most, steps * math.gcd(n, group))]
+    if whole.on_hopper and not whole.by_keys:  # the room for the portable kernels is not known
+        # No split of the first round may outlast a program's fair share, and those of the last need a few steps.
+        each = cdiv(room, 2 * max(1, whole.work_tiles))
+        rounds = min(_MOST_ROUNDS, min(_MAX_SPLITS, 2 * most) // each, (steps // each).bit_length() - 2)
+        ways += [(each * rounds, rounds)] * (rounds >= _FEWEST_ROUNDS)
+    return [whole] + [_split(problem, card, whole, *way) for way in ways]
+
+
+def _pinned(problem: Problem, card: Card, shapes: list[Shape]) -> list[Tiling]:
+    known, pinned = {f"{shape.kernel}:{shape.rows}x{shape.keys}": shape for shape in shapes}, []
+    for name in problem.options.plan.split("+") if problem.options.plan else ():
+        match = re.fullmatch(r"(.*)/([0-9]{1,4})(?:x([1-8]))?", name)
+        rounds = int((match and match[3]) or 1)
+        if match is None or match[1] not in known or not 1 <= int(match[2]) * rounds <= _MAX_SPLITS:
+            choices = ", ".join(f"{each}/N" for each in known)
+            raise ValueError(f"plan names {name!r}. With N from 1 to {_MAX_SPLITS}, this call can take: {choices}")
+        whole = whole_tiling(problem, card, known[match[1]])
+        if rounds > 1 and whole.by_keys:
+            raise ValueError(f"plan names {name!r}, but only a kernel that splits the keys takes rounds")
+        pinned.append(tiling := _split(problem, card, whole, int(match[2]) * rounds, rounds))
+        if tiling.work_tiles * (tiling.keys if tiling.by_keys else tiling.rows) > MAX_ROWS:
+            raise ValueError(f"plan names {name!r}, whose parts would have more than {MAX_ROWS} rows")
+    results = [result for tiling in pinned for result in KERNELS[tiling.kernel].gives]
+    if len(set(results)) != len(results):
+        raise ValueError(f"plan names two kernels for one job: {problem.options.plan!r}")
+    return pinned
+
+
+@functools.lru_cache(1024)
+def _quickest(problem: Problem, card: Card, backend: str) -> tuple[Tiling, ...]:
+    """The forward's tiling, and then the backward's."""
+    shapes, (width, v_width) = _shapes(problem, card, backend), widths(problem, backend)
+    pinned = _pinned(problem, card, shapes)
+
+    def cost(tiling: Tiling) -> float:
+        return duration(problem, card, tiling, width, v_width) * (_DOUBT if tiling.splits > 1 else 1)
+
+    def choose(gives: frozenset[str]) -> tuple[Tiling, ...]:
+        """The quickest of the kernels that give just that, if any does. Hopper's are quicker than the portable ones."""
+        fitting = [shape for shape in shapes if KERNELS[shape.kernel].gives == gives]
+        fitting = [shape for shape in fitting if KERNELS[shape.kernel].on_hopper] or fitting
+        every = [tiling for shape in fitting for tiling in _with_splits(problem, card, shape)]
+        return (min(every, key=cost),) if every else ()
+
+    out, dkdv, dq = (tuple(x for x in pinned if KERNELS[x.kernel].gives >= gives) for gives in (OUT, DKDV, DQ))
+    backward = tuple(dict.fromkeys((dkdv or choose(DKDV)) + (dq or choose(DQ))))
+    if not (dkdv or dq) and (single := choose(GRADIENTS)) and cost(*single) <= sum(map(cost, backward)) * _DOUBT:
+        backward = single
+    return (out or choose(OUT)) + backward
+
+
+def _rounded(problem: Problem) -> Problem:
+    """A cache that grows brings a new length with every token, and weighing the tilings takes a millisecond."""
+    unit = 64 if problem.kv_size <= 512 else 128
+    keys, extras = cdiv(problem.kv_size, unit) * unit, dict(problem.extras)
+    for name in extras.keys() & {"bias", "mask"}:
+        shape, dtype, device = extras[name]
+        if shape[-1:] == (problem.kv_size,) != (1,):
+            extras[name] = (*shape[:-1], keys), dtype, device
+    return problem._replace(kv_size=keys, extras=tuple(extras.items()))
+
+
+def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tuple[str, str], ...]) -> Plan:
+    forward, *backward = (
+        _split(problem, card, whole_tiling(problem, card, Shape(*x[:6])), x.splits, x.rounds)
+        for x in _quickest(_rounded(problem), card, backend)
+    )
+    of_bias = None
+    if problem.has("bias"):
+        shape = next(x for x in shapes_for(problem, card, backend) if KERNELS[x.kernel].gives == DBIAS)
+        of_bias = whole_tiling(problem, card, shape)
+    chosen = Plan(backend, passed_over, forward, tuple(backward), *widths(problem, backend), of_bias)
+    return chosen._replace(native_fp8=card.arch >= 89, overlap=card.arch >= 90)
+
+
+@functools.lru_cache(1024)
+def plan(problem: Problem, card: Card | None) -> Plan:
+    """The plan of the named back end, or else of the fastest that can serve. `card` is None where there is no GPU."""
+    named, refusals = problem.options.backend, {backend: _refusal(backend, problem, card) for backend in BACKENDS}
+    if named is not None and refusals[named]:
+        raise ValueError(f"backend={named!r} cannot serve this call: {refusals[named]}")
+    chosen = named or next(backend for backend in BACKENDS if not refusals[backend])
+    otherwise = f"backend={named!r} was named" if named else f"{chosen} is faster"
+    passed_over = tuple((backend, refusals[backend] or otherwise) for backend in BACKENDS if backend != chosen)
+    if card is not None and chosen != "reference":
+        return _kernels(problem, card, chosen, passed_over)
+    if problem.options.plan:
+        raise ValueError(f"plan names kernels, and this call runs the reference: {dict(passed_over)['triton']}")
+    return Plan(chosen, passed_over)
+
+
+def with_candidates(chosen: Plan, problem: Problem, card: Card | None) -> Plan:
+    if card is None or chosen.backend == "reference":
+        return chosen
+    every = (_with_splits(problem, card, shape) for shape in _shapes(problem, card, chosen.backend))
+    return chosen._replace(candidates=tuple(tiling.name for splits in every for tiling in splits))

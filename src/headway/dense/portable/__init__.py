@@ -1,0 +1,1 @@
+"""Dense kernels in Triton, for sm_80 and later."""

@@ -1,0 +1,143 @@
+"""The kernel launches that carry out a plan, in their order, and the scratch that they need."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from headway.blocks.tiles import Features
+from headway.blocks.views import View
+from headway.call.strides import padded_row, padded_strides
+from headway.dense.common.combine import combine_splits
+from headway.dense.common.dsinks import sink_gradient
+from headway.dense.common.preprocess import delta_rows
+from headway.dense.common.sum_splits import sum_splits
+from headway.dense.kernels import KERNELS, PORTABLE_DBIAS
+from headway.dense.launch import hopper, portable
+from headway.dense.launch.operands import DELTA, LSE, SUMS, Operands, taken
+from headway.dense.launch.scores import pointer
+from headway.dense.portable.large_bias import Upstream, level_rows
+from headway.dense.tilings import Shape, Tiling, over_bias, over_heads, square
+from headway.runtime.arguments import Pointer
+from headway.runtime.launch import Launch
+from headway.runtime.sizes import cdiv
+
+# The kernels that work row by row take this many values at a time. Scratch is padded to whole such tiles.
+_ROW_TILE = 4096
+# The kernels that join splits read this many at a time.
+_DEPTH = 8
+
+
+def levelled(call: Operands) -> tuple[str, ...]:
+    """The buffers that a backward takes as "given_dout" and so on, and `level_rows` copies into scratch."""
+    may_be_huge = (call.features.bias and not call.features.short_bias) or call.problem.dtype == torch.float32
+    return Upstream._fields if may_be_huge else ()
+
+
+def scratch(call: Operands, backward: bool) -> dict[str, int]:
+    """How many values a pass needs in each buffer of its own. They have 32 bits, but those of "dout"."""
+    problem, plan = call.problem, call.plan
+    assert plan.forward is not None
+    rows, sizes = problem.entries * problem.heads * problem.q_size, {}
+    if backward:
+        sizes["delta"] = rows
+        if levelled(call):
+            sizes |= {"dout": rows * padded_row(problem.v_dim, problem.dtype), "lse": rows, "dlse": rows}
+        if KERNELS[plan.backward[0].kernel].sums_dq:  # the last tile may overhang
+            sizes["sums"] = cdiv((rows + plan.backward[0].rows) * plan.width, _ROW_TILE) * _ROW_TILE
+        if any(tiling.dynamic_schedule for tiling in plan.backward):
+            sizes["taken"] = 2
+    elif copy := hopper.transposed_tiles(call):
+        sizes["v_transposed"] = copy.work_tiles * copy.keys * plan.v_width // 4
+    for tiling in plan.backward if backward else (plan.forward,):
+        if tiling.splits > 1:
+            count, columns = call.split_results(tiling)
+            sizes |= {name: tiling.splits * count * width for name, width in columns.items()}
+    return sizes
+
+
+def forward(call: Operands) -> list[Launch]:
+    tiling, copy = call.plan.forward, hopper.transposed_tiles(call)
+    assert tiling is not None
+    steps = [hopper.transpose(call, copy)] if copy else []
+    steps.append(KERNELS[tiling.kernel].launch(call, tiling))
+    return [*steps, _combine_splits(call, tiling)] if tiling.splits > 1 else steps
+
+
+def backward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
+    """`given` names the buffers that a call may lack: "dlse", "dbias" and "dsinks"."""
+    problem, plan, steps = call.problem, call.plan, []
+    if levelled(call):
+        dout = call.views("dout")[0]._replace(base=Pointer("given_dout", problem.dtype))
+        call = Operands(problem, plan, call.strides | {"dout": padded_strides(problem, "dout")}, call.bias)
+        steps.append(_level_rows(call, dout, "dlse" in given))
+    steps.append(preprocess(call, "dlse" in given))
+    steps += [KERNELS[tiling.kernel].launch(call, tiling) for tiling in plan.backward]
+    if KERNELS[plan.backward[0].kernel].sums_dq:
+        from headway.dense.hopper.backward.dq_sums import dq_from_sums  # which imports Gluon
+
+        steps.append(_by_rows(call, dq_from_sums, SUMS, *call.views("dq"), problem.scale))
+    steps += [_sum_splits(call, tiling) for tiling in plan.backward if tiling.splits > 1]
+    if "dbias" in given:
+        steps.append(_dbias(call))
+    if "dsinks" in given:
+        args = (pointer(problem, "sinks"), LSE, DELTA, pointer(problem, "dsinks", "sinks"))
+        sizes = (problem.entries, problem.heads, problem.q_size, _ROW_TILE)
+        steps.append(Launch(sink_gradient, problem.device, (problem.heads,), (*args, *sizes), num_warps=8))
+    return steps
+
+
+def preprocess(call: Operands, has_dlse: bool) -> Launch:
+    """It finds each row's delta, and clears the sums of dQ and the counters."""
+    buffers, dlse = scratch(call, backward=True), Pointer("dlse" if has_dlse else None, torch.float32, 4)
+    sums, (counters, dynamic_schedule) = SUMS if "sums" in buffers else None, taken("taken" in buffers)
+    args = (dlse, DELTA, sums, counters, int(has_dlse), dynamic_schedule, call.features.sinks)
+    return _by_rows(call, delta_rows, *call.views("out", "dout"), *args)
+
+
+def _level_rows(call: Operands, dout: View, has_dlse: bool) -> Launch:
+    rows = (Pointer(name, torch.float32, 4) for name in ("given_lse", "given_dlse" if has_dlse else None))
+    copies = Upstream(call.views("dout")[0], LSE, Pointer("dlse", torch.float32, 4))
+    tiling = over_heads(call.problem, Shape("level_rows", *square(call.problem)), by_keys=False)
+    args = (*call.views("q", "k"), Upstream(dout, *rows), copies, int(has_dlse), *call.work(tiling))
+    return portable.tiled(call, level_rows, tiling, *args)
+
+
+def _dbias(call: Operands) -> Launch:
+    """The plan does not know the bias's strides, which may keep it from TMA and so from the Hopper kernel."""
+    tiling = call.plan.bias_backward
+    assert tiling is not None
+    if not call.features_of(tiling).bias_tiles:
+        tiling = over_bias(call.problem, Shape(PORTABLE_DBIAS.name, *square(call.problem)))
+    return KERNELS[tiling.kernel].launch(call, tiling)
+
+
+def _combine_splits(call: Operands, tiling: Tiling) -> Launch:
+    problem, split, rows = call.problem, call.split(tiling), 2 * _ROW_TILE // _DEPTH // call.plan.v_width
+    features = Features(False, False, True, sinks=call.features.sinks, overlap=call.plan.overlap)
+    features = features._replace(bias=call.features.bias, short_bias=call.features.short_bias)
+    score_args = call.work(tiling)[0].score_args if features.sinks or features.bias else None
+    args = (split, *call.views("out"), LSE, score_args, problem.heads, problem.q_size, rows, _DEPTH, call.widths)
+    return _small(call, combine_splits, cdiv(split.rows, rows), *args, features)
+
+
+def _sum_splits(call: Operands, tiling: Tiling) -> Launch:
+    problem, split = call.problem, call.split(tiling)
+    rows = 2 * _ROW_TILE // _DEPTH // max(call.plan.width, call.plan.v_width)
+    if tiling.by_keys:
+        results: tuple[Any, ...] = (*call.views("dk", "dv"), problem.kv_heads, problem.kv_size)
+    else:
+        results = (*call.views("dq"), None, problem.heads, problem.q_size)
+    args = (split, *results, rows, _DEPTH, call.widths, call.plan.overlap)
+    return _small(call, sum_splits, cdiv(split.rows, rows), *args)
+
+
+def _by_rows(call: Operands, kernel: Any, *first_args: Any) -> Launch:
+    problem, rows = call.problem, _ROW_TILE // call.plan.width
+    count = problem.entries * problem.heads * problem.q_size
+    args = (*first_args, count, problem.heads, problem.q_size, rows, call.widths, call.plan.overlap)
+    return _small(call, kernel, cdiv(count, rows), *args)
+
+
+def _small(call: Operands, kernel: Any, programs: int, *args: Any) -> Launch:
+    return Launch(kernel, call.problem.device, (programs,), args, num_warps=4, launch_pdl=call.plan.overlap)

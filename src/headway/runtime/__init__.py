@@ -1,0 +1,1 @@
+"""The host side that every operator shares: compiling, launching, and PyTorch's dispatcher."""
