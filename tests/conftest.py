@@ -81,7 +81,7 @@ def shared_card():
 @pytest.fixture
 def unread_indices(monkeypatch):
     """Treat a cache's lengths and tables as on a GPU, where the host does not read them."""
-    for check in ("decode.paged.reference.check_keys", "decode.latent.reference.check_keys"):
+    for check in ("decode.paged.tokens.check_keys", "decode.latent.reference.check_keys"):
         monkeypatch.setattr(f"headway.{check}", lambda *_: None)
     for check in ("check_places", "check_room"):
         monkeypatch.setattr(f"headway.decode.append.ops.{check}", lambda *_: None)

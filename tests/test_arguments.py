@@ -15,11 +15,11 @@ Q = torch.zeros(1, 4, 2, 8)
 
 def keywords(function):
     parameters = inspect.signature(function).parameters.values()
-    return {x.name for x in parameters if x.kind is x.KEYWORD_ONLY} - {"return_lse"}
+    return {x.name for x in parameters if x.kind is x.KEYWORD_ONLY} - {"return_lse", "out"}
 
 
 def test_each_keyword_has_a_row_and_each_row_a_keyword():
-    dense = set(ARGUMENTS) - {"block_table"}
+    dense = {name for name, row in ARGUMENTS.items() if row.dense}
     assert keywords(headway.attention) == dense - set(PACKING)
     assert keywords(headway.attention_varlen) == dense - {"layout", "cu_seqlens_q", "cu_seqlens_k"}
     assert keywords(headway.paged_attention) == {name for name, row in ARGUMENTS.items() if row.paged}

@@ -4,6 +4,7 @@ from headway import functional, nn
 from headway.api import attention, attention_varlen, paged_attention
 from headway.call.masks import Mask
 from headway.decode.latent.api import append_latents, dequantize_latents, mla_decode, quantize_latents
+from headway.decode.paged.append import append_kv
 from headway.dense.api import explain
 from headway.dense.merge import merge_attention
 from headway.dense.tilings import Plan
@@ -13,6 +14,7 @@ from headway.tracing import trace
 __all__ = [
     "Mask",
     "Plan",
+    "append_kv",
     "append_latents",
     "attention",
     "attention_varlen",

@@ -152,7 +152,10 @@ def paged_attention(
     kv_lengths: Tensor,
     *,
     block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
     causal: bool = True,
+    draft_mask: Tensor | None = None,
     window: Window | None = None,
     q_offset: int | Tensor | None = None,
     q_lengths: Tensor | None = None,
@@ -166,18 +169,25 @@ def paged_attention(
     out_dtype: torch.dtype | None = None,
     layout: str = "bshd",
     return_lse: bool = False,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Any:
     """Attend from each sequence's newest positions to its cached keys and values. There is no gradient.
 
     Args:
-        q: `[B, Lq, H, D]`. Query head `h` uses KV head `h // (H // Hkv)`.
+        q: `[B, Lq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`. Query head `h` uses KV head `h // (H // Hkv)`.
         k_cache: `[pages, page_size, Hkv, D]`, of q's dtype or fp8. It is read in place, through any strides.
         v_cache: `[pages, page_size, Hkv, Dv]`, of the same dtype.
         kv_lengths: an int tensor `[B]`, which counts the queries' own keys too. It is read on the device.
         block_table: an int tensor `[B, max_pages]`. Key `j` of sequence `b` is in row `j % page_size` of page
             `block_table[b, j // page_size]`. Without one, page `b` is sequence `b`.
+        cu_seqlens_q: an int tensor `[B + 1]`, read on the device. Sequence `b` then has q's rows from
+            `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]`, and their number is its `Lq`. Other rows see no key.
+        max_seqlen_q: a hint of the largest such number, by which tiles are chosen. A wrong one costs only time.
         causal: a query sees only the keys up to its position.
+        draft_mask: bools `[B, n, n]`, n up to 64, as for a tree of draft tokens. Whether query `i` sees the key at
+            query `j`'s position, in place of what `causal` says of those two.
         window: `(left, right)`, how many keys it sees on either side of its position. None is no limit.
         q_offset: query `i` stands at key position `i + q_offset`. An int, or an int tensor `[B]`. The default is
             `kv_lengths - Lq`.
@@ -191,12 +201,14 @@ def paged_attention(
         k_descale: the same for an fp8 `k_cache`.
         v_descale: the same for an fp8 `v_cache`.
         out_dtype: by default q's dtype, or bfloat16 for an fp8 q.
-        layout: "bshd", or "bhsd" to swap the middle axes of q, both caches and the output.
-        return_lse: also return each row's log-sum-exp, float32 `[B, H, Lq]`.
+        layout: "bshd", or "bhsd" to swap the middle axes of both caches, and of a q and an output that have four.
+        return_lse: also return each row's log-sum-exp, float32 `[B, H, Lq]`, or `[H, T]` with `cu_seqlens_q`.
+        batch_invariant: give a token the same bits in any batch, and whether it is decoded or part of a prompt.
+        out: where to write the output.
         backend: "triton" or "reference". By default the kernel on a GPU, and the reference elsewhere.
 
     Returns:
-        The output `[B, Lq, H, Dv]`, or with `return_lse` the pair `(out, lse)`. A row that sees no key has output 0,
-        and LSE -inf or its sink. A length beyond the table or the page, or a seen key whose page is outside the
-        cache, is an error on the CPU. On a GPU it gives that sequence NaN.
+        The output, shaped as q with heads of `Dv`, or with `return_lse` the pair `(out, lse)`. A row that sees no key
+        has output 0, and LSE -inf or its sink. A length beyond the table or the page, a seen key whose page is outside
+        the cache, or a bound that falls or leaves q, is an error on the CPU. On a GPU it gives that sequence NaN.
     """

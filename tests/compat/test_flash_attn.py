@@ -415,7 +415,7 @@ def test_a_traced_step_follows_new_lengths():
         ({"v": normal(2, 2, 1, 16).half()}, TypeError, "v must have dtype"),
         ({"v": normal(2, 1, 1, 16)}, ValueError, "v must have shape"),
         ({"v": normal(2, 2, 1, 16).to("meta")}, ValueError, "v must be on device .*, got meta"),
-        ({"v_cache": normal(1, 6, 1, 16).expand(2, -1, -1, -1)}, ValueError, "v_cache is written in place"),
+        ({"v_cache": normal(1, 6, 1, 16).expand(2, -1, -1, -1)}, ValueError, "v_cache must not be an expanded"),
         ({"rotary_cos": normal(6, 9), "rotary_sin": normal(6, 9)}, ValueError, "rotary_cos must have rows of 1 to 8"),
         ({"alibi_slopes": normal(3)}, ValueError, "alibi_slopes must have shape"),
         ({"block_table": ints([0], [1]), "cache_leftpad": ints(0, 0)}, ValueError, "cannot be combined"),

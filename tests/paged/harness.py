@@ -1,5 +1,6 @@
 """Lay sequences out in pages, attend to them, and hold the results to the accuracy rule."""
 
+import itertools
 from dataclasses import dataclass, field
 
 import torch
@@ -32,8 +33,18 @@ def _definition(case, options, dtype, narrow=lambda x: x, narrow_scores=lambda x
 
     q, k, v = values(case.q, "q"), values(case.k, "k"), values(case.v, "v")
     rows, keys = torch.arange(queries, device=DEVICE)[:, None], torch.arange(k.shape[2], device=DEVICE)
-    placed = {"causal": True, "q_offset": case.lengths - queries} | {n: options[n] for n in POSITIONS if n in options}
+    counts = ints(case.counts or [queries] * batch)
+    placed = {"causal": True, "q_offset": case.lengths - counts} | {n: options[n] for n in POSITIONS if n in options}
+    placed["q_lengths"] = counts.minimum(options.get("q_lengths", counts))
     seen = visibility(queries, k.shape[2], kv_lengths=case.lengths, **placed)(rows, keys)
+    if "draft_mask" in options:
+        seen = seen.expand(batch, 1, queries, len(keys)).clone()
+        behind = placed | {"causal": False, "window": (placed.get("window", (None,))[0], None)}
+        allowed = visibility(queries, len(keys), kv_lengths=case.lengths, **behind)(rows, keys).expand_as(seen)
+        for b, offset in enumerate(torch.as_tensor(placed["q_offset"]).expand(batch).tolist()):
+            for j, column in enumerate(options["draft_mask"][b, :queries].T):
+                if 0 <= offset + j < len(keys):
+                    seen[b, 0, : len(column), offset + j] = column & allowed[b, 0, : len(column), offset + j]
     s = narrow_scores(narrow_scores(q @ k.mT) * options.get("scale", dim**-0.5))
     if "softcap" in options:
         s = options["softcap"] * torch.tanh(s / options["softcap"])
@@ -47,7 +58,10 @@ def _definition(case, options, dtype, narrow=lambda x: x, narrow_scores=lambda x
 
 @dataclass
 class Case:
-    """`k` and `v` are `[B, L, Hkv, D]`, and hold what the caches do up to each length."""
+    """`k` and `v` are `[B, L, Hkv, D]`, and hold what the caches do up to each length.
+
+    With `counts`, the call is packed: it gets so many of each sequence's rows of q, between `margins` of other tokens.
+    """
 
     q: torch.Tensor
     k: torch.Tensor
@@ -57,15 +71,38 @@ class Case:
     lengths: torch.Tensor
     table: torch.Tensor | None
     options: dict = field(default_factory=dict)
+    counts: list | None = None
+    margins: tuple = (0, 0)
+
+    def packed(self):
+        """q, as a slice of a wider tensor with NaN in its margins, and its bounds."""
+        bounds = list(itertools.accumulate([self.margins[0], *self.counts]))
+        q = torch.full((bounds[-1] + self.margins[1], 2, *self.q.shape[2:]), torch.nan, device=DEVICE)
+        q[bounds[0] : bounds[-1], 1] = torch.cat([x[:n].float() for x, n in zip(self.q, self.counts, strict=True)])
+        return q.to(self.q.dtype)[:, 1], ints(bounds)
+
+    def padded(self, out, lse, sinks=None):
+        """A packed call's results in the other form. Its margins must be rows that saw no key, as the padding is."""
+        empty = torch.full_like(lse[:, :1], -torch.inf) if sinks is None else sinks[:, None].to(lse.dtype)
+        first, last = self.margins[0], len(out) - self.margins[1]
+        for margin in (slice(first), slice(last, None)):
+            assert not out[margin].any() and (lse[:, margin] == empty).all()
+        live = torch.arange(self.q.shape[1], device=DEVICE) < ints(self.counts)[:, None]
+        outs, lses = out.new_zeros(*live.shape, *out.shape[1:]), empty.T.repeat(*live.shape, 1)
+        outs[live], lses[live] = out[first:last], lse.T[first:last]
+        return outs, lses.mT
 
     def attend(self, backend, function=headway.paged_attention, **options):
-        """The output is `[B, Lq, H, Dv]` in either layout."""
+        """The output is `[B, Lq, H, Dv]` in any layout."""
         options = self.options | options
         swap = (lambda x: x.transpose(1, 2)) if options.get("layout") == "bhsd" else (lambda x: x)
-        tensors = (*map(swap, (self.q, self.k_cache, self.v_cache)), self.lengths)
+        q = swap(self.q)
+        if self.counts:
+            q, options["cu_seqlens_q"] = self.packed()
+        tensors = q, swap(self.k_cache), swap(self.v_cache), self.lengths
         out, lse = function(*tensors, block_table=self.table, return_lse=True, backend=backend, **options)
         assert out.is_contiguous() and lse.is_contiguous()
-        return swap(out), lse
+        return self.padded(out, lse, options.get("sinks")) if self.counts else (swap(out), lse)
 
     def failures(self, out, lse, **options):
         options = self.options | options
@@ -96,7 +133,11 @@ class Case:
 def draw(
     lengths, page_size=16, queries=1, heads=4, kv_heads=2, dim=32, v_dim=None, dtype=HALF, cache_dtype=None, seed=0
 ):
-    """With no page size there is no table. All that no sequence owns is NaN, and unused page ids are junk."""
+    """With no page size there is no table. All that no sequence owns is NaN, and unused page ids are junk.
+
+    A list of `queries` makes a packed call.
+    """
+    rows, queries = (queries, max(queries)) if isinstance(queries, list) else (None, queries)
     batch, room = len(lengths), max(lengths) + 3
     q = normal(batch, queries, heads, dim, dtype=dtype, seed=seed)
     k, v = (
@@ -119,4 +160,4 @@ def draw(
             keys = torch.arange(n)
             cache[pages[b, keys // size], keys % size] = x[b, :n].float()
         caches.append(cache.to(x.dtype))
-    return Case(q, k, v, *caches, ints(lengths), table)
+    return Case(q, k, v, *caches, ints(lengths), table, counts=rows)

@@ -24,7 +24,7 @@ def restrided(x, how):
 
 
 @st.composite
-def cases(draws):
+def cases(draws, packed):
     def pick(*values):
         return draws(st.sampled_from(values))
 
@@ -36,6 +36,9 @@ def cases(draws):
     heads, dtype = kv_heads * pick(4, 1, 3), pick(HALF, torch.float16, torch.float32, E4M3, E5M2)
     cache_dtype = pick(HALF if dtype in FP8 else dtype, *FP8)
     case = draw(lengths, pick(16, 1, 5, 256, None), queries, heads, kv_heads, dim, v_dim, dtype, cache_dtype)
+    if packed:
+        case.counts, case.margins = [pick(queries, 1, 0) for _ in lengths], (pick(0, 2), pick(1, 0))
+    drafts = pick(2, 64) if packed else queries
     for name in ("q", "k_cache", "v_cache"):
         how = pick("as it is", "heads first", "fused", "as it is", "columns first", "off by one")
         setattr(case, name, restrided(getattr(case, name), how))
@@ -51,14 +54,16 @@ def cases(draws):
         "sinks": 3 * normal(heads, seed=4, dtype=torch.float32 if dtype in FP8 else pick(torch.float32, dtype)),
         "out_dtype": torch.float32,
         "layout": "bhsd",
-    }
+        "draft_mask": normal(len(lengths), drafts, drafts, seed=8) > -0.5,
+        "batch_invariant": True,
+    } | ({"max_seqlen_q": pick(1, 4, 1000)} if packed else {})
     for i, (name, stored) in enumerate(zip("qkv", (dtype, cache_dtype, cache_dtype), strict=True)):
         if stored in FP8:
             offered[f"{name}_descale"] = normal(*per_head, seed=5 + i).abs() + 0.2
     case.options = {name: value for name, value in offered.items() if draws(st.booleans())}
     if not case.options.get("causal", True) and not {"window", "alibi_slopes"} & set(case.options):
         case.options.pop("q_offset", None)
-    elif "q_lengths" in case.options and queries > 1:
+    elif "q_lengths" in case.options and (queries > 1 or packed):
         case.options.setdefault("q_offset", case.lengths - queries)
     if dtype in FP8:
         case.options.setdefault("out_dtype", HALF)
@@ -66,10 +71,11 @@ def cases(draws):
 
 
 @every_backend
+@pytest.mark.parametrize("packed", [False, True])
 @settings(max_examples=25 if GPU else 16, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(case=cases())
-def test_options_work_together(backend, case):
-    case.check(backend)
+@given(data=st.data())
+def test_options_work_together(backend, packed, data):
+    data.draw(cases(packed)).check(backend)
 
 
 @every_backend

@@ -22,6 +22,7 @@ def caches(*shape, dtype=torch.float16):
 
 
 FP8_CACHES = caches(6, 4, 2, 16, dtype=E4M3)
+PACKED = {"q": zeros(3, 4, 16), "cu_seqlens_q": ints([0, 1, 2, 3])}
 F32, F64 = torch.float32, torch.float64
 
 
@@ -61,6 +62,24 @@ F32, F64 = torch.float32, torch.float64
         (FP8_CACHES | {"k_descale": zeros(1)}, TypeError, "k_descale must have dtype torch.float32"),
         (FP8_CACHES | {"k_descale": zeros(3, dtype=F32)}, ValueError, r"k_descale must broadcast to \[B, Hkv\]"),
         ({"out_dtype": torch.int8}, TypeError, "out_dtype must be"),
+        ({"cu_seqlens_q": ints([0, 1, 2, 3])}, ValueError, r"q must have 3 axes, \[T, H, D\], with cu_seqlens_q"),
+        ({"max_seqlen_q": 1}, ValueError, "max_seqlen_q needs cu_seqlens_q"),
+        (PACKED | {"max_seqlen_q": -1}, ValueError, "max_seqlen_q must be 0 or more"),
+        (PACKED | {"cu_seqlens_q": [0, 1, 2, 3]}, TypeError, "cu_seqlens_q must be a tensor"),
+        (PACKED | {"cu_seqlens_q": zeros(4)}, TypeError, "cu_seqlens_q must have dtype"),
+        (PACKED | {"cu_seqlens_q": ints([])}, ValueError, r"cu_seqlens_q must have shape \(sequences \+ 1,\)"),
+        (PACKED | {"cu_seqlens_q": ints([0, 3])}, ValueError, r"kv_lengths must have shape \(1,\)"),
+        (PACKED | {"draft_mask": zeros(3, 65, 65) > 0}, ValueError, "draft_mask must have shape .* at most 64"),
+        (PACKED | {"draft_mask": zeros(3, 2, 3) > 0}, ValueError, r"draft_mask must have shape \[B, n, n\]"),
+        ({"draft_mask": zeros(3, 2, 2) > 0}, ValueError, "draft_mask must have shape .* with Lq = 1"),
+        ({"draft_mask": zeros(1, 1) > 0}, ValueError, r"draft_mask must have shape \(3, n, n\)"),
+        ({"draft_mask": zeros(3, 1, 1)}, TypeError, "draft_mask must have dtype torch.bool"),
+        ({"batch_invariant": 1}, TypeError, "batch_invariant must be a bool"),
+        ({"out": 0}, TypeError, "out must be a tensor"),
+        ({"out": zeros(3, 4, 16)}, ValueError, r"out must have shape \(3, 1, 4, 16\)"),
+        ({"out": zeros(3, 1, 4, 64)[..., ::2]}, ValueError, r"out must have shape \(3, 1, 4, 16\)"),
+        ({"out": zeros(3, 1, 4, 16, dtype=F32)}, TypeError, "out must have dtype torch.float16"),
+        ({"out": zeros(1, 1, 4, 16).expand(3, -1, -1, -1)}, ValueError, "out must not be an expanded tensor"),
         ({"layout": "thd"}, ValueError, "layout must be"),
         ({"backend": "cuda"}, ValueError, "backend must be"),
         ({"backend": "hopper"}, ValueError, "no paged kernel, and backend='triton' serves Hopper"),

@@ -4,29 +4,10 @@ import pytest
 import torch
 
 import headway
-from headway.decode.paged import ops
-from headway.decode.paged.plan import plan_for
 from tests.dense.harness import DEVICE, HALF
 from tests.paged.harness import BACKENDS, E4M3, draw, ints, normal
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
-
-
-@pytest.fixture
-def split(monkeypatch):
-    """Share keys among so many runs, with tiles and rounds so small that short sequences take every path."""
-
-    def replan(runs):
-        def shrunk(problem, card):
-            plan = plan_for(problem, card)
-            cut = plan.cut._replace(keys=16, split=True, lanes=2, many=True)
-            return plan._replace(cut=cut, runs=runs, merge_rows=2, merge_depth=2)
-
-        monkeypatch.setattr(ops, "plan_for", shrunk)
-        ops._prepare.cache_clear()
-
-    yield replan
-    ops._prepare.cache_clear()
 
 
 @every_backend

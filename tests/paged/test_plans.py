@@ -1,16 +1,18 @@
 """Plans for cards that need not be here, and what their kernels cost once compiled."""
 
+import math
 import re
 
 import pytest
 import torch
 
 from headway.call.arguments import Options
-from headway.decode.paged.launches import launches_for, scratch_size
+from headway.decode.paged.launches import launches_for, scratch_for
 from headway.decode.paged.plan import plan_for
-from headway.decode.paged.problem import Meta, describe
+from headway.decode.paged.problem import describe
 from headway.runtime.build import build
 from headway.runtime.card import A100, H100, RTX_3090
+from headway.runtime.tensors import Meta
 from tests.compiling import TRITONS, compile_all
 
 
@@ -20,8 +22,10 @@ def meta(dtype, *shape):
     )
 
 
-def problem(q=torch.bfloat16, cache=None, dim=128, page_size=16, batch=4, queries=1, length=8192, options=False):
-    """32 heads over 8. With no page size there is no table."""
+def problem(
+    q=torch.bfloat16, cache=None, dim=128, page_size=16, batch=4, queries=1, length=8192, options=False, **serving
+):
+    """32 heads over 8. With no page size there is no table, and with a number of `tokens` the call is packed."""
     each, by_head, size = meta(torch.int32, batch), meta(torch.float32, 32), page_size or length
     stored = meta(cache or q, batch * length // size, size, 8, dim)
     tensors = {"q": meta(q, batch, queries, 32, dim), "k_cache": stored, "v_cache": stored, "kv_lengths": each}
@@ -31,15 +35,35 @@ def problem(q=torch.bfloat16, cache=None, dim=128, page_size=16, batch=4, querie
         tensors |= dict.fromkeys(("k_descale", "v_descale"), meta(torch.float32))
     if options:
         tensors |= {"q_offset": each, "q_lengths": each, "alibi_slopes": by_head, "sinks": by_head}
-    return describe(tensors, Options("bshd", None, 0, None, softcap=30.0 if options else None))
+    if tokens := serving.get("tokens"):
+        tensors |= {"q": meta(q, tokens, 32, dim), "cu_seqlens_q": meta(torch.int32, batch + 1)}
+    if drafts := serving.get("drafts"):
+        tensors["draft_mask"] = meta(torch.bool, batch, drafts, drafts)
+    settings = Options("bshd", None, 0, None, max_seqlen_q=serving.get("hint"), softcap=30.0 if options else None)
+    return describe(tensors, settings, serving.get("invariant", False))
+
+
+def scratch_bytes(call):
+    return sum(4 * math.prod(x.shape) for x in scratch_for(call, plan_for(call, H100)).values())
 
 
 def test_scratch_grows_with_neither_length_nor_batch():
     calls = [problem(batch=batch, length=length) for batch in (1, 256) for length in (2**13, 2**22)]
-    sizes = [scratch_size(call, plan_for(call, H100)) for call in calls]
+    sizes = [scratch_bytes(call) for call in calls]
     longer = problem(batch=1, length=2**16)
-    assert sizes[1] == scratch_size(longer, plan_for(longer, H100)) and sizes[2] == sizes[3]
-    assert 4 * max(sizes) < 2 << 20
+    assert sizes[1] == scratch_bytes(longer) and sizes[2] == sizes[3]
+    assert max(sizes) < 2 << 20
+
+
+def test_a_mixed_batchs_scratch_does_not_grow_with_the_table():
+    sizes = {scratch_bytes(problem(batch=256, tokens=8192, length=length)) for length in (2**13, 2**22)}
+    assert len(sizes) == 1 and max(sizes) < 20 << 20
+
+
+def test_an_invariant_call_has_one_cut():
+    shapes = [{"batch": 1}, {"queries": 2048, "length": 128}, {"batch": 300, "tokens": 300, "hint": 1}]
+    (cut,) = {plan_for(problem(**shape, invariant=True), H100).cut for shape in shapes}
+    assert not cut.split
 
 
 @pytest.mark.parametrize(
@@ -64,6 +88,10 @@ KERNELS = {
     "fp8": (H100, {"cache": torch.float8_e4m3fn, "page_size": 1}, 0),
     "many queries": (H100, {"queries": 2048, "page_size": None}, 0),
     "every option": (A100, {"options": True, "dim": 64}, 0),
+    "mixed": (H100, {"batch": 64, "tokens": 2048}, 0),
+    "mixed fp8": (A100, {"batch": 64, "tokens": 2048, "cache": torch.float8_e4m3fn}, 0),
+    "drafts": (H100, {"tokens": 64, "drafts": 16, "options": True}, 0),
+    "invariant": (H100, {"tokens": 4, "invariant": True}, 0),
     "head size 512": (RTX_3090, {"dim": 512}, 0),
 }
 
@@ -75,21 +103,24 @@ def launches():
     assert len(variants) == 6, "new lengths and batch sizes compile more than three decoding kernels and three merges"
     for name, (card, shape, _) in KERNELS.items():
         call = problem(**shape)
-        decode, *merge = launches_for(call, plan_for(call, card))
+        steps = launches_for(call, plan_for(call, card))
+        decode, *merge = steps[call.packed :]
         ptx = build(decode.variant, card.arch).asm["ptx"]
         stored = call.tensor("k_cache").dtype.itemsize * 2 * call.dim * plan_for(call, card).cut.keys
         copies = len(re.findall(r"cp\.async\.cg\.shared\.global[^;]*\], (?:0x10|16)\b", ptx))
         assert copies * 16 * 128 == 3 * stored, f"{name}: K and V are not copied 16 bytes at a time, two tiles ahead"
         assert re.search(r"cp\.async\.wait_group\s+[1-9]", ptx), f"{name}: no copy stays in flight"
         yield name, decode, card.arch
-        if name in ("bf16", "every option"):
-            yield f"{name} merge", merge[0], card.arch
+        if name in ("bf16", "every option", "mixed"):
+            yield f"{name}: merge", merge[0], card.arch
+        if name == "mixed":
+            yield f"{name}: listing", steps[0], card.arch
 
 
 @pytest.mark.parametrize("triton", TRITONS)
 def test_kernels_compile_and_fit(triton):
     for name, cost in compile_all(launches, triton).items():
-        card, shape, spills = KERNELS[name.removesuffix(" merge")]
+        card, shape, spills = KERNELS[name.partition(":")[0]]
         resident = plan_for(problem(**shape), card).resident
         assert resident * (cost.shared_bytes + 1024) <= card.shared_bytes + 1024, (name, cost)
         assert not cost.serialised_wgmma and cost.spilled_bytes <= spills, (name, cost)

@@ -34,7 +34,8 @@ class Argument(NamedTuple):
             or be left out from the front. After "..." come axes that only the tensor's maker knows.
         dtypes: a tensor's. None is float32 or q's own, where the 16-bit dtypes stand in for an fp8 q's.
         check: from its name and a Python value to that value in its one form, or an error.
-        paged: `paged_attention` has this keyword too.
+        paged: `paged_attention` has this keyword.
+        dense: `attention` or `attention_varlen` has it.
         changes_scores: it is a step of the score function, which follows the scaling of the products.
         positional: it depends on where a query stands among the keys, and so gives `q_offset` a meaning.
         learned: it has a gradient.
@@ -46,6 +47,7 @@ class Argument(NamedTuple):
     dtypes: tuple[torch.dtype, ...] | None = None
     check: Callable[[str, Any], Any] | None = None
     paged: bool = False
+    dense: bool = True
     changes_scores: bool = False
     positional: bool = False
     learned: bool = False
@@ -123,7 +125,7 @@ class Options(NamedTuple):
     offset: Annotated[int | None, Argument(paged=True, derived=True)]
     scale: Annotated[float | None, Argument(check=_real, paged=True)] = None
     backend: Annotated[str | None, Argument(check=_backend, paged=True, steers=True)] = None
-    max_seqlen_q: Annotated[int | None, Argument(check=_integer, steers=True)] = None
+    max_seqlen_q: Annotated[int | None, Argument(check=_integer, paged=True, steers=True)] = None
     max_seqlen_k: Annotated[int | None, Argument(check=_integer, steers=True)] = None
     softcap: Annotated[float | None, Argument(check=_cap, paged=True, changes_scores=True)] = None
     dropout: Annotated[float, Argument(check=_probability)] = 0.0
@@ -139,7 +141,7 @@ class Options(NamedTuple):
 class Extras(NamedTuple):
     """Named as the arguments are. Those from `mask` on are the `Tables` of a `Mask`, and stay last."""
 
-    cu_seqlens_q: Annotated[Tensor | None, Argument("B+1", INTS)] = None
+    cu_seqlens_q: Annotated[Tensor | None, Argument("B+1", INTS, paged=True)] = None
     cu_seqlens_k: Annotated[Tensor | None, Argument("B+1", INTS)] = None
     q_lengths: Annotated[Tensor | None, Argument("B", INTS, paged=True)] = None
     kv_lengths: Annotated[Tensor | None, Argument("B", INTS)] = None
@@ -161,11 +163,13 @@ class Extras(NamedTuple):
 
 _HINTS = Extras.__annotations__ | Options.__annotations__
 FIELDS: dict[str, Argument] = {name: get_args(hint)[1] for name, hint in _HINTS.items()}
-# The rows by public name. A paged call takes its block table beside its caches.
+# The rows by public name. What only a paged call takes is in neither record, and so in no dense operator.
 ARGUMENTS = {name: row for name, row in FIELDS.items() if not row.derived} | {
     "causal": Argument(paged=True),
     "window": Argument(paged=True),
-    "block_table": Argument("B max_pages", INTS, paged=True),
+    "block_table": Argument("B max_pages", INTS, paged=True, dense=False),
+    "draft_mask": Argument("B n n", (torch.bool,), paged=True, dense=False),
+    "batch_invariant": Argument(paged=True, dense=False, steers=True),
 }
 
 NO_EXTRAS = Extras()
@@ -203,6 +207,11 @@ def in_effect(options: Options, tensors: Iterable[str]) -> frozenset[str]:
     return frozenset(name for name in names if name in ARGUMENTS and not ARGUMENTS[name].steers)
 
 
+def check_layout(layout: Any) -> None:
+    if layout not in ("bshd", "bhsd"):
+        raise ValueError(f"layout must be 'bshd' or 'bhsd', got {layout!r}")
+
+
 def settings(
     k: Any,
     packing: tuple[Any, ...] | None = None,
@@ -225,8 +234,8 @@ def settings(
     if packing is not None:
         check_types(cu_seqlens_q=packing[0], cu_seqlens_k=packing[1])
         layout, others = "thd", others | dict(zip(PACKING, packing, strict=True))
-    elif layout not in ("bshd", "bhsd"):
-        raise ValueError(f"layout must be 'bshd' or 'bhsd', got {layout!r}")
+    elif layout != "bshd":
+        check_layout(layout)
     for name, x in others.items():
         if x is None:
             continue
@@ -272,7 +281,7 @@ def settings(
     return Extras(**tensors) if tensors else NO_EXTRAS, Options(layout, left, right, offset, **values)
 
 
-_KEYWORDS = frozenset(ARGUMENTS) - {*PACKING, "block_table"}
+_KEYWORDS = frozenset(name for name, row in ARGUMENTS.items() if row.dense and name not in PACKING)
 
 
 def named_settings(

@@ -1,6 +1,6 @@
 """Checks of one argument, whose errors name it. Sizes may be symbolic."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,27 @@ def check_meta(
 
 def check_tensor(name: str, x: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
     check_meta(name, meta(name, x), shape, (dtype,), device)
+
+
+def check_unexpanded(name: str, shape: Sequence[int], strides: Sequence[int]) -> None:
+    """For a tensor that will be written."""
+    if 0 not in shape and any(n > 1 and stride == 0 for n, stride in zip(shape, strides, strict=False)):
+        raise ValueError(f"{name} must not be an expanded tensor, since its elements would share memory")
+
+
+def check_apart(name: str, x: Tensor, others: Mapping[str, Tensor | None]) -> None:
+    """Refuse the overlaps that are certain. Slices of one buffer may interleave, so others cannot be told cheaply."""
+    address = x.data_ptr()
+    for other, y in others.items():
+        if y is not None and y.data_ptr() == address and other != name and x.numel() and y.numel():
+            raise ValueError(f"{name} must not share memory with {other}")
+
+
+def fill(name: str, x: Any, result: Tensor) -> Tensor:
+    """Copy a result to the tensor that a caller gave for it, where no kernel could write there."""
+    check_tensor(name, x, result.shape, result.dtype, result.device)
+    check_unexpanded(name, x.shape, x.stride())
+    return x.copy_(result)  # type: ignore[no-any-return]
 
 
 def spelt(shape: Sequence[int | str]) -> str:

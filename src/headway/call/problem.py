@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     """All that a plan depends on. A packed call has one batch entry, which holds all its `sequences`.
 
     `extras` has the name and `Meta` of each that was given. `transposed` results have their middle axes swapped in
-    memory.
+    memory. Only a paged call can be `batch_invariant`.
     """
 
     entries: int
@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     extras: tuple[tuple[str, Meta], ...]
     deterministic: bool
     transposed: bool = False
+    batch_invariant: bool = False
 
     @property
     def given(self) -> frozenset[str]:
@@ -215,7 +216,7 @@ def check_call(problem: Problem, operands: dict[str, Meta], out_dtypes: Sequence
             _check_extra(problem, name, x)
 
 
-def _count_sequences(cu_seqlens_q: Meta) -> int:
+def count_sequences(cu_seqlens_q: Meta) -> int:
     shape = cu_seqlens_q[0]
     if len(shape) != 1 or surely(shape[0] < 1):
         raise ValueError(f"cu_seqlens_q must have shape (sequences + 1,), got {tuple(shape)}")
@@ -233,7 +234,7 @@ def _describe(
     check_kind("q", q, DTYPES + FP8, device)
     entries, q_size, heads, dim = as_bshd(q[0], layout)
     _, kv_size, kv_heads, _ = as_bshd(k[0], layout)
-    sequences = _count_sequences(extras[0][1]) if layout == "thd" else entries
+    sequences = count_sequences(extras[0][1]) if layout == "thd" else entries
     sizes = (entries, sequences, heads, kv_heads, q_size, kv_size, dim, v[0][-1])
     problem = Problem(*sizes, dtype, device, options, extras, deterministic)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headway.call.arguments import LEARNED, PACKING, Extras, Options, named_settings, present
-from headway.call.checks import check_tensor
+from headway.call.checks import check_apart, check_tensor, check_unexpanded
 from headway.call.problem import FP8, Problem, describe
 from headway.dense import ops, passes
 from headway.runtime.operator import intercepted, refuse_tangents
@@ -48,16 +48,13 @@ def _traced(*tensors: Any) -> bool:
 
 
 def _check_outputs(problem: Problem, outputs: dict[str, Any], inputs: dict[str, Tensor], traced: bool) -> None:
-    """Refuse the overlaps that are certain. Slices of one buffer may interleave, so others cannot be told cheaply."""
     for name, x in outputs.items():
         if x is None:
             continue
         _check(problem, name, x)
-        if any(n > 1 and stride == 0 for n, stride in zip(x.shape, x.stride(), strict=True)) and x.numel():
-            raise ValueError(f"{name} must not be an expanded tensor, since its elements would share memory")
-        for other, y in (inputs | outputs).items():
-            if not traced and other != name and y is not None and x.numel() and x.data_ptr() == y.data_ptr():
-                raise ValueError(f"{name} must not share memory with {other}")
+        check_unexpanded(name, x.shape, x.stride())
+        if not traced:
+            check_apart(name, x, inputs | outputs)
 
 
 def _overwrite(*buffers: Tensor | None) -> None:

@@ -1,8 +1,8 @@
 """Tensors as kernels need them: with their values in memory, and allocated in little host time."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,40 @@ def materialised(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x) if is_lazy(x) else x
 
 
+class Meta(NamedTuple):
+    """A tensor but for its address. `aligned` says that this is a multiple of 16 bytes."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    strides: tuple[int, ...]
+    aligned: bool
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, but 0 for an axis of one element: it then broadcasts, and cannot count against alignment."""
+        return tuple(stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def rows_aligned(self) -> bool:
+        return self.aligned and all(step * self.dtype.itemsize % 16 == 0 for step in self.steps[:-1])
+
+    @property
+    def alignment(self) -> int:
+        """Every row's address is a multiple of so many bytes."""
+        return 16 if self.rows_aligned else self.dtype.itemsize
+
+    @property
+    def in_vectors(self) -> bool:
+        """Whether every row can be read 16 bytes at a time."""
+        return self.rows_aligned and self.strides[-1] == 1 and self.shape[-1] * self.dtype.itemsize % 16 == 0
+
+
+def metas_of(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
+    """The fields of each tensor's `Meta`, as plain tuples, which are quicker to make."""
+    return [(x.shape, x.dtype, x.device, x.stride(), not x.data_ptr() & 15) for x in tensors]
+
+
 class Blank(NamedTuple):
     """A tensor with no gaps that is allocated on every call. `gpu` is its device's index, if that is a GPU."""
 
@@ -33,6 +67,10 @@ class Blank(NamedTuple):
     def of(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Blank":
         strides = tuple(math.prod(max(1, n) for n in shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(tuple(shape), strides, dtype, device, device.index if device.type == "cuda" else None)
+
+    @property
+    def meta(self) -> Meta:
+        return Meta(self.shape, self.dtype, self.device, self.strides, True)
 
     def allocate(self) -> Tensor:
         shape, strides, dtype, device, gpu = self

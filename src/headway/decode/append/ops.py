@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headway.call.arguments import INTS
-from headway.call.checks import check_meta
+from headway.call.checks import check_meta, check_unexpanded
 from headway.call.pages import check_pages, missing_pages
 from headway.call.problem import DTYPES, check_heads
 from headway.decode.append.kernels.rotary_append import NO_ROOM, Heads, Matrix, Sizes, rotate_and_append
@@ -88,8 +88,7 @@ def _check(views: tuple[Any, ...]) -> None:
     if step.k is not None:
         expect("v", same, batch, expect("k", same, batch, "new", kv_heads, dim)[1], kv_heads, v_dim)
         for name, x in (("k_cache", step.k_cache), ("v_cache", step.v_cache)):
-            if any(size > 1 and x.strides[axis] == 0 for axis, size in enumerate(x.shape)):
-                raise ValueError(f"{name} is written in place, so it must not be an expanded tensor")
+            check_unexpanded(name, x.shape, x.strides)
     if step.rotary_cos is not None:
         angles, pairs = expect("rotary_cos", logits, "positions", "rotary_dim / 2")
         expect("rotary_sin", logits, angles, pairs)

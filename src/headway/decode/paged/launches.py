@@ -1,6 +1,5 @@
 """Turn a problem and its plan into kernel launches."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,34 +8,18 @@ from headway.blocks import views
 from headway.blocks.score_mod import mod_args, score_mods
 from headway.blocks.tiles import Features
 from headway.call.arguments import FAR
-from headway.call.problem import FP8, as_bshd
-from headway.decode.paged.kernels.arguments import Batch, Results, Scoring, Table, Values
+from headway.call.problem import FP8
+from headway.decode.paged.kernels.arguments import Batch, Drafts, Results, Scoring, Table
 from headway.decode.paged.kernels.decode import paged_decode
+from headway.decode.paged.kernels.items import FIELDS, ITEMS, list_items
 from headway.decode.paged.kernels.merge import paged_merge
+from headway.decode.paged.operands import Format, format_of, table_of, values_of
 from headway.decode.paged.plan import Plan
-from headway.decode.paged.problem import Meta, Problem
+from headway.decode.paged.problem import Problem
 from headway.runtime.arguments import Long, Pointer
 from headway.runtime.launch import Launch
 from headway.runtime.sizes import cdiv, width_of
 from headway.runtime.tensors import Blank
-
-
-@dataclass(frozen=True)
-class Format:
-    """How q, K or V is stored. `kind` is "plain", "e4m3" or "e5m2". A tile of it has `width` columns.
-
-    `short_strides` fit 32 bits. A `paired` V is fp8 that is loaded two values to an element: the instruction that
-    transposes a tile for the tensor cores moves 16 bits at a time, and single bytes would take a load each.
-    """
-
-    kind: str
-    dim: int
-    width: int
-    unit_stride: bool
-    short_strides: bool
-    paired: bool
-    descale: bool
-    native_fp8: bool
 
 
 class Form(NamedTuple):
@@ -54,6 +37,8 @@ class Form(NamedTuple):
     offset: str
     q_lengths: bool
     sinks: bool
+    packed: bool
+    drafts: bool
 
 
 class MergeForm(NamedTuple):
@@ -64,42 +49,24 @@ class MergeForm(NamedTuple):
     offset: str
     q_lengths: bool
     sinks: bool
-
-
-def _format(x: Meta, descale: bool, plan: Plan, *, may_pair: bool = False) -> Format:
-    dim = x.shape[3]
-    return Format(
-        kind={torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}.get(x.dtype, "plain"),
-        dim=dim,
-        width=width_of(dim),
-        unit_stride=x.strides[3] == 1,
-        short_strides=max(x.steps) < 2**32,
-        paired=may_pair and x.dtype in FP8 and x.in_vectors and dim >= 32,
-        descale=descale,
-        native_fp8=plan.native_fp8,
-    )
-
-
-def _values(name: str, x: Meta, layout: str) -> Values:
-    *outer, column = as_bshd(x.steps, layout)
-    alignment = 16 if x.rows_aligned else x.dtype.itemsize
-    data = Pointer(name, torch.uint8 if x.dtype in FP8 else x.dtype, alignment)
-    entry, row, head = (Long(stride, alignment // x.dtype.itemsize) for stride in outer)
-    return Values(data, entry, row, head, Long(column))
+    packed: bool
+    drafts: bool
 
 
 def _table(problem: Problem, name: str, *, by_sequence: bool = False) -> Table:
-    """A tensor of one axis runs along the items, unless it is `by_sequence`."""
-    if not problem.has(name):
-        return Table(Pointer(None, torch.int32), Long(0), Long(0))
-    x = problem.tensor(name)
-    strides = (*x.steps, 0) if by_sequence else (0, 0, *x.steps)[-2:]
-    return Table(Pointer(name, x.dtype, x.dtype.itemsize), *map(Long, strides))
+    return table_of(name, problem.tensor(name) if problem.has(name) else None, by_sequence=by_sequence)
 
 
-def _batch(problem: Problem) -> Batch:
+def _drafts(problem: Problem) -> Drafts | tuple[()]:
+    if not problem.has("draft_mask"):
+        return ()
+    mask = problem.tensor("draft_mask")
+    return Drafts(Pointer("draft_mask", torch.uint8, 1), *map(Long, mask.steps), mask.shape[1])
+
+
+def _batch(problem: Problem, plan: Plan) -> Batch:
     options = problem.options
-    sizes = problem.sequences, problem.q_size, problem.kv_heads, problem.group, problem.pages, problem.capacity
+    sizes = plan.items, problem.q_size, problem.kv_heads, problem.group, problem.pages, problem.capacity
     left, right = (2 * FAR if side is None else side for side in (options.left, options.right))
     window: tuple[int | Long, int | Long] = Long(left), Long(right)
     if options.offset is None and not problem.has("q_offset"):  # the queries are the last keys, and 32 bits serve
@@ -107,37 +74,52 @@ def _batch(problem: Problem) -> Batch:
     offsets, kv_lengths, q_lengths = (
         _table(problem, name, by_sequence=True) for name in ("q_offset", "kv_lengths", "q_lengths")
     )
-    table = _table(problem, "block_table")
-    return Batch(*sizes, *window, Long(options.offset or 0), offsets, kv_lengths, q_lengths, table)
+    optional = _table(problem, "block_table"), (Pointer("items", torch.int32),) * problem.packed, _drafts(problem)
+    return Batch(*sizes, *window, Long(options.offset or 0), offsets, kv_lengths, q_lengths, *optional)
 
 
 def _form(problem: Problem, plan: Plan) -> Form:
     options = problem.options
     return Form(
-        q=_format(problem.tensor("q"), problem.has("q_descale"), plan),
-        k=_format(problem.tensor("k_cache"), problem.has("k_descale"), plan),
-        v=_format(problem.tensor("v_cache"), problem.has("v_descale"), plan, may_pair=True),
+        q=format_of(problem.tensor("q"), problem.has("q_descale"), plan.native_fp8),
+        k=format_of(problem.tensor("k_cache"), problem.has("k_descale"), plan.native_fp8),
+        v=format_of(problem.tensor("v_cache"), problem.has("v_descale"), plan.native_fp8, may_pair=True),
         v_dim=problem.v_dim,
         v_width=width_of(problem.v_dim),
         page_size=max(1, problem.page_size) if problem.has("block_table") else 0,
         offset="tensor" if problem.has("q_offset") else "lengths" if options.offset is None else "int",
         q_lengths=problem.has("q_lengths"),
         sinks=problem.has("sinks"),
+        packed=problem.packed,
+        drafts=problem.has("draft_mask"),
     )
 
 
-def scratch_size(problem: Problem, plan: Plan) -> int:
-    """In float32 values: two splits for each program."""
-    return plan.strips * plan.runs * 2 * plan.split_rows * (width_of(problem.v_dim) + 2) * plan.cut.split
+def scratch_for(problem: Problem, plan: Plan) -> dict[str, Blank]:
+    """By name: two splits for each program, and a packed call's list of items."""
+    blanks = {}
+    if plan.cut.split:
+        size = plan.strips * plan.runs * 2 * plan.split_rows * (width_of(problem.v_dim) + 2)
+        blanks["scratch"] = Blank.of((size,), torch.float32, problem.device)
+    if problem.packed:
+        blanks["items"] = Blank.of((plan.items, FIELDS.value), torch.int32, problem.device)
+    return blanks
+
+
+def _listing(problem: Problem, plan: Plan) -> Launch:
+    bounds = _table(problem, "cu_seqlens_q", by_sequence=True)
+    sizes = problem.sequences, problem.q_size, problem.group, plan.cut.rows, plan.items
+    grid = (cdiv(plan.items, ITEMS.value),)
+    return Launch(list_items, problem.device, grid, (bounds, Pointer("items", torch.int32), *sizes), num_stages=1)
 
 
 def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
-    """The decoding kernel, and the merge if there can be splits."""
+    """The listing of a packed call's items, the decoding kernel, and the merge if there can be splits."""
     layout, device, cut = problem.options.layout, problem.device, plan.cut
-    batch, form, programs = _batch(problem), _form(problem, plan), plan.strips * plan.runs
-    out = Blank.of(problem.shape_of("out"), problem.dtype_of("out"), device)
+    batch, form, programs = _batch(problem, plan), _form(problem, plan), plan.strips * plan.runs
+    blank = Blank.of(problem.shape_of("out"), problem.dtype_of("out"), device)
     results = Results(
-        _values("out", Meta(out.shape, out.dtype, device, out.strides, True), layout),
+        values_of("out", problem.tensor("out") if problem.has("out") else blank.meta, problem.q_layout),
         Pointer("lse", torch.float32),
         _table(problem, "sinks"),
         Pointer("scratch" if cut.split else None, torch.float32),
@@ -145,17 +127,19 @@ def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
     )
     tables = (_table(problem, name) for name in ("q_descale", "k_descale", "v_descale"))
     scoring = Scoring(mod_args(problem, lambda name: views.Table(*_table(problem, name), Long(0))), *tables)
-    values = (_values(name, problem.tensor(name), layout) for name in ("q", "k_cache", "v_cache"))
+    layouts = {"q": problem.q_layout, "k_cache": layout, "v_cache": layout}
+    values = (values_of(name, problem.tensor(name), each) for name, each in layouts.items())
     features = Features(packed=False, left=True, scaled=True)  # as the score function sees them
     args = (*values, batch, scoring, results, form, cut, score_mods(problem.given), features)
     # With fp8 and no limit, ptxas may spill to make room for a third program, which the plan never starts.
     registers = {"maxnreg": 255} if problem.tensor("k_cache").dtype in FP8 else {}
-    decode = Launch(paged_decode, device, (programs,), args, num_stages=1, **registers)
+    launches = [_listing(problem, plan)] if problem.packed else []
+    launches.append(Launch(paged_decode, device, (programs,), args, num_stages=1, **registers))
     if not cut.split:
-        return [decode]
+        return launches
     merged = MergeForm(*(getattr(form, name) for name in MergeForm._fields))
     merging = (batch, results, merged, cut._replace(stages=0), plan.merge_rows, plan.merge_depth)
     grid = programs, cdiv(plan.split_rows, 4 * plan.merge_rows)
     # So few registers leave it room beside the decoding kernel.
     overlap = {"launch_pdl": True, "maxnreg": 96} if cut.overlap else {}
-    return [decode, Launch(paged_merge, device, grid, merging, num_stages=1, **overlap)]
+    return [*launches, Launch(paged_merge, device, grid, merging, num_stages=1, **overlap)]

@@ -10,26 +10,25 @@ import torch
 from torch import Tensor
 
 from headway.call.arguments import FIELDS, NO_EXTRAS, Extras, Options, present, schema_of, settings
-from headway.call.checks import check_flag, check_types
+from headway.call.checks import check_apart, check_flag, check_types, fill
 from headway.call.pages import count_keys
-from headway.call.problem import FP8
-from headway.decode.paged import reference
-from headway.decode.paged.launches import launches_for, scratch_size
+from headway.decode.paged import reference, tokens
+from headway.decode.paged.launches import launches_for, scratch_for
 from headway.decode.paged.plan import plan_for, refusal
-from headway.decode.paged.problem import Meta, Problem, describe
+from headway.decode.paged.problem import Problem, describe
 from headway.runtime.backends import choose
 from headway.runtime.card import Card
 from headway.runtime.launch import Chain
 from headway.runtime.operator import define_operator, intercepted, refuse_gradients
-from headway.runtime.tensors import Blank, materialised
+from headway.runtime.tensors import Blank, Meta, is_lazy, materialised, metas_of
 
 _TITLE = "paged_attention"
 _EXTRAS, _OPTIONS = ([name for name in record._fields if FIELDS[name].paged] for record in (Extras, Options))
-_TENSORS = ("q", "k_cache", "v_cache", "kv_lengths", "block_table", *_EXTRAS)
+_TENSORS = ("q", "k_cache", "v_cache", "kv_lengths", "block_table", "draft_mask", *_EXTRAS)
 
 
 class Prepared(NamedTuple):
-    """`blanks` are the output, the LSE and any scratch. With no `chain`, the reference serves the call."""
+    """`blanks` are the output, unless it was given, the LSE and any scratch. With no `chain`, the reference serves."""
 
     problem: Problem
     blanks: tuple[Blank, ...]
@@ -42,57 +41,61 @@ def _chosen(problem: Problem) -> tuple[str, Card] | None:
 
 
 @functools.lru_cache(4096)
-def _prepare(options: Options, names: tuple[str, ...], *metas: Any) -> Prepared:
-    problem = describe({name: Meta(*x) for name, x in zip(names, metas, strict=True)}, options)
+def _prepare(options: Options, batch_invariant: bool, names: tuple[str, ...], *metas: Any) -> Prepared:
+    problem = describe({name: Meta(*x) for name, x in zip(names, metas, strict=True)}, options, batch_invariant)
     chosen, device = _chosen(problem), problem.device
-    blanks = [
-        Blank.of(problem.shape_of("out"), problem.dtype_of("out"), device),
-        Blank.of(problem.lse_shape, problem.lse_dtype, device),
-    ]
-    if chosen is None or 0 in problem.lse_shape:
-        return Prepared(problem, tuple(blanks))
+    blanks = {} if "out" in names else {"out": Blank.of(problem.shape_of("out"), problem.dtype_of("out"), device)}
+    blanks["lse"] = Blank.of(problem.lse_shape, problem.lse_dtype, device)
+    if chosen is None or 0 in (*problem.lse_shape, problem.sequences):
+        return Prepared(problem, tuple(blanks.values()))
     plan = plan_for(problem, chosen[1])
-    if plan.cut.split:
-        blanks.append(Blank.of((scratch_size(problem, plan),), torch.float32, device))
-    names += ("out", "lse", "scratch")[: len(blanks)]
-    return Prepared(problem, tuple(blanks), Chain(launches_for(problem, plan), names))
+    blanks |= scratch_for(problem, plan)
+    return Prepared(problem, tuple(blanks.values()), Chain(launches_for(problem, plan), (*names, *blanks)))
 
 
-def _run(tensors: dict[str, Tensor], options: Options) -> tuple[Tensor, Tensor]:
+def _run(tensors: dict[str, Tensor], options: Options, batch_invariant: bool) -> tuple[Tensor, Tensor]:
     given = [*map(materialised, tensors.values())]
-    metas = [(x.shape, x.dtype, x.device, x.stride(), not x.data_ptr() & 15) for x in given]
-    problem, blanks, chain = _prepare(options, tuple(tensors), *metas)
+    problem, blanks, chain = _prepare(options, batch_invariant, tuple(tensors), *metas_of(given))
     if given[0].is_cpu and 0 not in problem.lse_shape:
-        reference.check_keys(problem, tensors)
+        tokens.check_keys(problem, tensors)
     # The allocator keeps each stream's blocks apart, and a graph's in a pool of its own: no two calls share scratch.
     results = [blank.allocate() for blank in blanks]
+    if (out := tensors.get("out")) is None:
+        out, lse = results[:2]
+    else:
+        check_apart("out", out, tensors)
+        torch.autograd.graph.increment_version(out)
+        lse = results[0]
     if chain is not None:
-        chain([x.view(torch.uint8) if x.dtype in FP8 else x for x in given] + results)
+        chain([x.view(torch.uint8) if x.itemsize == 1 else x for x in given] + results)
     elif 0 not in problem.lse_shape:
-        reference.attend(problem, dict(zip(tensors, given, strict=True)), *results)
-    return results[0], results[1]
+        reference.attend(problem, dict(zip(tensors, given, strict=True)), out, lse)
+    return out, lse
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Options]:
+def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Options, bool]:
     tensors = {name: x for name, x in zip(_TENSORS, arguments, strict=False) if x is not None}
-    return tensors, Options(**dict(zip(_OPTIONS, arguments[len(_TENSORS) :], strict=True)))
+    return tensors, Options(**dict(zip(_OPTIONS, arguments[len(_TENSORS) : -1], strict=True))), arguments[-1]
 
 
 def _traced(arguments: tuple[Any, ...]) -> Problem:
-    tensors, options = _split(arguments)
+    tensors, options, _ = _split(arguments)
     return describe({name: Meta(x.shape, x.dtype, x.device, (), True) for name, x in tensors.items()}, options)
 
 
 def _flops(*arguments: Any) -> int:
     """As in PyTorch's own count for attention, a mask saves nothing."""
-    problem = _traced(arguments)
-    keys = count_keys(arguments[_TENSORS.index("kv_lengths")], problem.capacity)
-    return 2 * problem.heads * problem.q_size * keys * (problem.dim + problem.v_dim)
+    problem, tensors = _traced(arguments), _split(arguments)[0]
+    if problem.packed and problem.sequences:
+        pairs = count_keys(tokens.Tokens.of(problem, tensors).length, problem.capacity)
+    else:
+        pairs = problem.q_size * count_keys(tensors["kv_lengths"], problem.capacity)
+    return 2 * problem.heads * pairs * (problem.dim + problem.v_dim)
 
 
 _operator = define_operator(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor kv_lengths, Tensor? block_table,"
-    f" {schema_of(_EXTRAS + _OPTIONS)}) -> (Tensor, Tensor)",
+    f" Tensor? draft_mask, {schema_of(_EXTRAS + _OPTIONS)}, bool batch_invariant) -> (Tensor, Tensor)",
     lambda *arguments: _run(*_split(arguments)),
     lambda *arguments: _traced(arguments).fake_results(arguments[0]),
     title=_TITLE,
@@ -100,19 +103,28 @@ _operator = define_operator(
 ).registered
 
 
-def attend(q: Any, k_cache: Any, v_cache: Any, kv_lengths: Any, *, return_lse: bool, **keywords: Any) -> Any:
+def attend(
+    q: Any, k_cache: Any, v_cache: Any, kv_lengths: Any, *, return_lse: bool, batch_invariant: bool, **keywords: Any
+) -> Any:
     """`paged_attention`, for the keywords that it was given."""
     check_flag("return_lse", return_lse)
+    if batch_invariant is not False:
+        check_flag("batch_invariant", batch_invariant)
     tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "kv_lengths": kv_lengths}
-    if (table := keywords.pop("block_table", None)) is not None:
-        tensors["block_table"] = table
+    for name in ("block_table", "draft_mask", "out"):
+        if (x := keywords.pop(name, None)) is not None:
+            tensors[name] = x
     check_types(**tensors)
     extras, options = settings(k_cache, **keywords)
     if extras is not NO_EXTRAS:
         tensors |= present(extras)
     refuse_gradients(_TITLE, tensors.items(), ", or train with headway.attention")
-    if intercepted(*tensors.values()):
-        results = _operator(*[tensors.get(name) for name in _TENSORS], *[getattr(options, name) for name in _OPTIONS])
+    out = tensors.get("out")
+    if intercepted(*tensors.values()) or (out is not None and (out.stride()[-1:] != (1,) or is_lazy(out))):
+        values = [getattr(options, name) for name in _OPTIONS]
+        results = _operator(*[tensors.get(name) for name in _TENSORS], *values, batch_invariant)
+        if out is not None:
+            results = fill("out", out, results[0]), results[1]
     else:
-        results = _run(tensors, options)
+        results = _run(tensors, options, batch_invariant)
     return results if return_lse else results[0]

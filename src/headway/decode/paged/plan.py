@@ -1,12 +1,13 @@
 """From a problem and a card to tiles and a grid. The split itself is made on the device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from headway.decode.paged.problem import Problem
 from headway.runtime.card import Card
-from headway.runtime.sizes import even_runs, width_of
+from headway.runtime.sizes import cdiv, even_runs, width_of
 
 # Kernels count a sequence's keys, a KV head's rows and the programs in 32 bits.
 MOST = 2**30
@@ -17,6 +18,7 @@ class Cut(NamedTuple):
 
     They then read `lanes` lengths at a time, to find their shares: more than once only if there are `many`.
     From sm_90 on, the merge's launch may `overlap` the decoding kernel. A `quartered` score is four sums.
+    `aligned` tiles begin at multiples of `keys`, so that a row meets the same tiles beside any other rows.
     """
 
     rows: int
@@ -27,10 +29,11 @@ class Cut(NamedTuple):
     many: bool = False
     overlap: bool = False
     quartered: bool = False
+    aligned: bool = False
 
 
 class Plan(NamedTuple):
-    """Each of the `strips` has `runs` programs, and an SM holds `resident` at once.
+    """Each of the `strips` has at most so many `items`, and `runs` programs. An SM holds `resident` at once.
 
     A split has `split_rows` rows. A merging program reads `merge_rows` of them, from `merge_depth` splits at once.
     """
@@ -38,6 +41,7 @@ class Plan(NamedTuple):
     cut: Cut
     resident: int
     strips: int
+    items: int
     runs: int
     split_rows: int
     merge_rows: int
@@ -45,27 +49,49 @@ class Plan(NamedTuple):
     native_fp8: bool
 
 
-def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
-    """Why a kernel back end cannot serve the problem, or None."""
-    q, cache = problem.dtype, problem.tensor("k_cache").dtype
-    if backend == "hopper":
-        return "it has no paged kernel, and backend='triton' serves Hopper GPUs"
+def card_refusal(card: Card | None, device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
+    """Why no portable kernel can run there, on tensors of these dtypes."""
     if card is None:
-        return f"the tensors are on {problem.device}, and it needs an NVIDIA GPU or TRITON_INTERPRET=1"
+        return f"the tensors are on {device}, and it needs an NVIDIA GPU or TRITON_INTERPRET=1"
     if 0 < card.arch < 80:
         return f"it needs sm_80 or later, and this GPU is sm_{card.arch}"
-    if torch.float64 in (q, problem.dtype_of("out")):
+    if torch.float64 in dtypes:
         return "it takes no float64"
-    if card.arch == 0 and torch.bfloat16 in (cache, problem.dtype_of("out")):
+    if card.arch == 0 and torch.bfloat16 in dtypes:
         return "Triton's interpreter cannot compute in bfloat16"
-    if max(problem.capacity, problem.pages, problem.sequences * problem.heads * problem.q_size) > MOST:
-        return "it takes at most 2 ** 30 keys in a sequence, pages in the cache, and rows in q"
     return None
+
+
+def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
+    """Why a kernel back end cannot serve the problem, or None."""
+    if backend == "hopper":
+        return "it has no paged kernel, and backend='triton' serves Hopper GPUs"
+    if max(problem.capacity, problem.pages, problem.sequences, problem.entries * problem.heads * problem.q_size) > MOST:
+        return "it takes at most 2 ** 30 keys in a sequence, pages in the cache, and rows in q"
+    # A bfloat16 q is widened by its bits, which even the interpreter can do.
+    q = [problem.dtype] * (problem.dtype != torch.bfloat16)
+    return card_refusal(card, problem.device, (*q, problem.tensor("k_cache").dtype, problem.dtype_of("out")))
+
+
+def _most_rows(problem: Problem) -> int:
+    """How many rows a KV head is likely to have in one sequence. With no hint, every sequence has at least a query."""
+    if problem.batch_invariant:  # one tile for all calls, which must suit prompts
+        return MOST
+    if not problem.packed:
+        return problem.q_size * problem.group
+    hint = problem.options.max_seqlen_q
+    return max(1, problem.q_size - problem.sequences + 1 if hint is None else hint) * problem.group
+
+
+def _most_items(problem: Problem, rows: int) -> int:
+    """Of a packed call, whatever its bounds. The tokens before the first and after the last make items too."""
+    tokens, part_filled = problem.q_size, min(problem.q_size, problem.sequences + 2)
+    return min((tokens * problem.group + (rows - 1) * part_filled) // rows, tokens * cdiv(problem.group, rows))
 
 
 def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
     """The tiles, and how many programs an SM holds. Two keep enough bytes in flight, and hide each other's waits."""
-    count, k, v = problem.q_size * problem.group, problem.tensor("k_cache"), problem.tensor("v_cache")
+    count, k, v = _most_rows(problem), problem.tensor("k_cache"), problem.tensor("v_cache")
     width, v_width = width_of(problem.dim), width_of(problem.v_dim)
     exact = problem.dtype == torch.float32
     # The sums take a thread at most 64 registers. Float32 products use no tensor cores, and take many more.
@@ -102,18 +128,20 @@ def _splits(programs: int, slots: int, longest: int) -> bool:
 
 def plan_for(problem: Problem, card: Card) -> Plan:
     cut, resident = _tiles(problem, card)
-    count, slots = problem.q_size * problem.group, card.sms * resident
-    strips, longest = problem.kv_heads * -(-count // cut.rows), -(-problem.capacity // cut.keys)
-    if problem.sequences * longest * strips <= 8 * slots:  # so few tiles gain more from having half the splits
+    count, slots, longest = problem.q_size * problem.group, card.sms * resident, cdiv(problem.capacity, cut.keys)
+    strips, items = problem.kv_heads * cdiv(count, cut.rows), problem.sequences
+    if problem.packed:
+        strips, items = problem.kv_heads, _most_items(problem, cut.rows)
+    if items * longest * strips <= 8 * slots:  # so few tiles gain more from having half the splits
         slots = card.sms
-    runs = min(slots // strips, problem.sequences * longest)
-    split = runs > 1 and problem.sequences * longest <= MOST and _splits(problem.sequences * strips, slots, longest)
-    runs = even_runs(runs, problem.sequences) if split else problem.sequences
+    runs = 1 if problem.batch_invariant else min(slots // strips, items * longest)
+    split = runs > 1 and items * longest <= MOST and _splits(items * strips, slots, longest)
+    runs = even_runs(runs, items) if split else items
     # A merging thread reads 32 values at once: from many splits of a row if sequences are few, else from several rows.
     pieces = 4096 // width_of(problem.v_dim)
-    depth = min(pieces, 32 if runs > 8 * problem.sequences else 8 if cut.rows == 16 else 4)
+    depth = min(pieces, 32 if runs > 8 * items else 8 if cut.rows == 16 else 4)
     merging = min(cut.rows, count), min(cut.rows, pieces // depth), depth
-    cut = cut._replace(split=split, overlap=split and card.arch >= 90)
-    if split and problem.sequences > cut.lanes:  # else the lengths fit one warp, and their sums need no barrier
+    cut = cut._replace(split=split, overlap=split and card.arch >= 90, aligned=problem.batch_invariant)
+    if split and items > cut.lanes:  # else the lengths fit one warp, and their sums need no barrier
         cut = cut._replace(lanes=128, many=True)
-    return Plan(cut, resident, strips, runs, *merging, card.arch >= 89)
+    return Plan(cut, resident, strips, items, runs, *merging, card.arch >= 89)

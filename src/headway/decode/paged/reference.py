@@ -4,78 +4,55 @@ Keys are gathered in pieces, so memory does not grow with a sequence's length.
 """
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from headway.call.arguments import FAR
-from headway.call.pages import check_lengths, check_pages, missing_pages
 from headway.call.problem import FP8
 from headway.call.scores import Place, modify
 from headway.decode.paged.problem import Problem
+from headway.decode.paged.tokens import Tokens
 
 # Scores, or gathered values, in one piece.
 _PIECE = 2**24
+# The keys in a piece of a batch-invariant call.
+_FIXED_PIECE = 256
 
 
-def _bshd(problem: Problem, x: Tensor) -> Tensor:
-    return x if problem.options.layout == "bshd" else x.transpose(1, 2)
+def _bshd(layout: str, x: Tensor) -> Tensor:
+    return x[None] if layout == "thd" else x if layout == "bshd" else x.transpose(1, 2)
 
 
-def _descaled(x: Tensor, descale: Tensor | None) -> Tensor:
-    """`x` is `[B, Hkv, 1 or group, L, D]`."""
-    return x if descale is None else x * descale[..., None, None, None]
+def _on_host(problem: Problem) -> bool:
+    """Anywhere else, reading a tensor's values would wait for the device."""
+    return problem.device.type == "cpu"
 
 
-def _ranges(problem: Problem, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """Each query's position, and the half-open range of keys that it sees, all `[B, Lq]`."""
-    options, rows = problem.options, torch.arange(problem.q_size, device=problem.device).expand(problem.sequences, -1)
-    lengths = tensors["kv_lengths"].long().clamp(0, problem.capacity)[:, None]
-    if "q_offset" in tensors:
-        position = rows + tensors["q_offset"].long().clamp(-FAR, FAR)[:, None]
-    else:
-        position = rows + (lengths - problem.q_size if options.offset is None else options.offset)
-    start = torch.zeros_like(rows) if options.left is None else (position - options.left).clamp(min=0)
-    end = lengths.expand_as(rows) if options.right is None else torch.minimum(lengths, position + options.right + 1)
-    if "q_lengths" in tensors:
-        end = end * (rows < tensors["q_lengths"][:, None])
-    return position, start, end
+def _blocks(problem: Problem, rows: Tensor) -> Sequence[Tensor]:
+    """The indices `[lines, rows]` of tokens that are served together. Each line lies in one sequence."""
+    tokens = torch.arange(len(rows), device=problem.device)
+    if problem.batch_invariant:  # every product then has one shape, and so one order of summing
+        return tokens[:, None].split(1)
+    if not problem.packed:
+        return [tokens.view(problem.entries, -1)]
+    if not _on_host(problem):
+        return [tokens[:, None]]
+    return tokens[None].tensor_split(tokens[rows == 0][1:], 1)
 
 
-def _keys_seen(problem: Problem, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """The half-open range of keys that some query of each sequence sees."""
-    _, start, end = _ranges(problem, tensors)
-    return start[:, 0], end.amax(1)
-
-
-def check_keys(problem: Problem, tensors: dict[str, Tensor]) -> None:
-    """Refuse a call whose cache lacks a key. This reads the lengths and the table, so they should be on the host."""
-    table = tensors.get("block_table")
-    check_lengths("kv_lengths", tensors["kv_lengths"], problem.capacity, "k_cache" if table is None else "block_table")
-    if table is not None:
-        check_pages("block_table", table, *_keys_seen(problem, tensors), problem.pages, problem.page_size)
-
-
-def _spoilt_rows(problem: Problem, tensors: dict[str, Tensor]) -> Tensor:
-    """`[B, Lq]`: the rows, but for hidden ones, of the sequences that lack a key."""
-    spoilt, rows = tensors["kv_lengths"].long() > problem.capacity, torch.arange(problem.q_size, device=problem.device)
-    if (table := tensors.get("block_table")) is not None:
-        spoilt |= missing_pages(table, *_keys_seen(problem, tensors), problem.pages, problem.page_size).any(1)
-    live = rows < (tensors["q_lengths"][:, None] if "q_lengths" in tensors else problem.q_size)
-    return torch.logical_and(spoilt[:, None], live)
-
-
-def _gather(problem: Problem, cache: Tensor, table: Tensor | None, keys: Tensor, needed: Tensor) -> Tensor:
-    """`[B, Hkv, 1, keys, D]`, with zeros for keys that are not `needed`, and for those on no page of the cache."""
-    cache = _bshd(problem, cache)
+def _gather(
+    problem: Problem, cache: Tensor, table: Tensor | None, lines: Tensor, keys: Tensor, needed: Tensor
+) -> Tensor:
+    """`[lines, Hkv, keys, D]`, with zeros for keys that are not `needed`, and for those on no page of the cache."""
+    cache, keys = _bshd(problem.options.layout, cache), keys.clamp(max=problem.capacity - 1)
     if problem.pages == 0:
         cache = cache.new_zeros(1, *cache.shape[1:])
-    sequences = torch.arange(problem.sequences, device=problem.device)[:, None]
-    pages = sequences if table is None else table[:, keys // problem.page_size].long()
+    pages = lines[:, None] if table is None else table[lines[:, None], keys // problem.page_size].long()
     live = needed & (pages >= 0) & (pages < problem.pages)
     stored = cache.view(torch.uint8) if cache.dtype in FP8 else cache
     values = stored[pages * live, keys % problem.page_size].view(cache.dtype).to(problem.lse_dtype)
-    return values.where(live[..., None, None], 0).transpose(1, 2)[:, :, None]
+    return values.where(live[..., None, None], 0).transpose(1, 2)
 
 
 def _products(q: Tensor, k: Tensor) -> Tensor:
@@ -83,42 +60,71 @@ def _products(q: Tensor, k: Tensor) -> Tensor:
     return functools.reduce(torch.add, map(torch.matmul, q.split(64, -1), k.mT.split(64, -2)))
 
 
+def _seen(at: Tokens, keys: Tensor, drafts: Tensor | None) -> Tensor:
+    """`at` has the axes `[lines, 1, rows, 1]`."""
+    seen = keys < at.end
+    if drafts is not None and (count := drafts.shape[1]):
+        column = keys - (at.position - at.row)
+        drafted = drafts[at.sequence, at.row.clamp(max=count - 1), column.clamp(0, count - 1)] & (keys < at.reach)
+        seen = drafted.where((at.row < count) & (column >= 0) & (column < count), seen)
+    return seen & (at.start <= keys)
+
+
+def _attend(problem: Problem, tensors: dict[str, Tensor], q: Tensor, at: Tokens) -> tuple[Tensor, Tensor]:
+    """The output `[lines, rows, H, Dv]` and the LSE `[lines, rows, H]` of one block."""
+    (lines, rows), sequences, device = at.row.shape, at.sequence[:, 0], problem.device
+
+    def descaled(x: Tensor, name: str) -> Tensor:
+        if (descale := tensors.get(f"{name}_descale")) is None:
+            return x
+        return x * descale.expand(problem.sequences, problem.kv_heads)[sequences, :, None, None]
+
+    def by_kv_head(x: Tensor) -> Tensor:
+        return x.reshape(lines, problem.kv_heads, -1, x.shape[-1])
+
+    def by_head(x: Tensor) -> Tensor:
+        return x.view(lines, problem.heads, rows, -1)
+
+    q, at = descaled(by_kv_head(q.transpose(1, 2)), "q"), Tokens(*(x[:, None, :, None] for x in at))
+    heads = torch.arange(problem.heads, device=device)[None, :, None, None]
+    row_max = q.new_full((lines, problem.heads, rows, 1), -torch.inf)
+    if "sinks" in tensors:
+        row_max = torch.maximum(row_max, tensors["sinks"][heads])
+    row_sum, acc = (row_max > -torch.inf).to(q.dtype), q.new_zeros(lines, problem.heads, rows, problem.v_dim)
+    low, high = (int(at.start.min()), int(at.reach.max())) if _on_host(problem) else (0, problem.capacity)
+    width = max(problem.heads * rows, problem.kv_heads * max(problem.dim, problem.v_dim))
+    step = max(16, _PIECE // (lines * width))
+    if problem.batch_invariant:
+        step, low, high = _FIXED_PIECE, low - low % _FIXED_PIECE, high + -high % _FIXED_PIECE
+    for first in range(low, high, step):
+        keys = torch.arange(first, min(first + step, high), device=device)
+        seen = _seen(at, keys, tensors.get("draft_mask"))
+        where = tensors.get("block_table"), sequences, keys, seen.any(2)[:, 0]
+        k, v = (descaled(_gather(problem, tensors[f"{name}_cache"], *where), name) for name in "kv")
+        place = Place(at.sequence, heads, at.row, keys[None, None, None])
+        s, seen, _ = modify(problem, tensors, by_head(_products(q, k)) * problem.scale, seen, place, at.position)
+        s = s.where(seen, -torch.inf)
+        new_max = torch.maximum(row_max, s.amax(-1, keepdim=True))
+        finite = new_max.where(new_max != -torch.inf, 0)
+        p, rescale = (s - finite).exp(), (row_max - finite).exp()
+        acc = acc * rescale + by_head(by_kv_head(p) @ v)
+        row_max, row_sum = new_max, row_sum * rescale + p.sum(-1, keepdim=True)
+    out = (acc / row_sum).where((at.start < at.reach) & (row_sum != 0), 0)
+    return out.transpose(1, 2), (row_max + row_sum.log())[..., 0].mT
+
+
 def attend(problem: Problem, tensors: dict[str, Tensor], out: Tensor, lse: Tensor) -> None:
     """Write the results into `out` and `lse`."""
-    heads, sizes = (problem.kv_heads, problem.group), (*problem.lse_shape, 1)
-    sequences, head_ids, rows, _ = torch.meshgrid(
-        *(torch.arange(n, device=problem.device) for n in sizes), indexing="ij"
-    )
+    out, lse = _bshd(problem.q_layout, out), lse.view(problem.entries, problem.heads, -1).mT
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
-        q = _bshd(problem, tensors["q"]).to(problem.lse_dtype).transpose(1, 2).unflatten(1, heads)
-        q = _descaled(q, tensors.get("q_descale"))
-        position, start, end = (x[:, None, :, None] for x in _ranges(problem, tensors))
-        row_max = q.new_full((*q.shape[:-1], 1), -torch.inf)
-        if "sinks" in tensors:
-            row_max = torch.maximum(row_max, tensors["sinks"].reshape(*heads, 1, 1))
-        row_sum, acc = (row_max > -torch.inf).to(q.dtype), q.new_zeros(*q.shape[:-1], problem.v_dim)
-        # Anywhere but on the CPU, reading these would wait for the device.
-        low, high = (int(start.min()), int(end.max())) if problem.device.type == "cpu" else (0, problem.capacity)
-        width = max(problem.heads * problem.q_size, problem.kv_heads * max(problem.dim, problem.v_dim))
-        step = max(16, _PIECE // (problem.sequences * width))
-        for first in range(low, high, step):
-            keys = torch.arange(first, min(first + step, high), device=problem.device)
-            seen = (start <= keys) & (keys < end)
-            where = tensors.get("block_table"), keys, seen.any(2)[:, 0]
-            k = _descaled(_gather(problem, tensors["k_cache"], *where), tensors.get("k_descale"))
-            v = _descaled(_gather(problem, tensors["v_cache"], *where), tensors.get("v_descale"))
-            s = _products(q.flatten(2, 3), k[:, :, 0]).unflatten(2, q.shape[2:4]).flatten(1, 2) * problem.scale
-            s, seen, _ = modify(
-                problem, tensors, s, seen, Place(sequences, head_ids, rows, keys[None, None, None]), position
-            )
-            s = s.where(seen, -torch.inf).unflatten(1, heads)
-            new_max = torch.maximum(row_max, s.amax(-1, keepdim=True))
-            finite = new_max.where(new_max != -torch.inf, 0)
-            p, rescale = (s - finite).exp(), (row_max - finite).exp()
-            acc = acc * rescale + (p.flatten(2, 3) @ v[:, :, 0]).unflatten(2, q.shape[2:4])
-            row_max, row_sum = new_max, row_sum * rescale + p.sum(-1, keepdim=True)
-        spoilt = _spoilt_rows(problem, tensors)[:, None, None, :, None]
-        row_sum = row_sum.masked_fill(spoilt, torch.nan)
-        result = (acc / row_sum).where(((start < end)[:, None] & (row_sum != 0)) | spoilt, 0)
-        _bshd(problem, out).copy_(result.flatten(1, 2).transpose(1, 2))
-        lse.copy_((row_max + row_sum.log()).flatten(1, 2)[..., 0])
+        if problem.sequences == 0:
+            out.zero_()
+            lse[:] = tensors.get("sinks", -torch.inf)
+            return
+        q, tokens = _bshd(problem.q_layout, tensors["q"]).flatten(0, 1), Tokens.of(problem, tensors)
+        q, spoilt = q.to(problem.lse_dtype), tokens.spoilt(problem, tensors.get("block_table"))
+        for block in _blocks(problem, tokens.row):
+            outs, lses = _attend(problem, tensors, q[block], tokens.pick(block))
+            where = block // problem.q_size, block % problem.q_size
+            out[where] = outs.masked_fill(spoilt[block, None, None], torch.nan).to(out.dtype)
+            lse[where] = lses.masked_fill(spoilt[block, None], torch.nan)

@@ -3,23 +3,7 @@
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _encode(x, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr, LARGEST: tl.constexpr):
-    """The code of the nearest magnitude in a small float format, with ties to even.
-
-    Adding a power of two whose last place is the format's step makes the float32 adder do the rounding.
-    """
-    size = tl.minimum(tl.abs(x), LARGEST)
-    exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 + LEAST_EXPONENT)
-    carrier = exponent + (23 - MANTISSA) << 23
-    steps = (size + carrier.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - carrier
-    return steps + (exponent - (127 + LEAST_EXPONENT) << MANTISSA)
-
-
-@triton.jit
-def _sign(x):
-    return x.to(tl.int32, bitcast=True) >> 31 & 1
+from headway.blocks.fp8 import magnitude_code, quantised, sign_bit
 
 
 @triton.jit
@@ -36,9 +20,7 @@ def _append_part(cache, part, source, page, row, START: tl.constexpr, WIDTH: tl.
     if FORMAT == "plain":
         tl.store(_row(part, page, row) + columns, x.to(part.data.dtype.element_ty), columns < WIDTH)
     elif FORMAT == "fp8":
-        x = tl.where(x == 0, x, tl.div_rn(x, tl.load(cache.scales.data)))
-        codes = tl.where(x != x, 0x7F, _encode(x, 3, -6, 448.0) | _sign(x) << 7)
-        tl.store(_row(part, page, row) + columns, codes.to(tl.uint8), columns < WIDTH)
+        tl.store(_row(part, page, row) + columns, quantised(x, tl.load(cache.scales.data), "e4m3"), columns < WIDTH)
     else:
         x = x.reshape(PADDED // 32, 32)
         # As integers, magnitudes keep their order, and NaN is the largest.
@@ -46,7 +28,7 @@ def _append_part(cache, part, source, page, row, START: tl.constexpr, WIDTH: tl.
         spoilt = amax > 0x7F800000
         scales = tl.maximum(tl.minimum(amax >> 23, 254) - 2, 0)
         x *= (254 - scales << 23).to(tl.float32, bitcast=True)[:, None]
-        codes = tl.where(spoilt[:, None], 0, _encode(x, 1, 0, 6.0) | _sign(x) << 3)
+        codes = tl.where(spoilt[:, None], 0, magnitude_code(x, 1, 0, 6.0) | sign_bit(x) << 3)
         even, odd = codes.reshape(PADDED // 2, 2).split()
         pairs, blocks = tl.arange(0, PADDED // 2), tl.arange(0, PADDED // 32)
         tl.store(_row(part, page, row) + pairs, (even | odd << 4).to(tl.uint8), pairs < WIDTH // 2)

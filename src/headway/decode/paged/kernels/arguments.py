@@ -21,8 +21,22 @@ class Table(NamedTuple):
     item_stride: Any
 
 
+class Drafts(NamedTuple):
+    """A draft mask `[sequences, count, count]`, typed as bytes."""
+
+    data: Any
+    sequence_stride: Any
+    row_stride: Any
+    column_stride: Any
+    count: Any
+
+
 class Batch(NamedTuple):
-    """The sequences, and which keys their queries see. A window's side with no limit is merely very wide."""
+    """The sequences, and which keys their queries see. A window's side with no limit is merely very wide.
+
+    A strip has `size` items, and an entry of q has `queries`. `items` holds the pointer to a packed call's list of
+    them. It and `drafts` are empty where a call has none.
+    """
 
     size: Any
     queries: Any
@@ -37,6 +51,8 @@ class Batch(NamedTuple):
     kv_lengths: Any
     q_lengths: Any
     block_table: Any
+    items: Any
+    drafts: Any
 
 
 class Scoring(NamedTuple):

@@ -8,8 +8,17 @@ from headway.blocks.products import add_product, add_terms, no_sums, product, ti
 from headway.blocks.score_mod import Place, modify
 from headway.blocks.softmax import softmax_step
 from headway.blocks.weights import lifted, lowered
-from headway.decode.paged.kernels.results import store_result, store_split
-from headway.decode.paged.kernels.schedule import find_run, find_span, find_strip, keys_seen, look_up, read
+from headway.decode.paged.kernels.drafts import hidden_drafts, hide_drafts
+from headway.decode.paged.kernels.results import split_rows, store_result, store_split
+from headway.decode.paged.kernels.schedule import (
+    find_run,
+    find_span,
+    find_strip,
+    keys_seen,
+    look_up,
+    reach_of_drafts,
+    read,
+)
 from headway.decode.paged.kernels.tiles import fit_queries, load_keys, load_rows, locate_rows, widen
 
 
@@ -17,6 +26,12 @@ from headway.decode.paged.kernels.tiles import fit_queries, load_keys, load_rows
 def _add_values(acc, rescale, p, v, FORMAT: tl.constexpr):
     v = widen(v, FORMAT).to(p.dtype)
     return add_product(times(acc, rescale[:, None]), p, v)
+
+
+@triton.jit
+def _settled(sums, unfinished):
+    """Drop what float32 sums have lost, in the rows that have seen all their keys. A later tile would add it in."""
+    return sums[0], tl.where(unfinished[:, None], sums[1], 0.0)
 
 
 @triton.jit
@@ -32,7 +47,7 @@ def _products(q, k, QUARTERED: tl.constexpr):
 
 @triton.jit
 def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MODS: tl.constexpr, F: tl.constexpr):
-    """The strip's sums of values, maxima and sums of weights, over tiles `first` to `stop` of one sequence.
+    """An item's sums of values, maxima and sums of weights, over its tiles `first` to `stop`.
 
     If a key is missing from the cache, the sums of weights are NaN.
     """
@@ -46,13 +61,16 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
     TOTALS: tl.constexpr = CUT.keys if CUT.rows == 16 else 1
 
     Q, K, V, batch, scoring, strip = fixed
-    sequence = span.sequence
-    rows, columns = strip.first_row + tl.arange(0, CUT.rows), tl.arange(0, CUT.keys)
+    sequence, item = span.sequence, span.item
+    rows, columns = item.first_row + tl.arange(0, CUT.rows), tl.arange(0, CUT.keys)
     queries, heads = rows // batch.group, strip.kv_head * batch.group + rows % batch.group
     live = queries < span.queries
     low, high = keys_seen(batch, span.offset + queries, span.length)
+    if FORM.drafts:
+        high = reach_of_drafts(batch, queries, span.offset, span.length, high)
+        hidden = hidden_drafts(batch.drafts, sequence, queries)
     high = tl.where(live, high, 0)
-    q = load_rows(Q, locate_rows(Q, sequence, queries, heads), live, Q_FORMAT)
+    q = load_rows(Q, locate_rows(Q, item.entry, item.token + queries, heads), live, Q_FORMAT)
     q, unit = fit_queries(widen(q, Q_FORMAT), K, K_FORMAT)
     scale = tl.full([ROWS], 1.0, tl.float32) * scoring.mods.scale * unit
     if FORM.q.descale:
@@ -65,17 +83,24 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
     row_max, totals = tl.full([ROWS], float("-inf"), tl.float32), no_sums(ROWS, TOTALS)
     missing = tl.zeros(columns.shape, tl.int1)
     for tile in tl.range(first, stop, num_stages=STAGES):
-        base = span.start + tile * CUT.keys
+        base = span.origin + tile * CUT.keys
         keys = base + columns
-        pages, places, present = look_up(batch, sequence, keys, span.end, FORM)
+        wanted = keys < span.end
+        if CUT.aligned:
+            wanted &= keys >= span.start
+        pages, places, present = look_up(batch, sequence, keys, wanted, FORM)
         if FORM.page_size > 0:
-            missing |= (keys < span.end) & ~present
+            missing |= wanted & ~present
         k = load_keys(K, pages, places, strip.kv_head, present, K_FORMAT)
         v = load_keys(V, pages, places, strip.kv_head, present, V_FORMAT)
         s = _products(q, widen(k, K_FORMAT).to(q.dtype), CUT.quartered) * scale[:, None]
         at = Place(span, heads[:, None], queries[:, None], base, columns[None, :], ())
         s = modify(s, at, scoring, True, MODS, F)[0]
         s = tl.where((keys[None, :] >= low[:, None]) & (keys[None, :] < high[:, None]), s, float("-inf"))
+        if FORM.drafts:
+            s = hide_drafts(s, hidden, base - span.offset)
+        if CUT.aligned and q.dtype == tl.float32:
+            acc, odd, totals = _settled(acc, base < high), _settled(odd, base < high), _settled(totals, base < high)
         p, row_max, rescale = softmax_step(s, row_max, 1.0, True, True)
         totals = times(totals, rescale[:, None])
         totals = add_terms(totals, p if TOTALS > 1 else tl.sum(p, 1)[:, None], q.dtype == tl.float32)
@@ -88,7 +113,7 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
     acc = lowered(acc, q.dtype, 1)
     if FORM.v.descale:
         acc *= read(scoring.v_descale, sequence, strip.kv_head)
-    spoilt = span.overlong
+    spoilt = span.unsound
     if FORM.page_size > 0:
         spoilt |= tl.max(missing.to(tl.int32), 0) > 0
     return acc, row_max, tl.where(live & spoilt, float("nan"), tl.sum(totals[0], 1))
@@ -98,23 +123,25 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
 def paged_decode(
     Q, K, V, batch, scoring, results, FORM: tl.constexpr, CUT: tl.constexpr, MODS: tl.constexpr, F: tl.constexpr
 ):
-    """A program owns a strip's rows, and streams a run of key tiles past them.
+    """A program owns one item's rows after another's, and streams a run of key tiles past them.
 
     The next tiles of K and V are in flight while it works on one, and the page ids of those after them.
     """
     if CUT.overlap:
         gdc_launch_dependents()
-    strip = find_strip(batch, CUT)
+    strip = find_strip(batch, FORM, CUT)
     run = find_run(batch, strip, FORM, CUT)
-    sequence, first, left = run.sequence, run.tile, run.count
+    index, first, left = run.sequence, run.tile, run.count
     while left > 0:
-        span = find_span(batch, strip, sequence, FORM, CUT)
+        span = find_span(batch, strip, index, FORM, CUT)
         stop = tl.minimum(span.tiles, first + left)
         sums = _attend((Q, K, V, batch, scoring, strip), span, first, stop, FORM, CUT, MODS, F)
         if CUT.split and stop - first < span.tiles:
-            store_split(results, 2 * tl.program_id(0) + (first == 0).to(tl.int32), sums, FORM)
+            slot = 2 * tl.program_id(0) + (first == 0).to(tl.int32)
+            store_split(results, slot, split_rows(results, batch, span.item, FORM), sums, FORM)
         else:
-            store_result(results, batch, sequence, strip.kv_head, strip.first_row + tl.arange(0, CUT.rows), sums, FORM)
-        sequence += 1
+            rows = span.item.first_row + tl.arange(0, CUT.rows)
+            store_result(results, batch, span.item, strip.kv_head, rows, sums, FORM)
+        index += 1
         left -= stop - first
         first *= 0

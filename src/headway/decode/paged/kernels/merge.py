@@ -6,29 +6,30 @@ from triton.language.extra.cuda import gdc_wait
 
 from headway.blocks.softmax import softmax_step
 from headway.blocks.split_kv import ceil_div
-from headway.decode.paged.kernels.results import locate_split, store_result
+from headway.decode.paged.kernels.results import locate_split, split_rows, store_result
 from headway.decode.paged.kernels.schedule import find_run, find_span, find_strip
 
 
 @triton.jit
-def _join(batch, results, strip, sequence, first_program, count, rows, FORM: tl.constexpr, DEPTH: tl.constexpr):
+def _join(batch, results, strip, item, first_program, count, rows, FORM: tl.constexpr, DEPTH: tl.constexpr):
     """It reads `DEPTH` splits at once, and weighs them by their maxima as the softmax weighs keys."""
     ROWS: tl.constexpr = rows.shape[0]
     V_WIDTH: tl.constexpr = FORM.v_width
+    held = split_rows(results, batch, item, FORM)
     acc = tl.zeros([ROWS, V_WIDTH], tl.float32)
     row_max, row_sum = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     for first in range(0, count, DEPTH):
         splits = first + tl.arange(0, DEPTH)[None, :]
         slots = 2 * (first_program + splits * strip.count) + (splits == 0).to(tl.int32)
-        live = (splits < count) & (rows < results.split_rows)[:, None]
+        live = (splits < count) & (rows < held)[:, None]
         values, row_maxes = locate_split(results, slots, rows[:, None], FORM)
         sums = tl.load(values[:, :, None] + tl.arange(0, V_WIDTH)[None, None, :], live[:, :, None], 0.0)
         totals = tl.load(row_maxes + 1, live, 0.0)
         weights, row_max, rescale = softmax_step(tl.load(row_maxes, live, float("-inf")), row_max, 1.0, True, True)
         row_sum = row_sum * rescale + tl.sum(totals * weights, 1)
         acc = acc * rescale[:, None] + tl.sum(sums * weights[:, :, None], 1)
-    rows = tl.where(rows < results.split_rows, strip.first_row + rows, batch.queries * batch.group)  # past the last
-    store_result(results, batch, sequence, strip.kv_head, rows, (acc, row_max, row_sum), FORM)
+    rows = tl.where(rows < held, item.first_row + rows, item.room * batch.group)  # past the last
+    store_result(results, batch, item, strip.kv_head, rows, (acc, row_max, row_sum), FORM)
 
 
 @triton.jit
@@ -38,19 +39,20 @@ def paged_merge(batch, results, FORM: tl.constexpr, CUT: tl.constexpr, ROWS: tl.
     With `overlap` a program finds its rows while the decoding kernel runs, and a first round, with every row masked,
     brings its code into cache.
     """
-    strip = find_strip(batch, CUT)
+    strip = find_strip(batch, FORM, CUT)
     run = find_run(batch, strip, FORM, CUT)
     earlier = ceil_div(run.tile, run.quota)
     own = ((earlier - 1) * tl.num_programs(1) + tl.program_id(1)) * ROWS
     if (run.count > 0) & (run.tile > 0) & (own < results.split_rows):
-        count = earlier + ceil_div(find_span(batch, strip, run.sequence, FORM, CUT).tiles - run.tile, run.quota)
+        span = find_span(batch, strip, run.sequence, FORM, CUT)
+        count, held = earlier + ceil_div(span.tiles - run.tile, run.quota), split_rows(results, batch, span.item, FORM)
         stride, first_program = (count - 1) * tl.num_programs(1) * ROWS, tl.program_id(0) - earlier * strip.count
-        for first in range(own - stride if CUT.overlap else own, results.split_rows, stride):
+        for first in range(own - stride if CUT.overlap else own, held, stride):
             if CUT.overlap:
                 if first >= 0:
                     gdc_wait()
             rows = tl.where(first >= 0, first, results.split_rows) + tl.arange(0, ROWS)
-            _join(batch, results, strip, run.sequence, first_program, count, rows, FORM, DEPTH)
+            _join(batch, results, strip, span.item, first_program, count, rows, FORM, DEPTH)
     elif CUT.overlap:
         if tl.program_id(0) == 0:  # some program must wait, or later work could overtake the decoding kernel
             gdc_wait()

@@ -15,28 +15,37 @@ from headway.decode.paged.kernels.tiles import locate_rows
 
 @triton.jit
 def locate_split(results, slots, rows, FORM: tl.constexpr):
-    """Pointers to the rows' sums of values, and to their maxima. A row counts from its strip's first."""
+    """Pointers to the rows' sums of values, and to their maxima. A row counts from its item's first."""
     index, count = slots * results.split_rows + rows, 2 * tl.num_programs(0) * results.split_rows
     return results.scratch + index * FORM.v_width, results.scratch + count * FORM.v_width + 2 * index
 
 
 @triton.jit
-def store_split(results, slot, sums, FORM: tl.constexpr):
+def split_rows(results, batch, item, FORM: tl.constexpr):
+    """The rows of an item that its splits hold. In a packed call, a decode's are few beside a prompt's."""
+    if FORM.packed:
+        return tl.minimum(results.split_rows, item.room * batch.group - item.first_row)
+    else:
+        return results.split_rows
+
+
+@triton.jit
+def store_split(results, slot, count, sums, FORM: tl.constexpr):
     acc, row_max, row_sum = sums
     rows = tl.arange(0, acc.shape[0])
     values, row_maxes = locate_split(results, slot, rows, FORM)
-    stored = rows < results.split_rows
+    stored = rows < count
     tl.store(values[:, None] + tl.arange(0, FORM.v_width)[None, :], acc, stored[:, None])
     tl.store(row_maxes, row_max, stored)
     tl.store(row_maxes + 1, row_sum, stored)
 
 
 @triton.jit
-def store_result(results, batch, sequence, kv_head, rows, sums, FORM: tl.constexpr):
+def store_result(results, batch, item, kv_head, rows, sums, FORM: tl.constexpr):
     """Normalise the sums over all of the rows' keys, with the sinks, and store outputs and LSEs."""
     acc, row_max, row_sum = sums
     queries, heads = rows // batch.group, kv_head * batch.group + rows % batch.group
-    empty, stored = row_sum == 0, queries < batch.queries
+    empty, stored = row_sum == 0, queries < item.room
     row_sum = tl.where(empty, 1.0, row_sum)
     factor, lse = 1 / row_sum, log_sum_exp(row_max, row_sum, 1.0, True)
     if FORM.sinks:
@@ -44,7 +53,7 @@ def store_result(results, batch, sequence, kv_head, rows, sums, FORM: tl.constex
         factor *= kept
     out = tl.where(empty[:, None], 0.0, acc * factor[:, None])
     columns = tl.arange(0, FORM.v_width)[None, :]
-    cells = locate_rows(results.out, sequence, queries, heads)[:, None] + columns
+    cells = locate_rows(results.out, item.entry, item.token + queries, heads)[:, None] + columns
     tl.store(cells, out.to(cells.dtype.element_ty), stored[:, None] & (columns < FORM.v_dim))
-    all_heads = sequence.to(tl.int64) * batch.kv_heads * batch.group + heads
-    tl.store(results.lse + all_heads * batch.queries + queries, lse, stored)
+    all_heads = tl.cast(item.entry, tl.int64) * batch.kv_heads * batch.group + heads
+    tl.store(results.lse + all_heads * batch.queries + (item.token + queries), lse, stored)

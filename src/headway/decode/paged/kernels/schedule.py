@@ -1,9 +1,10 @@
 """Which keys a program visits, worked out on the device from the live lengths.
 
-A KV head's *rows* are its query heads at each query, query by query. A *strip* is one tile of rows of one KV head, in
-every sequence. In each sequence it has a *span* of keys that some row sees, cut into tiles from the span's first key;
-an empty span gets one tile with every key hidden. A program serves a run of one strip's tiles, as
-`headway.blocks.split_kv` describes.
+A KV head's *rows* are its query heads at each query, query by query, and an *item* is one tile of them in one sequence.
+A *strip* is a list of one KV head's items: the same tile of every sequence, or in a packed call all that `items.py`
+lists. An item has a *span* of keys that some row sees, cut into tiles from the span's first key; an empty span gets one
+tile with every key hidden. A program serves a run of one strip's tiles, as `headway.blocks.split_kv` describes, with
+items for its sequences.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import triton
 import triton.language as tl
 
 from headway.blocks.split_kv import Run, balanced_run, ceil_div, in_cache, page_entries
+from headway.decode.paged.kernels.items import UNSOUND, read_items
 
 FAR = tl.constexpr(2**60)
 
@@ -24,20 +26,31 @@ class Strip(NamedTuple):
     count: Any
 
 
-class Span(NamedTuple):
-    """Keys `start` to `end`, in `tiles`. The `sequence` has `length` keys, and `queries` from position `offset`.
+class Item(NamedTuple):
+    """Rows from `first_row` on, of a sequence that has `room` for so many queries, from `token` on in q's `entry`."""
 
-    If it is `overlong`, its length was given as more than it has room for.
+    entry: Any
+    token: Any
+    room: Any
+    first_row: Any
+
+
+class Span(NamedTuple):
+    """Keys `start` to `end`, in `tiles` from `origin`. The `sequence` has `length` keys, and `queries` from `offset`.
+
+    It is `unsound` if its length was given as more than it has room for, or if one of its bounds is wrong.
     """
 
+    item: Any
     sequence: Any
+    origin: Any
     start: Any
     end: Any
     tiles: Any
     length: Any
     queries: Any
     offset: Any
-    overlong: Any
+    unsound: Any
 
 
 @triton.jit
@@ -47,9 +60,9 @@ def read(table, sequences, items):
 
 
 @triton.jit
-def find_strip(batch, CUT: tl.constexpr):
+def find_strip(batch, FORM: tl.constexpr, CUT: tl.constexpr):
     """Neighbouring programs take the heads of the same keys, which lie together. Late rows see most, and go first."""
-    row_tiles = ceil_div(batch.queries * batch.group, CUT.rows)
+    row_tiles = 1 if FORM.packed else ceil_div(batch.queries * batch.group, CUT.rows)
     row_tile = row_tiles - 1 - tl.program_id(0) // batch.kv_heads % row_tiles
     return Strip(tl.program_id(0) % batch.kv_heads, row_tile * CUT.rows, row_tiles * batch.kv_heads)
 
@@ -67,35 +80,57 @@ def keys_seen(batch, positions, length):
 
 
 @triton.jit
-def find_span(batch, strip, sequences, FORM: tl.constexpr, CUT: tl.constexpr):
-    given = read(batch.kv_lengths, sequences, 0)
+def reach_of_drafts(batch, query, offset, length, end):
+    """A query's `end` of keys, moved past the drafts if the mask has a row for it."""
+    last = _clamp(offset + batch.drafts.count, 0, length).to(tl.int32)
+    return tl.where(query < batch.drafts.count, tl.maximum(end, last), end)
+
+
+@triton.jit
+def find_span(batch, strip, items, FORM: tl.constexpr, CUT: tl.constexpr):
+    if FORM.packed:
+        owners, token, room, first_row = read_items(batch.items[0], items)
+        sequences, item = tl.maximum(owners, 0), Item(0, token, room, first_row)
+        given = tl.where(owners >= 0, read(batch.kv_lengths, sequences, 0), 0)
+        unsound = (owners == UNSOUND) | (given > batch.capacity)
+    else:
+        sequences, item = items, Item(items, 0, batch.queries, strip.first_row)
+        given = read(batch.kv_lengths, sequences, 0)
+        unsound = given > batch.capacity
     length = _clamp(given, 0, batch.capacity).to(tl.int32)
-    queries = batch.queries
+    queries = item.room
     if FORM.q_lengths:
-        queries = _clamp(read(batch.q_lengths, sequences, 0), 0, batch.queries).to(tl.int32)
+        queries = _clamp(read(batch.q_lengths, sequences, 0), 0, item.room).to(tl.int32)
+        if FORM.packed:
+            queries = tl.where(owners >= 0, queries, item.room)
     if FORM.offset == "tensor":
         offset = _clamp(read(batch.offsets, sequences, 0).to(tl.int64), -FAR, FAR)
     elif FORM.offset == "int":
         offset = batch.offset.to(tl.int64)
     else:
-        offset = length - batch.queries
-    first = strip.first_row // batch.group
-    last = tl.minimum((strip.first_row + CUT.rows - 1) // batch.group, queries - 1)
-    start = keys_seen(batch, offset + first, length)[0]
-    end = tl.where(first <= last, keys_seen(batch, offset + last, length)[1], 0)
-    tiles = tl.maximum(ceil_div(tl.maximum(end - start, 0), CUT.keys), 1)
-    return Span(sequences, start, end, tiles, length, queries, offset, given > batch.capacity)
+        offset = length - item.room
+    first = item.first_row // batch.group
+    last = tl.minimum((item.first_row + CUT.rows - 1) // batch.group, queries - 1)
+    start, end = keys_seen(batch, offset + first, length)[0], keys_seen(batch, offset + last, length)[1]
+    if FORM.drafts:
+        end = reach_of_drafts(batch, first, offset, length, end)
+    end = tl.where(first <= last, end, 0)
+    origin = start & -CUT.keys if CUT.aligned else start
+    tiles = tl.maximum(ceil_div(tl.maximum(end - origin, 0), CUT.keys), 1)
+    if FORM.packed:
+        tiles = tl.where(item.room > 0, tiles, 0)
+    return Span(item, sequences, origin, start, end, tiles, length, queries, offset, unsound)
 
 
 @triton.jit
-def _tiles_of(batch, strip, sequences, FORM: tl.constexpr, CUT: tl.constexpr):
-    tiles = find_span(batch, strip, tl.minimum(sequences, batch.size - 1), FORM, CUT).tiles
-    return tl.where(sequences < batch.size, tiles, 0)
+def _tiles_of(batch, strip, items, FORM: tl.constexpr, CUT: tl.constexpr):
+    tiles = find_span(batch, strip, tl.minimum(items, batch.size - 1), FORM, CUT).tiles
+    return tl.where(items < batch.size, tiles, 0)
 
 
 @triton.jit
 def find_run(batch, strip, FORM: tl.constexpr, CUT: tl.constexpr):
-    """A strip's programs divide its tiles equally. Without `CUT.split`, a run is one whole sequence."""
+    """A strip's programs divide its tiles equally. Without `CUT.split`, a run is one whole item."""
     number = tl.program_id(0) // strip.count
     if CUT.split:
         runs = tl.num_programs(0) // strip.count
@@ -106,11 +141,11 @@ def find_run(batch, strip, FORM: tl.constexpr, CUT: tl.constexpr):
 
 
 @triton.jit
-def look_up(batch, sequence, keys, end, FORM: tl.constexpr):
-    """Each key's page and row, and whether to read it. One on no page of the cache is never read."""
+def look_up(batch, sequence, keys, wanted, FORM: tl.constexpr):
+    """Each key's page and row, and whether to read it. A `wanted` one on no page of the cache is never read."""
     if FORM.page_size > 0:
         line = batch.block_table.data + sequence.to(tl.int64) * batch.block_table.sequence_stride
-        pages = tl.load(page_entries(line, batch.block_table.item_stride, keys, FORM.page_size), keys < end)
-        return pages, keys.to(tl.uint32) % FORM.page_size, (keys < end) & in_cache(batch, pages)
+        pages = tl.load(page_entries(line, batch.block_table.item_stride, keys, FORM.page_size), wanted)
+        return pages, keys.to(tl.uint32) % FORM.page_size, wanted & in_cache(batch, pages)
     else:
-        return sequence, keys, keys < end
+        return sequence, keys, wanted

@@ -1,4 +1,4 @@
-"""Load tiles of q, K and V, and bring them to the dtype of the products. `FORMAT` is a `launches.Format`."""
+"""Move tiles of q, K and V, and bring them to the dtype of the products. `FORMAT` is an `operands.Format`."""
 
 import triton
 import triton.language as tl
@@ -14,8 +14,7 @@ def locate_rows(values, entries, rows, heads):
 
 
 @triton.jit
-def load_rows(values, rows, live, FORMAT: tl.constexpr):
-    """A tile as it is stored, from the pointers `rows`, with zeros as padding and in rows that are not `live`."""
+def _cells(values, rows, live, FORMAT: tl.constexpr):
     STEP: tl.constexpr = 2 if FORMAT.paired else 1
     columns, mask = tl.arange(0, FORMAT.width // STEP)[None, :], live[:, None]
     if FORMAT.dim < FORMAT.width:
@@ -24,7 +23,20 @@ def load_rows(values, rows, live, FORMAT: tl.constexpr):
         columns = columns.to(tl.int64) * values.column_stride
     if FORMAT.paired:
         rows = rows.to(tl.pointer_type(tl.uint16))
-    return tl.load(rows[:, None] + columns, mask, 0)
+    return rows[:, None] + columns, mask
+
+
+@triton.jit
+def load_rows(values, rows, live, FORMAT: tl.constexpr):
+    """A tile as it is stored, from the pointers `rows`, with zeros as padding and in rows that are not `live`."""
+    cells, mask = _cells(values, rows, live, FORMAT)
+    return tl.load(cells, mask, 0)
+
+
+@triton.jit
+def store_rows(values, rows, tile, live, FORMAT: tl.constexpr):
+    cells, mask = _cells(values, rows, live, FORMAT)
+    tl.store(cells, tile, mask)
 
 
 @triton.jit

@@ -1,0 +1,70 @@
+"""Cut a packed call's rows into items, on the device, so that one CUDA graph serves any mix of sequences.
+
+The bounds cut q into *segments*: the tokens before the first sequence, each sequence's, and those after the last.
+A bound that falls or leaves q is replaced by the one before it, so every token is in one segment, whatever the bounds.
+An *item* is one tile of a segment's rows. Its record has the segment's owner, its first token, its number of tokens,
+and the tile's first row. The list has room for the most items that there can be, and the spare ones have no tokens.
+"""
+
+import triton
+import triton.language as tl
+
+from headway.blocks.split_kv import ceil_div
+
+FIELDS, ITEMS, _LANES = tl.constexpr(4), tl.constexpr(16), tl.constexpr(128)
+# The owners that are no sequence: of tokens outside them all, and of a segment with a bound that was replaced.
+OUTSIDE, UNSOUND = tl.constexpr(-1), tl.constexpr(-2)
+
+
+@triton.jit
+def _edges(bounds, sequences, tokens, segments):
+    """Where each segment begins: as it was given, and then with 0 for what leaves q."""
+    cells = bounds.data + (segments - 1).to(tl.int64) * bounds.sequence_stride
+    given = tl.load(cells, (segments > 0) & (segments <= sequences + 1), 0)
+    given = tl.where(segments <= sequences + 1, given, tokens)
+    return given, tl.where((given >= 0) & (given <= tokens), given, 0).to(tl.int32)
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _pick(own, values):
+    return tl.sum(tl.where(own, values, 0), 1)
+
+
+@triton.jit
+def list_items(bounds, records, sequences, tokens, group, tile_rows, count):
+    """Each program passes over all the bounds, and writes a few records. Late rows see most, and come first."""
+    items = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)
+    owner, token, queries, first_row = items * 0, items * 0, items * 0, items * 0
+    reached, passed = 0, 0
+    for first in range(0, sequences + 2, _LANES):
+        segments = first + tl.arange(0, _LANES)
+        given_begin, begin = _edges(bounds, sequences, tokens, segments)
+        given_end, end = _edges(bounds, sequences, tokens, segments + 1)
+        begin = tl.maximum(tl.associative_scan(begin, 0, _larger), reached)
+        end = tl.maximum(begin, end)
+        owners = tl.where((segments > 0) & (segments <= sequences), segments - 1, OUTSIDE)
+        owners = tl.where((begin == given_begin) & (end == given_end), owners, UNSOUND)
+        tiles = ceil_div((end - begin) * group, tile_rows)
+        tile = (passed + tl.cumsum(tiles, 0) - 1)[None, :] - items[:, None]
+        own = (tile >= 0) & (tile < tiles[None, :])
+        owner += _pick(own, owners[None, :])
+        token += _pick(own, begin[None, :])
+        queries += _pick(own, (end - begin)[None, :])
+        first_row += _pick(own, tile * tile_rows)
+        reached, passed = tl.max(end, 0), passed + tl.sum(tiles, 0)
+    cells = records + items.to(tl.int64) * FIELDS
+    tl.store(cells, owner, items < count)
+    tl.store(cells + 1, token, items < count)
+    tl.store(cells + 2, queries, items < count)
+    tl.store(cells + 3, first_row, items < count)
+
+
+@triton.jit
+def read_items(records, items):
+    cells = records + tl.cast(items, tl.int64) * FIELDS
+    return tl.load(cells), tl.load(cells + 1), tl.load(cells + 2), tl.load(cells + 3)
