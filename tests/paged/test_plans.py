@@ -90,7 +90,7 @@ KERNELS = {
     "every option": (A100, {"options": True, "dim": 64}, 0),
     "mixed": (H100, {"batch": 64, "tokens": 2048}, 0),
     "mixed fp8": (A100, {"batch": 64, "tokens": 2048, "cache": torch.float8_e4m3fn}, 0),
-    "drafts": (H100, {"tokens": 64, "drafts": 16, "options": True}, 0),
+    "drafts": (H100, {"tokens": 16, "hint": 4, "drafts": 4, "options": True}, 0),
     "invariant": (H100, {"tokens": 4, "invariant": True}, 0),
     "head size 512": (RTX_3090, {"dim": 512}, 0),
 }

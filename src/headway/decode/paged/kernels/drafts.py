@@ -16,9 +16,11 @@ def hidden_drafts(drafts, sequence, queries):
 
 @triton.jit
 def hide_drafts(s, hidden, first):
-    """A tile's scores, whose first key is draft number `first`. Nearly all tiles end before the drafts begin."""
-    if (first > -s.shape[1]) & (first < 64):
-        columns = first.to(tl.int32) + tl.arange(0, s.shape[1])
-        bits = tl.where((columns >= 0) & (columns < 64), tl.cast(1, tl.int64) << (columns & 63).to(tl.int64), 0)
-        s = tl.where(hidden[:, None] & bits[None, :] != 0, float("-inf"), s)
-    return s
+    """A tile's scores, whose first key is draft number `first`.
+
+    Most tiles end before the drafts begin. But under a branch the bits would cross shared memory in the loop, and
+    Hopper's two resident programs have none to spare.
+    """
+    columns = tl.minimum(tl.maximum(first, -s.shape[1]), 64).to(tl.int32) + tl.arange(0, s.shape[1])
+    bits = ((columns >= 0) & (columns < 64)).to(tl.int64) << (columns & 63).to(tl.int64)
+    return tl.where(hidden[:, None] & bits[None, :] != 0, float("-inf"), s)
