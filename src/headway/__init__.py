@@ -9,6 +9,7 @@ from headway.dense.api import explain
 from headway.dense.merge import merge_attention
 from headway.dense.tilings import Plan
 from headway.depth import depth_attention
+from headway.runtime.ahead import precompile
 from headway.tracing import trace
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "mla_decode",
     "nn",
     "paged_attention",
+    "precompile",
     "quantize_latents",
     "trace",
 ]

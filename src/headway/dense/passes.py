@@ -13,7 +13,7 @@ from headway.call.arguments import NO_EXTRAS, Extras
 from headway.call.mask_tables import tile_tables
 from headway.call.problem import FP8, Problem
 from headway.call.strides import addressable, padded_like
-from headway.dense import reference, sequence
+from headway.dense import ahead, reference, sequence
 from headway.dense.launch.operands import Operands, Strides
 from headway.dense.launch.scores import BiasLayout
 from headway.dense.plan.planner import plan
@@ -67,11 +67,18 @@ def _scratch(call: Operands, backward: bool) -> dict[str, _Allocate]:
     return scratch
 
 
+def _chain(call: Operands, others: tuple[str, ...], names: tuple[str, ...]) -> Chain:
+    if "dout" in call.strides:
+        return Chain(_launches(call, others), names)
+    resized = functools.partial(ahead.resized, call, plan_for)
+    return Chain(_launches(call, others), names, resized, functools.partial(ahead.backward, call))
+
+
 def _kernels(call: Operands, names: tuple[str, ...]) -> _Run:
     backward = "dout" in names
     scratch = _scratch(call, backward)
     given = (f"given_{name}" if backward and name in sequence.levelled(call) else name for name in names)
-    chain = Chain(_launches(call, names), (*given, *scratch))
+    chain = _chain(call, names, (*given, *scratch))
     if not scratch:
         return chain
     return lambda tensors, addresses: chain([*tensors, *map(operator.call, scratch.values())], addresses)
@@ -129,7 +136,7 @@ def _prepare_plain(problem: Problem, *strides: tuple[int, ...]) -> tuple[Chain, 
     if backward and sequence.levelled(call):
         return None
     buffers = {name: blank.allocate for name, blank in results.items()} | _scratch(call, backward)
-    return Chain(_launches(call, ()), (*given, *buffers)), tuple(buffers.values())
+    return _chain(call, (), (*given, *buffers)), tuple(buffers.values())
 
 
 def plain(problem: Problem, *tensors: Tensor) -> list[Tensor] | None:

@@ -15,6 +15,7 @@ import torch
 import triton
 
 from headway.runtime import driver
+from headway.runtime.ahead import blocks, build_all, is_new
 from headway.runtime.arguments import Long, Pointer, Tiles
 from headway.runtime.build import Variant, build, descriptor, leaves, rebuild
 from headway.runtime.card import card_of, interpreting
@@ -23,6 +24,9 @@ from headway.runtime.private_triton import copy_for, keep_comparisons_bool, sett
 
 Buffers = Mapping[str, Any]
 """Tensors by name. On a GPU, anything with a `data_ptr()` serves."""
+
+Later = Callable[[], Iterable["Launch"]]
+"""It makes launches that may be needed later. They serve only to be compiled."""
 
 # The releases whose way of passing arguments `driver` knows. Others take Triton's own launcher, which is slower.
 KNOWN_TRITONS = ("3.6.", "3.7.", "3.8.", "3.9.")
@@ -79,11 +83,31 @@ class Launch:
 
 
 class Chain:
-    """Launches on one device that run in order. A call gives their buffers in the order of `names`."""
+    """Launches on one device that run in order. A call gives their buffers in the order of `names`.
 
-    def __init__(self, launches: Sequence[Launch], names: Sequence[str]) -> None:
-        self.launches, self.names = launches, names
-        self._index, self._direct = launches[0].device.index, _is_direct()
+    The first call compiles their kernels side by side. With them it compiles the `backward`'s, if a buffer requires a
+    gradient, and under `precompile` those of the same call `resized`.
+    """
+
+    def __init__(
+        self, launches: Sequence[Launch], names: Sequence[str], resized: Later = tuple, backward: Later = tuple
+    ) -> None:
+        self.launches, self.names, self.resized, self.backward = launches, names, resized, backward
+        self._index, self._direct, self._era = launches[0].device.index, _is_direct(), -1
+
+    def _look_ahead(self, buffers: Sequence[Any]) -> None:
+        self._era, card = blocks.era, card_of(self.launches[0].device)
+        if card is None or interpreting():
+            return
+        variants = [launch.variant for launch in self.launches if all(launch.grid)]
+        if any(is_new(x, card.arch) for x in variants) and any(getattr(x, "requires_grad", False) for x in buffers):
+            with contextlib.suppress(Exception):  # a backward that cannot be made fails when it is asked for
+                variants += [launch.variant for launch in self.backward()]
+        if blocks.open:
+            variants += [launch.variant for launch in self.resized()]
+        build_all(variants, card.arch)
+        for variant in variants if blocks.open else ():
+            build(variant, card.arch)
 
     @functools.cached_property
     def _kernels(self) -> list[driver.Kernel]:
@@ -92,6 +116,8 @@ class Chain:
     def __call__(self, buffers: Sequence[Any], addresses: Sequence[int] = ()) -> None:
         """A caller who has the first buffers' `addresses` spares the time of asking for them again."""
         index = self._index
+        if self._era != blocks.era:
+            self._look_ahead(buffers)
         if not self._direct:
             for launch in self.launches:
                 launch(dict(zip(self.names, buffers, strict=True)))
@@ -107,7 +133,7 @@ def _is_direct() -> bool:
     return triton.__version__.startswith(KNOWN_TRITONS) and not interpreting()
 
 
-def can_build(launches: Callable[[], Iterable[Launch]]) -> bool:
+def can_build(launches: Later) -> bool:
     """Whether a Triton that we do not know compiles these launches of Hopper's kernels. A known one is trusted to.
 
     The kernels' modules are imported only as their launches are made, since even that may fail.

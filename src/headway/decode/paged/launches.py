@@ -14,9 +14,10 @@ from headway.decode.paged.kernels.decode import paged_decode
 from headway.decode.paged.kernels.items import FIELDS, ITEMS, list_items
 from headway.decode.paged.kernels.merge import paged_merge
 from headway.decode.paged.operands import Format, format_of, table_of, values_of
-from headway.decode.paged.plan import Plan
+from headway.decode.paged.plan import Plan, every_plan
 from headway.decode.paged.problem import Problem
 from headway.runtime.arguments import Long, Pointer
+from headway.runtime.card import Card
 from headway.runtime.launch import Launch
 from headway.runtime.sizes import cdiv, width_of
 from headway.runtime.tensors import Blank
@@ -143,3 +144,8 @@ def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
     # So few registers leave it room beside the decoding kernel.
     overlap = {"launch_pdl": True, "maxnreg": 96} if cut.overlap else {}
     return [*launches, Launch(paged_merge, device, grid, merging, num_stages=1, **overlap)]
+
+
+def resized(problem: Problem, card: Card) -> list[Launch]:
+    """A kernel depends on the sizes only through its plan."""
+    return [launch for plan in every_plan(problem, card) for launch in launches_for(problem, plan)]

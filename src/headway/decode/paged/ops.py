@@ -13,7 +13,7 @@ from headway.call.arguments import FIELDS, NO_EXTRAS, Extras, Options, present, 
 from headway.call.checks import check_apart, check_flag, check_types, fill
 from headway.call.pages import count_keys
 from headway.decode.paged import reference, tokens
-from headway.decode.paged.launches import launches_for, scratch_for
+from headway.decode.paged.launches import launches_for, resized, scratch_for
 from headway.decode.paged.plan import plan_for, refusal
 from headway.decode.paged.problem import Problem, describe
 from headway.runtime.backends import choose
@@ -50,7 +50,8 @@ def _prepare(options: Options, batch_invariant: bool, names: tuple[str, ...], *m
         return Prepared(problem, tuple(blanks.values()))
     plan = plan_for(problem, chosen[1])
     blanks |= scratch_for(problem, plan)
-    return Prepared(problem, tuple(blanks.values()), Chain(launches_for(problem, plan), (*names, *blanks)))
+    chain = Chain(launches_for(problem, plan), (*names, *blanks), functools.partial(resized, problem, chosen[1]))
+    return Prepared(problem, tuple(blanks.values()), chain)
 
 
 def _run(tensors: dict[str, Tensor], options: Options, batch_invariant: bool) -> tuple[Tensor, Tensor]:

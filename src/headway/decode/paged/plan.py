@@ -1,5 +1,6 @@
 """From a problem and a card to tiles and a grid. The split itself is made on the device."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -145,3 +146,17 @@ def plan_for(problem: Problem, card: Card) -> Plan:
     if split and items > cut.lanes:  # else the lengths fit one warp, and their sums need no barrier
         cut = cut._replace(lanes=128, many=True)
     return Plan(cut, resident, strips, items, runs, *merging, card.arch >= 89)
+
+
+def every_plan(problem: Problem, card: Card) -> list[Plan]:
+    """One for each set of kernels that the problem can need, with any batch, number of queries and width of table."""
+    plans = {}
+    for batch, queries, capacity in itertools.product((1, 2, 8, 33), (1, 2, 4, 8, 16, 32, 64), (1, 2**20)):
+        sizes = (1, batch * queries) if problem.packed else (batch, queries)
+        options = problem.options._replace(max_seqlen_q=queries)
+        resized = problem._replace(
+            entries=sizes[0], q_size=sizes[1], sequences=batch, kv_size=capacity, options=options
+        )
+        plan = plan_for(resized, card)
+        plans[plan.cut, plan.merge_depth] = plan
+    return list(plans.values())
