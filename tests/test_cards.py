@@ -51,6 +51,8 @@ def decoding(_):
     for dim, queries, dtype in itertools.product((128, 512), (1, 16), (BF16, FP32, E4M3)):
         q, cache = torch.zeros(2, queries, 8, dim, dtype=dtype), torch.zeros(2, 64, 2, dim, dtype=dtype)
         yield f"paged {dim} {queries} {dtype}", headway.paged_attention(q, cache, cache, lengths, **options)
+        serving = {"cu_seqlens_q": torch.tensor([0, 0, 0]), "draft_mask": torch.ones(2, 4, 4).bool(), **options}
+        yield f"mixed {dim} {queries} {dtype}", headway.paged_attention(q[0], cache, cache, lengths, **serving)
     for format, width in itertools.product(("bf16", "fp8", "mxfp4"), (576, 640)):
         q, cache, scale = torch.zeros(2, 1, 16, width, dtype=BF16), torch.zeros(2, 64, width, dtype=BF16), None
         if format != "bf16":

@@ -25,6 +25,7 @@ class Fault(NamedTuple):
 
 _SHORT_FORWARD, _HUGE = "dense/hopper/short/forward.py", "dense/test_huge_bias.py"
 _SHORT_Q, _WEIGHTS = "dense/hopper/short/q_backward.py", "dense/test_weights.py"
+_MIXED, _INVARIANT = "paged/test_mixed.py", "paged/test_invariance.py"
 FAULTS = {
     "diagonal": Fault("blocks/tiles.py", "rows + work.high + 1,", "rows + work.high,"),
     "window": Fault("blocks/tiles.py", "work.low - first_row + 1", "work.low - first_row", "dense/test_options.py"),
@@ -79,6 +80,16 @@ FAULTS = {
     "huge-parts": Fault("dense/common/splits.py", "0.0, row_sum)", "0.0, 1.0)", _HUGE),
     "huge-sink": Fault("blocks/rows.py", "(level, tl.where(live, row_sum, 1.0),", "(lse, 1.0,", _HUGE),
     "paged-window": Fault("decode/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
+    "mixed-bounds": Fault("decode/paged/kernels/items.py", "_larger), reached)", "_larger), 0)", _MIXED),
+    "mixed-count": Fault("decode/paged/kernels/items.py", "passed + tl.sum(tiles, 0)", "tl.sum(tiles, 0)", _MIXED),
+    "mixed-room": Fault("decode/paged/plan.py", "problem.sequences + 2)", "problem.sequences)", _MIXED),
+    "draft-reach": Fault("decode/paged/kernels/schedule.py", "tl.maximum(end, last)", "end", "paged/test_drafts.py"),
+    "invariant-tiles": Fault("decode/paged/kernels/schedule.py", "start & -CUT.keys", "start", _INVARIANT),
+    "invariant-sums": Fault("decode/paged/kernels/decode.py", "sums[1], 0.0)", "sums[1], sums[1])", _INVARIANT),
+    "append-slot": Fault("decode/paged/kernels/append.py", "(slot >= 0) &", "(slot > 0) &", "paged/test_append.py"),
+    "merge-empty": Fault(
+        "dense/common/merge_parts.py", "None], 0.0, part)", "None], part, part)", "dense/test_merge.py"
+    ),
     "fp8-scale": Fault("decode/latent/kernels/portable.py", "1) * cache_scale", "1)", "latent"),
     "mxfp4-nibbles": Fault(
         "decode/latent/kernels/portable.py", "codes & 15, codes >> 4", "codes >> 4, codes & 15", "latent"

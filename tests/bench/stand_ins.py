@@ -26,12 +26,14 @@ def batched(q, k, v, cu_q=None, cu_k=None, table=None, lengths=None, **options):
         k, v = ([x.float()[pages].flatten(0, 1)[:n] for pages, n in zip(table, lengths, strict=True)] for x in (k, v))
     if cu_q is None:
         return torch.stack([attend(*each, **options) for each in zip(q, k, v, strict=True)])
-    q, k, v = (x.split(cu.diff().tolist()) for x, cu in ((q, cu_q), (k, cu_k), (v, cu_k)))
+    q, k, v = (x if cu is None else x.split(cu.diff().tolist()) for x, cu in ((q, cu_q), (k, cu_k), (v, cu_k)))
     return torch.cat([attend(*each, **options) for each in zip(q, k, v, strict=True)])
 
 
 class Flash3:
     """A build with no cap. It insists on metadata wherever sequences vary, made for the very call."""
+
+    paged_splits = 0
 
     @staticmethod
     def get_scheduler_metadata(*sizes, num_splits, cu_seqlens_q=None, cu_seqlens_k=None, page_size=None, **mask):
@@ -52,12 +54,13 @@ class Flash3:
         mask = {name: more[name] for name in ("is_causal", "window_size_left", "window_size_right")}
         kind, expected = (q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1], q.dtype), None
         if "page_table" in more:
-            sizes = len(q), q.shape[1], more["page_table"].shape[1] * k.shape[1]
-            expected = (*sizes, *kind, more["seqused_k"].tolist(), 0, k.shape[1], mask)
+            rows = int(more["cu_seqlens_q"].diff().max()) if "cu_seqlens_q" in more else q.shape[1]
+            sizes = len(more["page_table"]), rows, more["page_table"].shape[1] * k.shape[1]
+            expected = (*sizes, *kind, more["seqused_k"].tolist(), cls.paged_splits, k.shape[1], mask)
         elif "cu_seqlens_k" in more:
             lengths = more["cu_seqlens_k"].diff().tolist()
             expected = (len(lengths), more["max_seqlen_q"], more["max_seqlen_k"], *kind, lengths, 0, None, mask)
-        assert (num_splits, scheduler_metadata) == (0, expected)
+        assert (num_splits, scheduler_metadata) == (cls.paged_splits if "page_table" in more else 0, expected)
         return cls._attend(q, k, v, **more), torch.empty(0), None, None
 
     @classmethod

@@ -22,6 +22,7 @@ def bench(path, *names):
 
 def test_each_kind_of_row_is_checked_timed_and_readable(tmp_path, capsys):
     names = ["decode_4x1k", "decode_64x8k_e4m3", "decode_page1", "decode_queries4", "decode_window"]
+    names += ["serving_chat_page16", "serving_chat_d256_page128", "serving_chat_e4m3"]
     run, records = bench(tmp_path / "out.jsonl", *names)
     ours = [record for record in records if record["impl"] == "headway"]
     assert not run.failed and [record["wl"]["name"] for record in ours] == [f"{name}_small" for name in names]
@@ -51,4 +52,4 @@ def test_flashinfer_is_given_the_same_problem(queries):
     pytest.importorskip("flashinfer")
     inputs = draw(Workload("tiny", (333, 32), queries, window=100), torch.device("cuda", 0), 0)
     out = contenders.flashinfer(inputs, "fa2")()
-    assert all(inputs.standard(b).judge(out[b]).ok for b in range(2))
+    assert all(inputs.standards()[b].judge(out[b]).ok for b in range(2))

@@ -62,12 +62,20 @@ def peers_on(operator, workload, tmp_path):
         ({"queries": 4, "window": 9}, "flashinfer-xqa flash3 flash4"),
         ({"page_size": 1}, "flash3 flash4"),
         ({"cache_dtype": torch.float8_e4m3fn}, "flashinfer-xqa"),
+        ({"new": (9, 1), "heads": 4, "kv_heads": 1, "dim": 64}, "flash3 flash4"),
+        ({"new": (3, 3)}, "flashinfer-xqa flash3 flash4"),
     ],
 )
 def test_paged_peers_are_given_the_same_problem(changes, timed, tmp_path):
     results = peers_on(decode.measure, Paged("tiny", (37, 16), **changes), tmp_path)
     assert {result.failure.reason for result in results.values() if result.failure} == {"absent"}
     assert [entry.impl for entry, result in results.items() if result.timing] == timed.split()
+
+
+def test_an_invariant_row_faces_flash3_with_one_split(tmp_path, monkeypatch):
+    monkeypatch.setattr(stand_ins.Flash3, "paged_splits", 1)
+    results = peers_on(decode.measure, Paged("tiny", (37, 16), new=(9, 1), invariant=True), tmp_path)
+    assert [entry.impl for entry, result in results.items() if result.timing] == ["flash3"]
 
 
 @pytest.mark.parametrize("queries", [1, 2])

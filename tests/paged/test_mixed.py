@@ -39,6 +39,16 @@ def test_more_sequences_than_the_listing_reads_at_once():
     draw([3 * n for n in counts], queries=counts, heads=1, kv_heads=1).check("triton", max_seqlen_q=1)
 
 
+@pytest.mark.usefixtures("unread_indices")
+def test_a_bound_that_falls_is_seen_across_the_listings_rounds():
+    case = draw([5] * 130, queries=[3] + [0] * 128 + [2], heads=1, kv_heads=1)
+    q, bounds = case.packed()
+    clean = attend(case, q, bounds, "triton")[0]
+    bounds[100:130] = 0
+    out = attend(case, q, bounds, "triton")[0]
+    assert torch.equal(out[:3], clean[:3]) and out[3:].isnan().all()
+
+
 @every_backend
 @pytest.mark.parametrize(("counts", "group"), [([17] * 5, 1), ([1] * 5, 17), ([1, 33, 17], 1)])
 def test_the_list_has_room_for_the_most_items(backend, counts, group):

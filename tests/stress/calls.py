@@ -61,6 +61,13 @@ def _paged(backend):
     return functools.partial(paged.draw([300 * SIZE, 0, 7, 70 * SIZE], dim=128).attend, backend)
 
 
+def _mixed(backend, **options):
+    case = paged.draw([300 * SIZE, 0, 7, 70 * SIZE], queries=[1, 0, 3, 20 * SIZE], dim=128)
+    (q, bounds), tensors = case.packed(), (case.k_cache, case.v_cache, case.lengths)
+    options |= {"block_table": case.table, "cu_seqlens_q": bounds, "return_lse": True, "backend": backend}
+    return lambda: headway.paged_attention(q, *tensors, **options)
+
+
 def _depth(backend, queries):
     inputs, gradients = depth.draw(3, queries, (2 * SIZE**3,), 512)
     return lambda: tuple(depth.depth_definition.differentiate(depth.ours(backend), inputs, gradients).values())
@@ -107,4 +114,5 @@ ON_HOPPER = {
         for heads in (16, 32, 128)
     },
 }
-CALLS = ON_HOPPER | {"paged": _paged} | {f"depth {n}": functools.partial(_depth, queries=n) for n in (1, 8)}
+CALLS = ON_HOPPER | {"paged": _paged, "mixed": _mixed, "invariant": functools.partial(_mixed, batch_invariant=True)}
+CALLS |= {f"depth {n}": functools.partial(_depth, queries=n) for n in (1, 8)}

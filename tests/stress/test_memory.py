@@ -84,6 +84,18 @@ def test_wild_page_tables(guarded):
         assert_nan_only_where_keys_are_missing(results, lacks_keys(lengths, table, 70, 16))
 
 
+@pytest.mark.usefixtures("unread_indices")
+def test_wild_bounds_over_pages(guarded):
+    """The reference marks the same rows as spoilt, so any other NaN has come from a guard."""
+    q, k, v, out = (guarded(normal(*shape, 2, 32, dtype=HALF)) for shape in ((70,), (70, 16), (70, 16), (70,)))
+    lengths, table = guarded(ints(9, 0, 40, 70)), guarded(ints(*range(20)).view(4, 5))
+    for seed in range(100 if GPU else 4):
+        options = {"block_table": table, "cu_seqlens_q": guarded(wild(seed, 5))}
+        headway.paged_attention(q, k, v, lengths, **options, out=out, backend="triton")
+        expected = headway.paged_attention(q, k, v, lengths, **options, backend="reference")
+        assert torch.equal(out.isnan(), expected.isnan()) and torch.equal(out == 0, expected == 0)
+
+
 @pytest.mark.parametrize("kernel", LATENT_BACKENDS[:-1])
 @pytest.mark.parametrize("format", ["fp8", "mxfp4"])
 @pytest.mark.parametrize("paged", [False, True])

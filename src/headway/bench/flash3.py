@@ -32,7 +32,7 @@ def band(causal: bool, window: Window | None) -> dict[str, Any]:
 def schedule(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, rows: int, keys: int, **options: Any) -> Any:
     """The scheduler's metadata for sequences of at most `rows` and `keys`. Without it each call makes its own."""
     sizes = len(lengths), rows, keys, q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1]
-    return _call("get_scheduler_metadata", *sizes, q.dtype, lengths, num_splits=_ITS_CHOICE, **options)
+    return _call("get_scheduler_metadata", *sizes, q.dtype, lengths, **{"num_splits": _ITS_CHOICE} | options)
 
 
 class _Attention(torch.autograd.Function):
@@ -58,8 +58,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, metadata: Any, deterministic: boo
 def paged(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor, window: Window | None = None, **options: Any
 ) -> Callable[[], Tensor]:
-    """A causal call for q `[B, Lq, H, D]` over `[pages, page size, Hkv, D]`, which is scheduled here."""
-    mask, page_size = band(True, window), k.shape[1]
-    metadata = schedule(q, k, v, lengths, q.shape[1], table.shape[1] * page_size, page_size=page_size, **mask)
-    options |= {"seqused_k": lengths, "page_table": table, "scheduler_metadata": metadata, **mask}
-    return lambda: _call("fwd", q, k, v, num_splits=_ITS_CHOICE, **options)[0]
+    """A causal call for q `[B, Lq, H, D]`, or a packed one, over `[pages, page size, Hkv, D]`. It is scheduled here."""
+    shared = band(True, window) | {"num_splits": _ITS_CHOICE}
+    shared |= {name: options[name] for name in ("cu_seqlens_q", "num_splits") if name in options}
+    rows, page_size = options.get("max_seqlen_q", q.shape[1]), k.shape[1]
+    metadata = schedule(q, k, v, lengths, rows, table.shape[1] * page_size, page_size=page_size, **shared)
+    options |= {"seqused_k": lengths, "page_table": table, "scheduler_metadata": metadata, **shared}
+    return lambda: _call("fwd", q, k, v, **options)[0]

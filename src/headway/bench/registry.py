@@ -27,7 +27,7 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
         "random",
     ),
     "headway.bench.dense.host": ("host",),
-    "headway.bench.decode": ("decode",),
+    "headway.bench.decode": ("decode", "serving"),
     "headway.bench.latent": ("mla",),
     "headway.bench.depth": ("depth",),
 }

@@ -26,7 +26,7 @@ _MOST_PARTS = 32
 def _named(outs: Any, lses: Any, out: Any, layout: str) -> dict[str, Tensor]:
     if layout not in ("bshd", "bhsd", "thd"):
         raise ValueError(f"layout must be 'bshd', 'bhsd' or 'thd', got {layout!r}")
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name, parts in (("outs", outs), ("lses", lses)):
         if not isinstance(parts, list | tuple | Tensor):
             raise TypeError(f"{name} must be a list or tuple of tensors, got {type(parts).__name__}")
@@ -60,7 +60,8 @@ def _check(tensors: dict[str, Meta], layout: str) -> None:
 def launch_for(tensors: dict[str, Meta], layout: str) -> Launch:
     """`tensors` are the outputs' parts, the LSEs' parts, and the two results."""
     first = tensors["outs[0]"]
-    (entries, rows, heads, dim), operands = as_bshd(first.shape, layout), {}
+    entries, rows, heads, dim = as_bshd(first.shape, layout)
+    operands: dict[str, tuple[Any, ...]] = {}
     for name, x in tensors.items():
         if name.startswith("lse"):
             entry, head, row = (0, *x.steps)[-3:]

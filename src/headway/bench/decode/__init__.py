@@ -15,7 +15,7 @@ DEFAULT_ROWS: Sequence[str] = ()
 
 
 def suites() -> dict[str, list[str]]:
-    return {"decode": list(ROWS)}
+    return {suite: [name for name, row in ROWS.items() if row.suite == suite] for suite in ("decode", "serving")}
 
 
 def run_rows(names: Sequence[str], run: Run) -> None:

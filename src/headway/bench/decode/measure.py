@@ -20,7 +20,8 @@ def entries(workload: Workload) -> list[Entry]:
 
 
 def kind(workload: Workload) -> Hashable:
-    return workload.queries, workload.page_size, workload.cache_dtype, workload.window
+    w = workload
+    return min(max(w.counts), 32), w.page_size, w.cache_dtype, w.window, w.heads // w.kv_heads, w.dim
 
 
 def memory(workload: Workload) -> int:
@@ -39,8 +40,8 @@ def rehearse(workload: Workload, device: torch.device, seed: int, entry: Entry) 
 
 
 def measure(workload: Workload, device: torch.device, seed: int, chosen: Sequence[Entry], trail: Path) -> Measured:
-    inputs, batch = draw(workload, device, seed), len(workload.lengths)
-    standards = {b: inputs.standard(b) for b in sorted({0, batch // 2, batch - 1})}
+    inputs = draw(workload, device, seed)
+    standards = inputs.standards()
     results = {i: result_of(entry) for i, entry in enumerate(chosen)}
 
     def checked(i: int, result: Result) -> Call:

@@ -1,4 +1,4 @@
-"""The rows and the table of the paged benchmark."""
+"""The rows and the tables of the paged benchmark."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,8 @@ from headway.bench.run import OURS, Run
 from headway.bench.serving import Measured
 from headway.testing.tables import factor, figure, geometric_mean, microseconds, new_table, over
 
+# Each suite's title, and the rows that make up its mean.
+SUITES = {"decode": ("Paged decoding", "the grid"), "serving": ("Serving", "the mixed batches")}
 COLUMNS = ("row", "µs", "GB/s", "fastest peer", "its µs", "ratio", "floor µs", "/ floor")
 LEGEND = "ratio: the peer's time over headway's. floor: the time of a kernel that only reads the keys and values seen."
 
@@ -35,8 +37,8 @@ def _cells(row: Row[Workload]) -> list[str]:
     ]
 
 
-def show_report(rows: Sequence[Row[Workload]], run: Run) -> None:
-    table = new_table("Paged decoding", COLUMNS, words=["fastest peer"])
+def _show_table(title: str, scope: str, rows: Sequence[Row[Workload]], run: Run) -> None:
+    table = new_table(title, COLUMNS, words=["fastest peer"])
     for row in rows:
         table.add_row(*_cells(row), style="red" if row.results[OURS].failure else None)
         for peer in filter(row.competes, row.results) if run.show_all else ():
@@ -46,7 +48,13 @@ def show_report(rows: Sequence[Row[Workload]], run: Run) -> None:
         means = [factor(geometric_mean(each)) for each in (ratios, map(_over_floor, scored))]
         table.add_section()
         counted = f"{len(ratios)} of {len(scored)} rows"
-        table.add_row("geometric mean of the grid", "", "", counted, "", means[0], "", means[1], style="bold")
+        table.add_row(f"geometric mean of {scope}", "", "", counted, "", means[0], "", means[1], style="bold")
     run.show(table)
+
+
+def show_report(rows: Sequence[Row[Workload]], run: Run) -> None:
+    for suite, words in SUITES.items():
+        if own := [row for row in rows if row.workload.suite == suite]:
+            _show_table(*words, own, run)
     run.say(LEGEND)
     show_remarks(rows, run)

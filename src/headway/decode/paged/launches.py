@@ -62,7 +62,8 @@ def _drafts(problem: Problem) -> Drafts | tuple[()]:
     if not problem.has("draft_mask"):
         return ()
     mask = problem.tensor("draft_mask")
-    return Drafts(Pointer("draft_mask", torch.uint8, 1), *map(Long, mask.steps), mask.shape[1])
+    sequence, row, column = map(Long, mask.steps)
+    return Drafts(Pointer("draft_mask", torch.uint8, 1), sequence, row, column, mask.shape[1])
 
 
 def _batch(problem: Problem, plan: Plan) -> Batch:

@@ -33,7 +33,7 @@ def _blocks(problem: Problem, rows: Tensor) -> Sequence[Tensor]:
     """The indices `[lines, rows]` of tokens that are served together. Each line lies in one sequence."""
     tokens = torch.arange(len(rows), device=problem.device)
     if problem.batch_invariant:  # every product then has one shape, and so one order of summing
-        return tokens[:, None].split(1)
+        return torch.split(tokens[:, None], 1)
     if not problem.packed:
         return [tokens.view(problem.entries, -1)]
     if not _on_host(problem):
