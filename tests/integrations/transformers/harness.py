@@ -45,6 +45,8 @@ SMALL = {
     "t5": ("Seq2SeqLM", {"vocab_size": 50, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2}),
     "whisper": ("SpeechSeq2Seq", WHISPER | {"suppress_tokens": None, "begin_suppress_tokens": None}),
 }
+# Only a model with no window decodes over pages in continuous batching.
+VARIANTS = {f"{name} with no window": (name, {"layer_types": ["full_attention"] * 2}) for name in ("gemma2", "gpt_oss")}
 PRETRAINED = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "CausalLM",
     "openai-community/gpt2": "CausalLM",
@@ -69,11 +71,12 @@ def models(*tasks):
 @functools.lru_cache(2)
 def load(name, implementation):
     torch.manual_seed(0)
+    name, changes = VARIANTS.get(name, (name, {}))
     auto = getattr(transformers, f"AutoModelFor{task_of(name)}")
     if name in PRETRAINED:
         model = auto.from_pretrained(name, attn_implementation=implementation, dtype=torch.float32)
     else:
-        config = transformers.AutoConfig.for_model(name, **SMALL[name][1], **TOKENS, decoder_start_token_id=1)
+        config = transformers.AutoConfig.for_model(name, **SMALL[name][1] | changes, **TOKENS, decoder_start_token_id=1)
         model = auto.from_config(config, attn_implementation=implementation)
     return model.to(DEVICE).eval()
 

@@ -5,7 +5,8 @@ try:
 except ImportError as error:
     raise ImportError("this integration needs transformers 5.17 or later: pip install 'transformers>=5.17'") from error
 
-from headway.integrations.transformers.attention import attend
+from headway.integrations.transformers.attention import attend, attend_to_batch
+from headway.integrations.transformers.batching import PAGED_NAME, watch_managers
 from headway.integrations.transformers.calls import NAME, watch_models
 from headway.integrations.transformers.mask import make_mask
 from headway.integrations.transformers.patterns import watch_makers
@@ -16,6 +17,8 @@ __all__ = ["register"]
 def register() -> None:
     """Let models take `attn_implementation="headway"`. Calling it again does no harm."""
     AttentionInterface.register(NAME, attend)
+    AttentionInterface.register(PAGED_NAME, attend_to_batch)
     AttentionMaskInterface.register(NAME, make_mask)
     watch_models()
     watch_makers()
+    watch_managers()

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from headway.call.masks import Mask
 from headway.dense import api
-from headway.integrations.transformers import calls, documents
-from headway.integrations.transformers.keywords import check_keywords
+from headway.integrations.transformers import batching, calls, documents
+from headway.integrations.transformers.keywords import check_keywords, check_step_keywords
 from headway.integrations.transformers.mask import LayerMask
 
 Shape = tuple[int, int, int, int]
@@ -34,6 +34,11 @@ def attend(
     `s_aux` is a sink for each head, and `sinks` one for each row, `[B, H, Lq, 1]`. `indices` are the keys that each row
     may see, `[B, Lq, count]`.
     """
+    if "read_index" in extras:
+        unserved = {"attention_mask": attention_mask, "sinks": sinks, "position_bias": position_bias, "indices": indices}
+        check_step_keywords(module, extras, unserved | {"dropout": dropout or None})
+        scoring = {"scale": scaling, "softcap": softcap or None, "sinks": None if s_aux is None else _as_logits(s_aux, query)}
+        return batching.attend(module, query, key, value, scoring, extras), None
     check_keywords(module, extras)
     batch, _, q_len, _ = query.shape
     shape, mask = (batch, 1, q_len, key.shape[2]), attention_mask
@@ -72,6 +77,16 @@ def attend(
     # Eager attention hides a key by adding the dtype's minimum, so a row that sees none weighs them all alike.
     mean = value.mean(2).to(out.dtype).repeat_interleave(query.shape[1] // value.shape[1], 1)
     return torch.where(_by_rows(lse == -torch.inf), mean[:, None], out), None
+
+
+def attend_to_batch(*arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
+    """`attend` under the name for which models make no mask, which only a step of continuous batching can do without."""
+    if "read_index" not in keywords:
+        raise ValueError(
+            f"attn_implementation={batching.PAGED_NAME!r} serves only continuous batching: "
+            f"stop the model's manager, or use {calls.NAME!r}"
+        )
+    return attend(*arguments, **keywords)
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:

@@ -16,7 +16,12 @@ _KNOWN = frozenset(
     """is_causal sliding_window cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx position_ids
     cache_position deterministic output_attentions use_cache num_items_in_batch""".split()  # noqa: SIM905
 )
-_UNSERVED = {"block_indices": "block-sparse attention", "cache": "continuous batching"}
+# What the scheduler of continuous batching adds. The last two are for the logits.
+_OF_STEPS = frozenset(
+    """cache read_index write_index block_table k_cache v_cache max_seqlen_q max_seqlen_k logits_indices
+    logits_processor_args""".split()  # noqa: SIM905
+)
+_UNSERVED = {"block_indices": "block-sparse attention"}
 
 
 def _mentions(function: Any, name: str) -> bool:
@@ -63,3 +68,14 @@ def check_keywords(module: Any, extras: dict[str, Any]) -> None:
                 f"headway does not know the keyword {name!r}, which {type(module).__name__} passes to its attention, "
                 "and which may change the result: use attn_implementation='eager'"
             )
+
+
+def check_step_keywords(module: Any, extras: dict[str, Any], unserved: dict[str, Any]) -> None:
+    """For a step of continuous batching, in which each of `unserved` must be None."""
+    for name, value in unserved.items():
+        if value is not None:
+            raise NotImplementedError(
+                f"headway cannot honour {name} in continuous batching, and {type(module).__name__} passes it: "
+                "use generate"
+            )
+    check_keywords(module, {name: x for name, x in extras.items() if name not in _OF_STEPS})
