@@ -21,6 +21,7 @@ def test_the_migration_page():
     for block in examples("docs/migration.md"):
         exec(block, names)
     torch.testing.assert_close(names["cached"], names["out"])
+    torch.testing.assert_close(names["third"], names["fourth"])
     assert names["layer"].self_attn.in_proj_weight.grad.isfinite().all()
 
 

@@ -4,8 +4,6 @@ Tensors are `[B, L, H, D]`, or `[T, H, D]` when packed. A causal mask aligns bot
 `window_size`, and the LSE of a row that sees no key is +inf.
 """
 
-from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from headway import api
 from headway.compat import _pages
+from headway.compat._arguments import WindowSize, count, longest, scoring, training, unpack
 from headway.decode.append import ops
 from headway.runtime.operator import intercepted, refuse_tangents
 
@@ -26,39 +25,6 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
-_WindowSize = Sequence[int] | Tensor
-
-
-def _window(window_size: Any) -> tuple[int | None, int | None] | None:
-    sides = window_size.tolist() if isinstance(window_size, Tensor) else window_size
-    try:
-        left, right = sides
-        if left < 0 and right < 0:
-            return None
-        return None if left < 0 else left.__index__(), None if right < 0 else right.__index__()
-    except (TypeError, ValueError, AttributeError):
-        raise TypeError(f"window_size must be a pair of ints, with -1 for no limit, got {window_size!r}") from None
-
-
-def _scoring(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any) -> dict[str, Any]:
-    """The options that `attention` and `paged_attention` share."""
-    # flash-attn keeps its slopes for the backward without autograd, which would refuse these.
-    if isinstance(alibi_slopes, Tensor) and not torch.compiler.is_compiling() and alibi_slopes.is_inference():
-        alibi_slopes = alibi_slopes.clone() if torch.is_grad_enabled() else alibi_slopes
-    if softmax_scale is not None:
-        softmax_scale = float(softmax_scale)
-        if not -1e38 < softmax_scale < 1e38:
-            raise ValueError(f"softmax_scale must be finite in float32, got {softmax_scale}")
-    if softcap and not 1e-37 < softcap < 1e38:
-        raise ValueError(f"softcap must be positive and finite in float32, or 0 for none, got {softcap}")
-    return {
-        "scale": softmax_scale,
-        "causal": bool(causal),
-        "window": _window(window_size),
-        "softcap": float(softcap) if softcap else None,
-        "alibi_slopes": alibi_slopes,
-    }
-
 
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
     dropout_p = float(dropout_p)
@@ -66,11 +32,7 @@ def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) ->
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
     if return_attn_probs and dropout_p:
         raise NotImplementedError("return_attn_probs needs dropout_p=0, since headway never stores the dropout mask")
-    return {
-        "dropout": dropout_p,
-        "deterministic": True if deterministic else None,
-        "return_lse": bool(return_attn_probs),
-    }
+    return {"dropout": dropout_p, **training(deterministic, return_attn_probs)}
 
 
 def _flash_lse(lse: Tensor) -> Tensor:
@@ -81,21 +43,6 @@ def _with_probs(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return out, _flash_lse(lse), out.new_empty(0)
 
 
-def _unpack(name: str, x: Any, *axes: str) -> tuple[Tensor, ...]:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if x.ndim != len(axes) + 3 or x.shape[-3] != len(name):
-        raise ValueError(f"{name} must have shape [{', '.join(axes)}, {len(name)}, H, D], got {list(x.shape)}")
-    return x.unbind(-3)
-
-
-def _hint(length: Any) -> Any:
-    """Callers pass tensors too. One on a GPU is not worth waiting for, since no result depends on it."""
-    if isinstance(length, Tensor):
-        return int(length) if length.is_cpu and not torch.compiler.is_compiling() else None
-    return length
-
-
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -103,15 +50,15 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: _WindowSize = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
     """The output `[B, Lq, H, Dv]`, or with `return_attn_probs` also the LSE `[B, H, Lq]` and an empty tensor."""
-    scoring = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    result = api.attention(q, k, v, **scoring, **_training(dropout_p, deterministic, return_attn_probs))
+    options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    result = api.attention(q, k, v, **options, **_training(dropout_p, deterministic, return_attn_probs))
     return _with_probs(*result) if return_attn_probs else result
 
 
@@ -120,14 +67,14 @@ def flash_attn_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: _WindowSize = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` over qkv `[B, L, 3, H, D]`."""
-    q, k, v = _unpack("qkv", qkv, "B", "L")
+    q, k, v = unpack("qkv", qkv, "B", "L")
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_func(q, k, v, *tail)
 
@@ -138,14 +85,14 @@ def flash_attn_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: _WindowSize = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` over kv `[B, Lk, 2, Hkv, D]`."""
-    k, v = _unpack("kv", kv, "B", "L")
+    k, v = unpack("kv", kv, "B", "L")
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_func(q, k, v, *tail)
 
@@ -161,7 +108,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: _WindowSize = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -172,9 +119,9 @@ def flash_attn_varlen_func(
 
     With `block_table`, k and v are pages `[pages, page_size, Hkv, D]`, and `cu_seqlens_k` gives only their lengths.
     """
-    options = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training(dropout_p, deterministic, return_attn_probs)
-    hints = {"max_seqlen_q": _hint(max_seqlen_q), "max_seqlen_k": _hint(max_seqlen_k)}
+    hints = {"max_seqlen_q": longest(max_seqlen_q), "max_seqlen_k": longest(max_seqlen_k)}
     if block_table is None:
         result = api.attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **hints, **options)
     else:
@@ -189,14 +136,14 @@ def flash_attn_varlen_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: _WindowSize = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` over qkv `[T, 3, H, D]`."""
-    q, k, v = _unpack("qkv", qkv, "T")
+    q, k, v = unpack("qkv", qkv, "T")
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *tail)
 
@@ -211,14 +158,14 @@ def flash_attn_varlen_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: _WindowSize = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` over kv `[Tk, 2, Hkv, D]`."""
-    k, v = _unpack("kv", kv, "T")
+    k, v = unpack("kv", kv, "T")
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *tail)
 
@@ -237,7 +184,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: _WindowSize = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -255,9 +202,8 @@ def flash_attn_with_kvcache(
     they are on a GPU, its output is NaN. Either way nothing of it is written. A key that is seen, but that the cache
     does not hold, likewise gives an error or NaN.
     """
-    options = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    if not isinstance(num_splits, int | Integral) or num_splits < 0:
-        raise ValueError(f"num_splits must be an int, 0 or more, got {num_splits!r}")
+    options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    count("num_splits", num_splits)
     starts = None if isinstance(cache_seqlens, int) else cache_seqlens
     places = cache_batch_idx, cache_leftpad, block_table
     step = ops.Step(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, starts, *places, alibi_slopes)

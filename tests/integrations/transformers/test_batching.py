@@ -37,7 +37,8 @@ def generate_batch(model, **options):
         transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
         transformers.ContinuousBatchingConfig(**sizes, return_logprobs=True, **options),
     )
-    assert [result.error for result in results.values()] == [None] * len(PROMPTS)
+    errors = [result.error for result in results.values()]
+    assert errors == [None] * len(PROMPTS), errors
     return results.values()
 
 

@@ -35,9 +35,18 @@ def attend(
     may see, `[B, Lq, count]`.
     """
     if "read_index" in extras:
-        unserved = {"attention_mask": attention_mask, "sinks": sinks, "position_bias": position_bias, "indices": indices}
+        unserved = {
+            "attention_mask": attention_mask,
+            "sinks": sinks,
+            "position_bias": position_bias,
+            "indices": indices,
+        }
         check_step_keywords(module, extras, unserved | {"dropout": dropout or None})
-        scoring = {"scale": scaling, "softcap": softcap or None, "sinks": None if s_aux is None else _as_logits(s_aux, query)}
+        scoring = {
+            "scale": scaling,
+            "softcap": softcap or None,
+            "sinks": None if s_aux is None else _as_logits(s_aux, query),
+        }
         return batching.attend(module, query, key, value, scoring, extras), None
     check_keywords(module, extras)
     batch, _, q_len, _ = query.shape
@@ -80,7 +89,7 @@ def attend(
 
 
 def attend_to_batch(*arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
-    """`attend` under the name for which models make no mask, which only a step of continuous batching can do without."""
+    """`attend` under the name for which models make no mask. Only continuous batching can do without one."""
     if "read_index" not in keywords:
         raise ValueError(
             f"attn_implementation={batching.PAGED_NAME!r} serves only continuous batching: "

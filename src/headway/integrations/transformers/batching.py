@@ -26,14 +26,18 @@ def _own(value: Any, window: int | None) -> Any:
     return value["full_attention" if window is None else "sliding_attention"] if isinstance(value, dict) else value
 
 
-def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], step: dict[str, Any]) -> Any:
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], step: dict[str, Any]
+) -> Any:
     """From `[1, H, T, D]` to `[1, T, H, D]`. `step` has the scheduler's keywords.
 
     Under transformers 5.17 they hold the cache, which attention must update. Under 5.27 the layer has done that.
     """
     kept, asked = _window(module.config, module.layer_idx), step.get("sliding_window")
     if kept is not None and asked not in (None, kept):
-        raise NotImplementedError(f"{type(module).__name__} has a sliding_window of {asked}, but its cache keeps {kept}")
+        raise NotImplementedError(
+            f"{type(module).__name__} has a sliding_window of {asked}, but its cache keeps {kept}"
+        )
     window = kept or asked
     options = options | {"causal": True, "window": None if window is None else (window - 1, 0)}
     bounds, cache = _own(step["cu_seq_lens_k"], kept), step.get("cache")
