@@ -160,9 +160,9 @@ def _rotated(step: Step, x: Tensor, b: Tensor, row: Tensor, interleaved: bool) -
     angles = (step.first_angles[b] + row).clamp(0, step.rotary_cos.shape[0] - 1)[:, None]
     cos, sin = (table.float()[angles] if table.dtype in FP8 else table[angles] for table in step[6:8])
     if x.dtype not in FP8:
-        return ops._rotate(x, cos, sin, interleaved)
+        return ops.rotate(x, cos, sin, interleaved)
     most = torch.finfo(x.dtype).max
-    return ops._rotate(x.float(), cos, sin, interleaved).clamp(-most, most).to(x.dtype)
+    return ops.rotate(x.float(), cos, sin, interleaved).clamp(-most, most).to(x.dtype)
 
 
 def _append(step: Step, at: Places, interleaved: bool, q_step: int) -> tuple[Tensor, Tensor]:

@@ -140,7 +140,7 @@ def check_places(step: Step, left: int | None) -> None:
         raise ValueError(f"cache_leftpad must not be negative, got {int(step.cache_leftpad.min())}")
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """`cos` and `sin` are `[B, L, 1, pairs]`."""
     pairs, out = cos.shape[-1], x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
     rotated = out[..., : 2 * pairs]
@@ -159,7 +159,7 @@ def reference(step: Step, interleaved: bool, q_step: int) -> tuple[Tensor, Tenso
         fits &= starts + (queries - 1) * q_step < len(cos)
         q_positions = starts[:, None] + torch.arange(queries, device=q.device) * q_step
         q_rows, k_rows = (at.clamp(0, len(cos) - 1)[..., None] for at in (q_positions, positions))
-        q, k = _rotate(q, cos[q_rows], sin[q_rows], interleaved), _rotate(k, cos[k_rows], sin[k_rows], interleaved)
+        q, k = rotate(q, cos[q_rows], sin[q_rows], interleaved), rotate(k, cos[k_rows], sin[k_rows], interleaved)
     if step.block_table is not None:
         fits &= ~missing_pages(step.block_table, starts, starts + tokens, len(k_cache), page_size).any(1)
     b, row = fits[:, None].expand(batch, tokens).nonzero(as_tuple=True)
