@@ -14,6 +14,7 @@ from headway.decode.paged.kernels.schedule import (
     find_run,
     find_span,
     find_strip,
+    in_span,
     keys_seen,
     look_up,
     reach_of_drafts,
@@ -85,12 +86,9 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
     for tile in tl.range(first, stop, num_stages=STAGES):
         base = span.origin + tile * CUT.keys
         keys = base + columns
-        wanted = keys < span.end
-        if CUT.aligned:
-            wanted &= keys >= span.start
-        pages, places, present = look_up(batch, sequence, keys, wanted, FORM)
+        pages, places, present = look_up(batch, span, keys, FORM, CUT)
         if FORM.page_size > 0:
-            missing |= wanted & ~present
+            missing |= in_span(span, keys, CUT) & ~present
         k = load_keys(K, pages, places, strip.kv_head, present, K_FORMAT)
         v = load_keys(V, pages, places, strip.kv_head, present, V_FORMAT)
         s = _products(q, widen(k, K_FORMAT).to(q.dtype), CUT.quartered) * scale[:, None]

@@ -92,11 +92,9 @@ def find_span(batch, strip, items, FORM: tl.constexpr, CUT: tl.constexpr):
         owners, token, room, first_row = read_items(batch.items[0], items)
         sequences, item = tl.maximum(owners, 0), Item(0, token, room, first_row)
         given = tl.where(owners >= 0, read(batch.kv_lengths, sequences, 0), 0)
-        unsound = (owners == UNSOUND) | (given > batch.capacity)
     else:
         sequences, item = items, Item(items, 0, batch.queries, strip.first_row)
         given = read(batch.kv_lengths, sequences, 0)
-        unsound = given > batch.capacity
     length = _clamp(given, 0, batch.capacity).to(tl.int32)
     queries = item.room
     if FORM.q_lengths:
@@ -111,14 +109,16 @@ def find_span(batch, strip, items, FORM: tl.constexpr, CUT: tl.constexpr):
         offset = length - item.room
     first = item.first_row // batch.group
     last = tl.minimum((item.first_row + CUT.rows - 1) // batch.group, queries - 1)
-    start, end = keys_seen(batch, offset + first, length)[0], keys_seen(batch, offset + last, length)[1]
+    start, seen = keys_seen(batch, offset + first, length)[0], first <= last
+    end = keys_seen(batch, offset + last, length)[1]
     if FORM.drafts:
         end = reach_of_drafts(batch, first, offset, length, end)
-    end = tl.where(first <= last, end, 0)
+    end = tl.where(seen, end, 0)
     origin = start & -CUT.keys if CUT.aligned else start
     tiles = tl.maximum(ceil_div(tl.maximum(end - origin, 0), CUT.keys), 1)
+    unsound = given > batch.capacity
     if FORM.packed:
-        tiles = tl.where(item.room > 0, tiles, 0)
+        tiles, unsound = tl.where(item.room > 0, tiles, 0), unsound | (owners == UNSOUND)
     return Span(item, sequences, origin, start, end, tiles, length, queries, offset, unsound)
 
 
@@ -141,11 +141,18 @@ def find_run(batch, strip, FORM: tl.constexpr, CUT: tl.constexpr):
 
 
 @triton.jit
-def look_up(batch, sequence, keys, wanted, FORM: tl.constexpr):
-    """Each key's page and row, and whether to read it. A `wanted` one on no page of the cache is never read."""
+def in_span(span, keys, CUT: tl.constexpr):
+    return (keys < span.end) & (keys >= span.start) if CUT.aligned else keys < span.end
+
+
+@triton.jit
+def look_up(batch, span, keys, FORM: tl.constexpr, CUT: tl.constexpr):
+    """Each key's page and row, and whether to read it. One on no page of the cache is never read."""
     if FORM.page_size > 0:
-        line = batch.block_table.data + sequence.to(tl.int64) * batch.block_table.sequence_stride
-        pages = tl.load(page_entries(line, batch.block_table.item_stride, keys, FORM.page_size), wanted)
-        return pages, keys.to(tl.uint32) % FORM.page_size, wanted & in_cache(batch, pages)
+        line = batch.block_table.data + span.sequence.to(tl.int64) * batch.block_table.sequence_stride
+        pages = tl.load(
+            page_entries(line, batch.block_table.item_stride, keys, FORM.page_size), in_span(span, keys, CUT)
+        )
+        return pages, keys.to(tl.uint32) % FORM.page_size, in_span(span, keys, CUT) & in_cache(batch, pages)
     else:
-        return sequence, keys, wanted
+        return span.sequence, keys, in_span(span, keys, CUT)
