@@ -55,6 +55,8 @@ FAULTS = {
     "split-heads": Fault(
         "dense/common/splits.py", "work.split_index % order.split.teams * count", "0", "dense/test_short.py"
     ),
+    "bias-splits": Fault("dense/portable/dbias.py", "tl.minimum(split + 1, spare)", "0", "dense/test_scores.py"),
+    "stacked-heads": Fault("call/stacking.py", "group * second, column", "second, column", "dense/test_stacking.py"),
     "unseen-keys": Fault(_SHORT_Q, "tile < band.start", "tile < 0", "dense/test_short.py"),
     "unseen-parts": Fault(_SHORT_Q, "i < band.start", "i < 0", "dense/test_splits.py"),
     "stale-statistics": Fault(

@@ -41,6 +41,9 @@ def problem_of(backend, dim, kind):
         options |= {"mask": meta(99, 99, dtype=torch.bool), "bias": meta(99, 99), "dropout_seed": cu[0]}
         options |= {"sinks": meta(8), "alibi_slopes": meta(8), "backend": backend, "plan": SPLIT[backend]}
         return describe(q, q, v, *named_settings(q, options, (cu, cu, None, None)))
+    if kind == "main windows":
+        q = meta(4096, 49, 4, dim, dtype=torch.bfloat16)
+        return describe(q, q, q, *named_settings(q, {"bias": meta(4, 49, 49, dtype=q.dtype)}))
     dtypes = {"float32": torch.float32, "e4m3": torch.float8_e4m3fn}
     q, ids = meta(4, 8192, 8, dim, dtype=dtypes.get(kind, torch.bfloat16)), meta(1, 8192, dtype=torch.int32)
     if kind.startswith("main hopper"):
@@ -67,6 +70,10 @@ def launches(backend, arch, cases):
         bias, learned = (BiasLayout((99, 1), False), ["dbias", "dsinks"]) if kind == "rare" else (None, [])
         if kind == "bias":
             bias, learned = BiasLayout((8192, 1), True), ["dbias"]
+        if kind == "main windows":
+            call = Operands(problem, plan(problem, CARDS[arch]), strides, BiasLayout((2401, 49, 1), True))
+            yield from ((f"{kind} {x.kernel.__name__}", x, arch) for x in sequence.backward(call, ["dbias"])[-2:])
+            continue
         call = Operands(problem, plan(problem, CARDS[arch]), strides, bias)
         forward_only = kind == "e4m3" or kind.startswith("main hopper")
         for launch in (*sequence.forward(call), *(() if forward_only else sequence.backward(call, ["dlse", *learned]))):
@@ -86,7 +93,7 @@ def launches(backend, arch, cases):
         pytest.param("hopper", 90, [(128, "e4m3"), (512, "e4m3"), (512, "wide")], id="hopper fp8 and 512"),
         pytest.param("triton", 80, [(64, "main"), (128, "main"), (40, "rare"), (64, "e4m3")], id="sm_80"),
         pytest.param("triton", 86, [(256, "main"), (256, "float32"), (512, "wide")], id="sm_86"),
-        pytest.param("triton", 90, [(128, "main"), (128, "e4m3")], id="sm_90"),
+        pytest.param("triton", 90, [(128, "main"), (128, "e4m3"), (32, "main windows")], id="sm_90"),
     ],
 )
 def test_kernels_fit(triton, backend, arch, cases):

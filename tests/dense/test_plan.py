@@ -10,9 +10,9 @@ from headway.runtime.card import A100, H100, Card
 from tests.dense.harness import HOPPER, draw
 
 
-def planned(card, batch=4, length=4096, kv_len=None, heads=8, dim=128, dtype=torch.bfloat16, **options):
+def planned(card, batch=4, length=4096, kv_len=None, heads=8, dim=128, dtype=torch.bfloat16, group=1, **options):
     q = torch.empty(batch, length, heads, dim, dtype=dtype, device="meta")
-    k = q.new_empty(batch, kv_len or length, heads, dim)
+    k = q.new_empty(batch, kv_len or length, heads // group, dim)
     return plan(describe(q, k, k, *named_settings(q, options)), card)
 
 
@@ -71,6 +71,27 @@ def test_long_block_ranges_of_uneven_lengths_are_split_in_rounds():
     assert chosen.forward.rounds > 1 and chosen.forward.work_tiles > 2 * H100.sms
     assert planned(H100, 1, 16, 100_000, plan=chosen).name == chosen.name
     assert planned(H100, 4, 16, 1000).forward.rounds == 1
+
+
+def test_a_backward_gives_each_program_one_head_where_a_groups_rows_outgrow_l2():
+    def teams(card=H100, length=8192, **options):
+        return planned(card, 3, length, heads=48, group=6, **options).backward[0].teams
+
+    assert teams(causal=True) == teams(length=40_000, window=(4000, 0)) == 6
+    assert teams() == teams(length=100_000, causal=True) == teams(H100._replace(l2_bytes=1 << 30), causal=True) == 1
+
+
+def test_long_rows_of_a_padded_narrow_head_are_not_fetched_again_for_every_64_queries():
+    assert planned(H100, 8, dim=40, dtype=torch.float16).forward.rows > 64
+
+
+def test_the_gradient_of_a_small_shared_bias_fills_the_card():
+    def tiling(batch, *shape):
+        bias = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        return planned(H100, batch, shape[-1], heads=4, dim=32, bias=bias).bias_backward
+
+    assert min(tiling(4096, 4, 49, 49).programs, tiling(4096, 4, 64, 64).programs) > 2 * H100.sms
+    assert {x.splits for x in (tiling(4, 4, 49, 49), tiling(64, 64, 4, 49, 49), tiling(64, 4, 1025, 1025))} == {1}
 
 
 def kernels(chosen):

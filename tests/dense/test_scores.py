@@ -19,6 +19,7 @@ from tests.dense.harness import (
     differentiate,
     draw,
     every_backend,
+    every_kernel,
     ints,
     learned_of,
     on_hopper,
@@ -186,6 +187,24 @@ def test_a_bias_that_comes_in_tiles(backend, dim, shape):
     given[..., 190:, :] = given[..., 300:] = torch.nan
     assert headway.explain(*problem[:3], bias=given, backend=backend).bias_backward.kernel == "hopper_dbias"
     assert_accurate(run(backend, *problem, bias=given, **options), *problem, bias=bias, **options)
+
+
+@every_kernel
+@pytest.mark.parametrize(("shape", "packed"), [((2, 9, 9), False), ((9,), False), ((9, 9), True)])
+def test_a_small_bias_under_a_large_batch_is_summed_in_splits(backend, shape, packed):
+    batch, bias = 4000 if GPU else 19, normal(*shape)
+    problem, lengths = draw(batch, 9, dim=16), ints(*(9 - i % 5 for i in range(batch)))
+    assert headway.explain(*problem[:3], bias=bias, backend=backend).bias_backward.splits > 1
+
+    def attend(*qkv, bias):
+        options = {"bias": bias, "kv_lengths": lengths, "return_lse": True, "backend": backend}
+        if not packed:
+            return headway.attention(*qkv, **options)
+        bounds = ints(*range(0, 9 * batch + 1, 9))
+        out, lse = headway.attention_varlen(*(x.flatten(0, 1) for x in qkv), bounds, bounds, **options)
+        return out.unflatten(0, (batch, 9)), lse.unflatten(1, (batch, 9)).transpose(0, 1)
+
+    assert_accurate(differentiate(attend, *problem, bias=bias), *problem, bias=bias, kv_lengths=lengths)
 
 
 @every_backend

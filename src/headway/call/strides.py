@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from headway.call.problem import MAX_ROWS, Problem, as_bshd
+from headway.call.stacking import stacked, stacked_strides, stacks
 from headway.runtime.sizes import cdiv
 
 
@@ -18,6 +19,8 @@ def outer_strides(problem: Problem, name: str, strides: tuple[int, ...]) -> tupl
 
 def addressable(problem: Problem, name: str, strides: tuple[int, ...]) -> bool:
     """Whether rows are contiguous, distinct, a multiple of 16 bytes apart, and within reach of a 32-bit coordinate."""
+    if stacks(problem):
+        problem, strides = stacked(problem), stacked_strides(problem, name, strides)
     entries, size, heads, dim = as_bshd(problem.shape_of(name), problem.options.layout, 1)
     entry, row, head = outer_strides(problem, name, strides)
     unit = math.gcd(entry, row, head)

@@ -14,7 +14,7 @@ from headway.call.arguments import INDICES
 from headway.call.problem import FP8, Problem
 from headway.dense.launch import hopper, portable
 from headway.dense.launch.operands import Operands
-from headway.dense.tilings import Shape, Tiling, square, tiles_bias, widths
+from headway.dense.tilings import Shape, Tiling, over_bias, square, tiles_bias, widths
 from headway.runtime.card import Card
 from headway.runtime.launch import Launch
 from headway.runtime.sizes import padded
@@ -29,6 +29,10 @@ PLAIN = frozenset({*INDICES, "causal", "window", "scale", "sinks", "out_dtype", 
 # An anchor needs first scores that are like the rest, and all of whose weights reach the output. Of masks, the
 # planner admits only those of ranges.
 STEADY = PLAIN | steady_mods() | {"mask"}
+
+# A program of the bias's gradient waits for each load, so an SM takes several. Each needs enough sequences to repay its
+# share of the last sum.
+_BIAS_RESIDENTS, _LEAST_SEQUENCES = 4, 4
 
 # Each has the numbers of a `Shape`: rows, keys, warps, stages and perhaps residents.
 _Shapes = list[tuple[int, ...]]
@@ -212,6 +216,15 @@ def shapes_for(problem: Problem, card: Card, backend: str) -> list[Shape]:
     kernels = [x for x in _TABLE if (backend == "hopper" or not x.on_hopper) and not (deterministic and x.sums_dq)]
     kernels = [x for x in kernels if x.takes is None or given <= x.takes]
     return [Shape(kernel.name, *numbers) for kernel in kernels for numbers in kernel.shapes(problem, card)]
+
+
+def portable_bias_tiling(problem: Problem, sms: int) -> Tiling:
+    """Where the sequences share a bias of too few tiles to fill the card, each tile's sum over them is split."""
+    whole = over_bias(problem, Shape(PORTABLE_DBIAS.name, *square(problem)))
+    splits = min(problem.sequences // _LEAST_SEQUENCES, _BIAS_RESIDENTS * sms // max(1, whole.programs))
+    if problem.axes("bias")[0] > 1 or splits < 2 or whole.programs > sms:
+        return whole
+    return whole._replace(splits=splits, programs=whole.programs * splits)
 
 
 def kernel_in(name: str) -> Kernel:

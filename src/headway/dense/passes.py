@@ -56,11 +56,11 @@ def _operands(problem: Problem, strides: Strides, bias: BiasLayout | None, other
     return _operands(problem._replace(options=options._replace(backend="triton")), strides, bias, others)
 
 
-def _scratch(call: Operands, backward: bool) -> dict[str, _Allocate]:
+def _scratch(call: Operands, backward: bool, given: tuple[str, ...] = ()) -> dict[str, _Allocate]:
     device, forward = call.problem.device, call.plan.forward
     scratch: dict[str, _Allocate] = {
         name: Blank.of([n], call.problem.dtype if name == "dout" else torch.float32, device).allocate
-        for name, n in sequence.scratch(call, backward).items()
+        for name, n in sequence.scratch(call, backward, given).items()
     }
     if not backward and forward is not None and forward.dynamic_schedule:
         scratch["taken"] = functools.partial(torch.zeros, 1, dtype=torch.int32, device=device)
@@ -76,7 +76,7 @@ def _chain(call: Operands, others: tuple[str, ...], names: tuple[str, ...]) -> C
 
 def _kernels(call: Operands, names: tuple[str, ...]) -> _Run:
     backward = "dout" in names
-    scratch = _scratch(call, backward)
+    scratch = _scratch(call, backward, names)
     given = (f"given_{name}" if backward and name in sequence.levelled(call) else name for name in names)
     chain = _chain(call, names, (*given, *scratch))
     if not scratch:

@@ -1,5 +1,6 @@
 """The kernel launches that carry out a plan, in their order, and the scratch that they need."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -11,10 +12,10 @@ from headway.call.strides import padded_row, padded_strides
 from headway.dense.common.combine import combine_splits
 from headway.dense.common.dsinks import sink_gradient
 from headway.dense.common.preprocess import delta_rows
-from headway.dense.common.sum_splits import sum_splits
+from headway.dense.common.sum_splits import sum_bias_splits, sum_splits
 from headway.dense.kernels import KERNELS, PORTABLE_DBIAS
 from headway.dense.launch import hopper, portable
-from headway.dense.launch.operands import DELTA, LSE, SUMS, Operands, taken
+from headway.dense.launch.operands import BIAS_SPLITS, DELTA, LSE, SUMS, Operands, taken
 from headway.dense.launch.scores import pointer
 from headway.dense.portable.large_bias import Upstream, level_rows
 from headway.dense.tilings import Shape, Tiling, over_bias, over_heads, square
@@ -34,7 +35,7 @@ def levelled(call: Operands) -> tuple[str, ...]:
     return Upstream._fields if may_be_huge else ()
 
 
-def scratch(call: Operands, backward: bool) -> dict[str, int]:
+def scratch(call: Operands, backward: bool, given: Collection[str] = ()) -> dict[str, int]:
     """How many values a pass needs in each buffer of its own. They have 32 bits, but those of "dout"."""
     problem, plan = call.problem, call.plan
     assert plan.forward is not None
@@ -47,6 +48,8 @@ def scratch(call: Operands, backward: bool) -> dict[str, int]:
             sizes["sums"] = cdiv((rows + plan.backward[0].rows) * plan.width, _ROW_TILE) * _ROW_TILE
         if any(tiling.dynamic_schedule for tiling in plan.backward):
             sizes["taken"] = 2
+        if "dbias" in given and (splits := _bias_tiling(call).splits) > 1:
+            sizes["dbias_splits"] = splits * math.prod(problem.axes("bias"))
     elif copy := hopper.transposed_tiles(call):
         sizes["v_transposed"] = copy.work_tiles * copy.keys * plan.v_width // 4
     for tiling in plan.backward if backward else (plan.forward,):
@@ -79,7 +82,7 @@ def backward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
         steps.append(_by_rows(call, dq_from_sums, SUMS, *call.views("dq"), problem.scale))
     steps += [_sum_splits(call, tiling) for tiling in plan.backward if tiling.splits > 1]
     if "dbias" in given:
-        steps.append(_dbias(call))
+        steps += _dbias(call)
     if "dsinks" in given:
         args = (pointer(problem, "sinks"), LSE, DELTA, pointer(problem, "dsinks", "sinks"))
         sizes = (problem.entries, problem.heads, problem.q_size, _ROW_TILE)
@@ -103,13 +106,23 @@ def _level_rows(call: Operands, dout: View, has_dlse: bool) -> Launch:
     return portable.tiled(call, level_rows, tiling, *args)
 
 
-def _dbias(call: Operands) -> Launch:
+def _bias_tiling(call: Operands) -> Tiling:
     """The plan does not know the bias's strides, which may keep it from TMA and so from the Hopper kernel."""
     tiling = call.plan.bias_backward
     assert tiling is not None
-    if not call.features_of(tiling).bias_tiles:
-        tiling = over_bias(call.problem, Shape(PORTABLE_DBIAS.name, *square(call.problem)))
-    return KERNELS[tiling.kernel].launch(call, tiling)
+    if tiling.on_hopper and not call.features_of(tiling).bias_tiles:
+        return over_bias(call.problem, Shape(PORTABLE_DBIAS.name, *square(call.problem)))
+    return tiling
+
+
+def _dbias(call: Operands) -> list[Launch]:
+    problem, tiling = call.problem, _bias_tiling(call)
+    steps = [KERNELS[tiling.kernel].launch(call, tiling)]
+    if tiling.splits > 1:
+        size, buffers = math.prod(problem.axes("bias")), (BIAS_SPLITS, pointer(problem, "dbias", "bias"))
+        args = (*buffers, size, tiling.splits, _ROW_TILE // 64, 64, call.plan.overlap)
+        steps.append(_small(call, sum_bias_splits, cdiv(size, _ROW_TILE // 64), *args))
+    return steps
 
 
 def _combine_splits(call: Operands, tiling: Tiling) -> Launch:

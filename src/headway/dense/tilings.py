@@ -72,6 +72,7 @@ class Plan(NamedTuple):
 
     The kernels hold a head of q in `width` columns, and one of v in `v_width`. With `overlap`, each begins while the
     one before ends. In a plan from `explain`, `candidates` name the tilings worth trying, each of which `plan=` takes.
+    A `stacked` plan serves one query's grouped heads as the rows of their KV head.
     """
 
     backend: str
@@ -84,6 +85,7 @@ class Plan(NamedTuple):
     native_fp8: bool = False
     candidates: tuple[str, ...] = ()
     overlap: bool = False
+    stacked: bool = False
 
     @property
     def name(self) -> str:
@@ -92,6 +94,7 @@ class Plan(NamedTuple):
 
     def __str__(self) -> str:
         lines = [f"backend: {self.backend}"]
+        lines += ["rows: the query heads of each KV head"] * self.stacked
         lines += [f"forward: {self.forward}"] if self.forward else []
         lines += [f"backward: {tiling}" for tiling in self.backward]
         lines += [f"backward, if the bias needs it: {self.bias_backward}"] if self.bias_backward else []

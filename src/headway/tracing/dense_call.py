@@ -10,6 +10,7 @@ from headway.blocks.masking import BLOCK
 from headway.call.arguments import INDICES, MASK_TABLES, Extras, Options
 from headway.call.mask_tables import tile_tables
 from headway.call.problem import FP8, Problem, describe
+from headway.call.stacking import stacked, stacked_strides
 from headway.call.strides import addressable
 from headway.dense.kernels import DKDV, DQ, KERNELS, OUT
 from headway.dense.launch.operands import Operands
@@ -166,6 +167,10 @@ def prepare(
     notes: list[str] = []
     tile = None if tile is None else _checked_tile(tile, pass_name)
     chosen = _own_plan(problem, card, pass_name, notes) if tile is None else _tiled_plan(problem, card, tile)
+    if chosen.stacked:
+        notes.append("The plan serves each KV head's query heads as that head's rows, and so does this trace.")
+        strides, problem = stacked_strides(problem, "q", q.stride()), stacked(problem)
+        tensors = tensors | {"q": q.as_strided(problem.shape_of("q"), strides)}
     if problem.dtype in FP8 and pass_name != "forward":
         notes.append("There is no backward for fp8. This is what the tile logic would do.")
     for name, x in tensors.items():

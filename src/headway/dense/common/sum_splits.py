@@ -28,3 +28,14 @@ def sum_splits(
     _sum(split.first, split, flat_row_pointers(FIRST, rows, heads, size), rows, DEPTH, W.dim, W.width)
     if SECOND is not None:
         _sum(split.second, split, flat_row_pointers(SECOND, rows, heads, size), rows, DEPTH, W.v_dim, W.v_width)
+
+
+@triton.jit
+def sum_bias_splits(SPLITS, DBIAS, size, count, VALUES: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr):
+    """A program owns so many `VALUES` of the bias's gradient, which has `count` copies of that `size`."""
+    follow(OVERLAP)
+    cells, total = tl.program_id(0) * VALUES + tl.arange(0, VALUES), tl.zeros([DEPTH, VALUES], tl.float32)
+    for first in range(0, count, DEPTH):
+        some = first + tl.arange(0, DEPTH)[:, None]
+        total += tl.load(SPLITS + some * size + cells[None, :], (some < count) & (cells < size)[None, :], 0.0)
+    tl.store(DBIAS + cells, tl.sum(total, 0).to(DBIAS.dtype.element_ty), cells < size)

@@ -9,6 +9,7 @@ from headway.blocks.tiles import Batch, Features, Order
 from headway.blocks.views import View, Widths
 from headway.call.arguments import FAR, INDICES
 from headway.call.problem import FP8, Problem
+from headway.call.stacking import stacked, stacked_strides, stacks
 from headway.call.strides import outer_strides
 from headway.dense.common.splits import Split
 from headway.dense.launch import scores
@@ -21,6 +22,7 @@ from headway.runtime.sizes import chunks_of
 Strides = dict[str, tuple[int, ...]]
 
 LSE, DELTA, SUMS = Pointer("lse", torch.float32, 4), Pointer("delta", torch.float32, 4), Pointer("sums", torch.float32)
+BIAS_SPLITS = Pointer("dbias_splits", torch.float32)
 
 
 def taken(dynamic_schedule: bool) -> tuple[Pointer, int]:
@@ -37,6 +39,11 @@ class Operands:
     """For tensors with the given strides, all of which a kernel can address."""
 
     def __init__(self, problem: Problem, plan: Plan, strides: Strides, bias: BiasLayout | None = None) -> None:
+        if plan.stacked and stacks(problem):
+            problem, strides = (
+                stacked(problem),
+                {name: stacked_strides(problem, name, x) for name, x in strides.items()},
+            )
         self.problem, self.plan, self.strides, self.bias = problem, plan, strides, bias
         self.widths = Widths(problem.dim, chunks_of(plan.width), problem.v_dim, chunks_of(plan.v_width))
         self.features = scores.features(problem, bias, plan.native_fp8)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headway.dense.launch.operands import DELTA, LSE, Operands, lse_of
+from headway.dense.launch.operands import BIAS_SPLITS, DELTA, LSE, Operands, lse_of
 from headway.dense.launch.scores import pointer
 from headway.dense.portable.dbias import bias_gradient
 from headway.dense.portable.dkdv import portable_dkdv
@@ -35,5 +35,5 @@ def dq(call: Operands, tiling: Tiling) -> Launch:
 
 def dbias(call: Operands, tiling: Tiling) -> Launch:
     problem, (batch, _, scale) = call.problem, call.work(tiling)
-    gradient = pointer(problem, "dbias", "bias")
+    gradient = pointer(problem, "dbias", "bias") if tiling.splits == 1 else BIAS_SPLITS
     return tiled(call, bias_gradient, tiling, *_inputs(call), gradient, problem.axes("bias"), batch, scale)

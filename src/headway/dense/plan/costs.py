@@ -23,6 +23,8 @@ _MEAN_LENGTH = 0.75
 _IN_ROUNDS = 0.98
 # Clearing a forward's counter of work tiles is a launch of its own.
 _COUNTER = 1.5
+# The share of the memory's speed at which a backward fetches and adds rows that have left L2.
+_SCATTERED = 0.7
 
 
 class _Work(NamedTuple):
@@ -111,6 +113,28 @@ def _bytes(problem: Problem, tiling: Tiling, ragged: bool) -> float:
     return problem.sequences * values * (problem.dim + problem.v_dim) * problem.dtype.itemsize
 
 
+def _streamed_again(problem: Problem, card: Card, tiling: Tiling, work: _Work, width: int) -> float:
+    """The bytes that a backward moves because the rows of its groups of heads outgrow L2.
+
+    Programs that run together each stream Q, dO and the sums of dQ for a team of heads, and under a sloped mask they
+    fall out of step. Half of the rows are then in use under a causal mask, and all under a window. The share that
+    misses is half of those bytes over L2's, as ncu counts it for eight heads of 256 to a KV head. Where one head has
+    more causal tiles than the card has SMs, those that run together are of like length, and stay nearly in step.
+    """
+    (rows, keys), team = _lengths(problem), problem.heads // problem.kv_heads // tiling.teams
+    tiles, windowed = max(1, cdiv(keys, tiling.keys)), problem.options.left is not None
+    if not KERNELS[tiling.kernel].sums_dq or team == 1 or not work.sloped or (tiles > card.sms and not windowed):
+        return 0.0
+    heads = team * min(work.work_tiles // tiling.splits, card.sms) / tiles
+    in_use = 8 * width * heads * rows / (tiling.splits // tiling.teams) * (1 if windowed else 0.5)
+    return min(1, in_use / card.l2_bytes / 2) * work.work_tiles * work.usual * 64 * 12 * width
+
+
+def outgrows_l2(problem: Problem, card: Card, tiling: Tiling) -> bool:
+    """Whether splits may be worth their memory even on a card that is full without them."""
+    return _streamed_again(problem, card, tiling, _work(problem, card, tiling), problem.dim) > 0
+
+
 def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: int) -> float:
     """The tiling's kernel, and those that it needs before and after."""
     kernel, work, (rows, keys) = KERNELS[tiling.kernel], _work(problem, card, tiling), _lengths(problem)
@@ -133,5 +157,6 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
         besides += 0.5 + 0.16 * tiling.splits + problem.sequences * values * (4.4 + 5.8 * tiling.splits) / bandwidth
     # The larger of the two, and more where they are close and cannot wholly overlap.
     moving = _bytes(problem, tiling, work.ragged) / bandwidth
+    moving = max(moving, _streamed_again(problem, card, tiling, work, width) / _SCATTERED / bandwidth)
     both = math.pow(math.pow(computing, 3.25) + math.pow(moving, 3.25), 1 / 3.25)
     return besides + both * (_IN_ROUNDS if tiling.rounds > 1 and work.ragged else 1)

@@ -8,8 +8,19 @@ import torch
 
 from headway.call.arguments import BACKENDS
 from headway.call.problem import FP8, MAX_LENGTH, MAX_ROWS, Problem
-from headway.dense.kernels import DBIAS, DKDV, DQ, GRADIENTS, KERNELS, OUT, plain_width, shapes_for
-from headway.dense.plan.costs import duration
+from headway.call.stacking import stacked, stacks
+from headway.dense.kernels import (
+    DBIAS,
+    DKDV,
+    DQ,
+    GRADIENTS,
+    KERNELS,
+    OUT,
+    plain_width,
+    portable_bias_tiling,
+    shapes_for,
+)
+from headway.dense.plan.costs import duration, outgrows_l2
 from headway.dense.tilings import Plan, Shape, Tiling, over_bias, over_heads, tiles_bias, widths
 from headway.runtime.card import Card
 from headway.runtime.sizes import cdiv
@@ -101,6 +112,8 @@ def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
     counts = sorted({2, 3, 4, 6, 8, 16, 32, group, room // max(1, whole.work_tiles)})
     most = 12 * room // max(1, whole.work_tiles)
     ways = [(n, 1) for n in counts if 1 < n <= min(_MAX_SPLITS, most, steps * math.gcd(n, group))]
+    if max(1, most) < group <= _MAX_SPLITS and outgrows_l2(problem, card, whole):  # where one head at a time fits
+        ways.append((group, 1))
     if whole.on_hopper and not whole.by_keys:  # the room for the portable kernels is not known
         # No split of the first round may outlast a program's fair share, and those of the last need a few steps.
         each = cdiv(room, 2 * max(1, whole.work_tiles))
@@ -163,6 +176,12 @@ def _rounded(problem: Problem) -> Problem:
     return problem._replace(kv_size=keys, extras=tuple(extras.items()))
 
 
+def _bias_tiling(problem: Problem, card: Card, whole: Tiling) -> Tiling:
+    """Only the portable kernel can share a tile's sequences. Hopper's must leave the card nearly idle to lose to it."""
+    shared = portable_bias_tiling(problem, card.sms)
+    return shared if not whole.on_hopper or (shared.splits > 1 and whole.programs <= card.sms // 8) else whole
+
+
 def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tuple[str, str], ...]) -> Plan:
     forward, *backward = (
         _split(problem, card, whole_tiling(problem, card, Shape(*x[:6])), x.splits, x.rounds)
@@ -171,7 +190,7 @@ def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tupl
     of_bias = None
     if problem.has("bias"):
         shape = next(x for x in shapes_for(problem, card, backend) if KERNELS[x.kernel].gives == DBIAS)
-        of_bias = whole_tiling(problem, card, shape)
+        of_bias = _bias_tiling(problem, card, whole_tiling(problem, card, shape))
     chosen = Plan(backend, passed_over, forward, tuple(backward), *widths(problem, backend), of_bias)
     return chosen._replace(native_fp8=card.arch >= 89, overlap=card.arch >= 90)
 
@@ -186,6 +205,8 @@ def plan(problem: Problem, card: Card | None) -> Plan:
     otherwise = f"backend={named!r} was named" if named else f"{chosen} is faster"
     passed_over = tuple((backend, refusals[backend] or otherwise) for backend in BACKENDS if backend != chosen)
     if card is not None and chosen != "reference":
+        if stacks(problem):
+            return _kernels(stacked(problem), card, chosen, passed_over)._replace(stacked=True)
         return _kernels(problem, card, chosen, passed_over)
     if problem.options.plan:
         raise ValueError(f"plan names kernels, and this call runs the reference: {dict(passed_over)['triton']}")
@@ -195,5 +216,6 @@ def plan(problem: Problem, card: Card | None) -> Plan:
 def with_candidates(chosen: Plan, problem: Problem, card: Card | None) -> Plan:
     if card is None or chosen.backend == "reference":
         return chosen
+    problem = stacked(problem) if chosen.stacked else problem
     every = (_with_splits(problem, card, shape) for shape in _shapes(problem, card, chosen.backend))
     return chosen._replace(candidates=tuple(tiling.name for splits in every for tiling in splits))

@@ -4,7 +4,8 @@ The Hopper figures are a least-squares fit of `costs` to the logarithm of the ca
 1,500 for the forwards, and 500 for the backwards. A backward's `block` at width 32 is then scaled by what folding its
 statistics gains in the benchmark. Two forwards at width 128 are moved by up to 4%: the one with the largest tile to its
 lead in long runs, of which the fit had few, and the short one away from ties, where it may lose more than it wins.
-Three at width 64 are moved by up to 6%, to what their anchored loops measure on an H200.
+Three at width 64 are moved by up to 6%, to what their anchored loops measure on an H200. The short forwards that
+stream keys of that width are `padded` by what heads of 40 take beside heads of 64, at length 4096.
 """
 
 import functools
@@ -55,8 +56,8 @@ _HOPPER = {
     ("hopper_short_forward", 32, 64, 64): Rates(0.186, 0.312, 6.09, 2.59, 1.2),
     ("hopper_short_forward", 32, 64, 128): Rates(0.177, 0.426, 6.08, 1.81, 1.14),
     ("hopper_short_forward", 32, 512, 64): Rates(0.17, 0.159, 7.48, 1.61, 1.15),
-    ("hopper_short_forward", 64, 64, 64): Rates(0.213, 0.333, 5.83, 2.98, 1.155),
-    ("hopper_short_forward", 64, 64, 128): Rates(0.22, 0.4, 6.24, 1.92, 1.069),
+    ("hopper_short_forward", 64, 64, 64): Rates(0.213, 0.333, 5.83, 2.98, 1.155, 2.0),
+    ("hopper_short_forward", 64, 64, 128): Rates(0.22, 0.4, 6.24, 1.92, 1.069, 2.0),
     ("hopper_short_forward", 64, 256, 64): Rates(0.188, 0.138, 6.67, 2.28, 1.08),
     ("hopper_short_forward", 128, 64, 64): Rates(0.349, 0.713, 6.4, 1.73, 1.2, 1.19),
     ("hopper_short_forward", 128, 64, 128): Rates(0.331, 1.09, 5.9, 1.36, 1.16, 1.09),

@@ -70,11 +70,17 @@ def bias_gradient(
 ):
     """A program owns one tile of the contiguous gradient, whose `shape` has four axes. It finds dS again for every
     sequence, head, row and key over which that tile is broadcast, and so sums in a fixed order and with no temporary.
+
+    With `F.split` the grid is repeated for each share of the sequences, and `DBIAS` has a float32 copy for each.
     """
     follow(F.overlap)
     row_tiles, key_tiles = tl.cdiv(shape[2], ROWS), tl.cdiv(shape[3], KEYS)
     batch_head, tile = tl.program_id(0) // (row_tiles * key_tiles), tl.program_id(0) % (row_tiles * key_tiles)
     sequences = summed_over(batch_head // shape[1], shape[0], batch.count)
+    if F.split:
+        splits, split = tl.num_programs(0) // (shape[1] * row_tiles * key_tiles), batch_head // shape[1]
+        each, spare = batch.count // splits, batch.count % splits
+        sequences = split * each + tl.minimum(split, spare), (split + 1) * each + tl.minimum(split + 1, spare)
     heads = summed_over(batch_head % shape[1], shape[1], batch.heads)
     down, across = summed_over(tile // key_tiles, shape[2], 2**30), summed_over(tile % key_tiles, shape[3], 2**30)
     total, fixed = tl.zeros([ROWS, KEYS], tl.float32), (Q, K, V, DOUT, LSE, DELTA, batch, scale)
