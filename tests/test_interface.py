@@ -17,7 +17,7 @@ MODULES = ["", ".functional", ".nn", ".depth", ".tracing"]
 MODULES += [
     f".compat.{name}" for name in ("sdpa", "flash_attn", "flash_attn_3", "flash_attn_4", "flash_mla", "mixed_mla")
 ]
-MODULES += [f".integrations.{name}" for name in ("transformers", "diffusers", "jax", "distributed")]
+MODULES += [f".integrations.{name}" for name in ("transformers", "diffusers", "jax", "distributed", "vllm")]
 # What the package needs of its own classes, and a program may not rely on.
 INTERNAL = {"Mask.__init__", "Stream.__init__", "Stream.begin"}
 INTERNAL |= {
