@@ -10,7 +10,7 @@ from vllm.v1.attention.backends import registry
 
 import headway
 from headway.integrations.vllm import register
-from headway.integrations.vllm.step import HeadwayBuilder
+from headway.integrations.vllm.builder import HeadwayBuilder
 
 SETTINGS = {
     "attention_backend": "CUSTOM",

@@ -12,6 +12,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.selector import get_attn_backend
 
 import headway
 from headway.runtime import private_triton
@@ -160,3 +161,9 @@ def construct(folder, settings=(), changes=(), runner=(), **options):
     """Only make a layer and its metadata, as an engine does when it starts."""
     config = configure(folder, changes, **dict(settings))
     Runner(config, make_layer(config, **options), "cpu", **dict(runner))
+
+
+def select(folder, **needs):
+    """The name of the back end that vLLM gives a layer with those needs."""
+    with set_current_vllm_config(configure(folder)):
+        return get_attn_backend(32, torch.float32, "auto", **needs).__name__

@@ -87,6 +87,13 @@ def test_speculative_decoding(vllm, start, tmp_path):
     check(vllm, model, tokens=4)
 
 
+def test_no_request_waits_for_the_compiler(vllm, tmp_path):
+    models.make("gemma2", tmp_path)
+    settings = {"dtype": "bfloat16", "kv_cache_dtype": "fp8", "block_size": 32}
+    needed, late = vllm("kernels.count", str(tmp_path), PROMPTS[:3], **settings)
+    assert needed > 2 and late == 0
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["FULL", "FULL_AND_PIECEWISE"])
 def test_cuda_graphs(vllm, start, mode):

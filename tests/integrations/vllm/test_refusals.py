@@ -39,6 +39,15 @@ def test_a_layer_is_not_made(vllm, llama, options, message):
         vllm("layers.construct", llama, **options)
 
 
+@pytest.mark.parametrize(
+    ("need", "message"), [("use_mla", "MLA"), ("use_sparse", "sparse"), ("use_mm_prefix", "multimodal")]
+)
+def test_other_kinds_of_attention(vllm, llama, need, message):
+    assert vllm("layers.select", llama, **{need: False}) == "HeadwayBackend"
+    with pytest.raises(RuntimeError, match=f"ValueError: .*{message}.* not supported"):
+        vllm("layers.select", llama, **{need: True})
+
+
 def test_an_option_that_is_off_is_no_error(vllm, llama):
     assert vllm("layers.construct", llama, dual_chunk_attention_config=None, chunk_lookback=-1) is None
 

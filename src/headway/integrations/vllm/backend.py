@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
+from headway.integrations.vllm.builder import HeadwayBuilder
 from headway.integrations.vllm.layer import FP8_CACHES, HeadwayImpl
-from headway.integrations.vllm.step import HeadwayBuilder
 
 # For each of vLLM 0.26's layouts, the order in memory of `[layers, pages, Hkv, page_size, 2 D]`.
 _ORDERS = {"NHD": (1, 0, 3, 2, 4), "HND": (1, 2, 0, 3, 4)}

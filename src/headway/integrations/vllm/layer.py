@@ -1,5 +1,6 @@
 """One attention layer: it writes a step's keys and values into the cache, and attends."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,9 +11,19 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import headway
 from headway.integrations.vllm import settings
-from headway.integrations.vllm.step import Step
 
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+@dataclass
+class Step:
+    """The tensors are views of vLLM's own buffers, which it fills again before each replay of a CUDA graph."""
+
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    max_query_len: int  # only a hint, since a graph is replayed with longer queries than it was captured with
+    causal: bool
 
 
 class HeadwayImpl(AttentionImpl):  # type: ignore[misc]

@@ -1,21 +1,13 @@
-"""What the layers are told about one step of the engine."""
+"""Turn vLLM's description of a step into what the layers are told."""
 
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
-
-@dataclass
-class Step:
-    """The tensors are views of vLLM's own buffers, which it fills again before each replay of a CUDA graph."""
-
-    query_start_loc: Tensor
-    seq_lens: Tensor
-    block_table: Tensor
-    max_query_len: int  # only a hint, since a graph is replayed with longer queries than it was captured with
-    causal: bool
+from headway.integrations.vllm.layer import Step
+from headway.integrations.vllm.warm_up import warm_up
 
 
 class HeadwayBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
@@ -24,8 +16,11 @@ class HeadwayBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
     _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
 
-    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        """vLLM makes its builders as it starts, once the weights are loaded and the size of a page is settled."""
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layers = vllm_config.compilation_config.static_forward_context
+        warm_up(map(layers.get, layer_names), kv_cache_spec.block_size, device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         batch = common_attn_metadata

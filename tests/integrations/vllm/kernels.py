@@ -1,0 +1,29 @@
+"""Which paged kernels an H100 would compile for an engine's calls."""
+
+from unittest import mock
+
+from headway.decode.paged import launches, ops
+from headway.decode.paged.plan import plan_for
+from headway.runtime.ahead import blocks
+from headway.runtime.card import H100
+from tests.integrations.vllm import engines
+from tests.test_ahead import paged_variants
+
+
+def count(folder, prompts, **settings):
+    """How many kernels serving the prompts needs, and how many of those were not compiled as the engine started."""
+    foreseen, needed, choose = set(), set(), ops._chosen
+
+    def note(problem):
+        if blocks.open:
+            foreseen.update(paged_variants(launches.resized(problem, H100)))
+        else:
+            needed.update(paged_variants(launches.launches_for(problem, plan_for(problem, H100))))
+        return choose(problem)
+
+    ops._prepare.cache_clear()
+    with mock.patch.object(ops, "_chosen", note):
+        engines.start(folder, **settings)
+        at_start = set(foreseen)
+        engines.generate(prompts, 3)
+    return len(needed), len(needed - at_start)
