@@ -35,6 +35,13 @@ WAYS = {
     "whole compiled jvp": lambda call, x: compiled(lambda x: torch.func.jvp(call, (x,), (x,)), fullgraph=True)(x),
     "dual made in a graph": lambda call, x: compiled(with_a_dual)(call, x),
     "dual given to a graph": lambda call, x: with_a_dual(compiled(call), x),
+    "jvp of vmap": lambda call, x: torch.func.jvp(torch.vmap(call), (x[None],), (x[None],)),
+    "vmap of jvp": lambda call, x: torch.vmap(lambda x: torch.func.jvp(call, (x,), (x,)))(x[None]),
+    "dual given to vmap": lambda call, x: with_a_dual(torch.vmap(call), x[None]),
+    "jvp of per-sample gradients": lambda call, x: torch.func.jvp(
+        torch.vmap(torch.func.grad(lambda x: call(x).sum())), (x[None],), (x[None],)
+    ),
+    "hessian": lambda call, x: torch.func.hessian(lambda y: call(x * y).sum())(x.new_ones(())),
     "jvp of a traced graph": lambda call, x: torch.func.jvp(make_fx(lambda x: call(x))(x), (x,), (x,)),
 }
 
@@ -42,7 +49,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("call", CALLS)
 def test_a_tangent_is_an_error_and_not_zero(call, way):
-    with pytest.raises(RuntimeError, match=r"no forward-mode derivative|torch\.func transforms"):
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
         WAYS[way](CALLS[call], draw(1, 6, dim=16)[0])
 
 

@@ -173,16 +173,13 @@ def test_autograd_sees_that_a_callers_buffer_was_overwritten():
         loss.backward()
 
 
-def test_other_derivatives_are_errors_and_not_zeros():
+def test_forward_mode_is_an_error_and_not_zero():
     q, k, v, dout = draw(1, 20)
     for keys in (k, k.as_subclass(type("Subclass", (torch.Tensor,), {}))):
         with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
             headway.attention(forward_ad.make_dual(q, dout), keys, v)
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+    with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda q: headway.attention(q, k, v), (q,), (dout,))
-    (dq,) = torch.autograd.grad(headway.attention(q.requires_grad_(), k, v), q, dout, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        dq.sum().backward()
 
 
 def test_a_ring_sums_the_gradients_of_its_parts():

@@ -23,7 +23,7 @@ def draw(seed=0):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_tangent_is_an_error_and_not_zero(way):
-    with pytest.raises(RuntimeError, match=r"no forward-mode derivative|torch\.func transforms"):
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
         WAYS[way](phases, draw())
 
 
@@ -33,11 +33,11 @@ def test_a_tangent_of_the_outputs_gradient_is_an_error():
         phases(x).backward(forward_ad.make_dual(*draw()[:2]))
 
 
-def test_a_traced_graph_computes_and_refuses_a_backward_that_it_lacks():
-    out = make_fx(lambda x: phases(x))(draw())(draw(1).requires_grad_())
-    torch.testing.assert_close(out, phases(draw(1)))
-    with pytest.raises(NotImplementedError, match="no backward"):
-        out.sum().backward()
+def test_a_graph_that_was_traced_with_no_backward_has_one():
+    x = draw(1).requires_grad_()
+    traced, eager = make_fx(lambda x: phases(x))(draw())(x), phases(x)
+    torch.testing.assert_close(traced, eager)
+    torch.testing.assert_close(*(torch.autograd.grad(out, x, draw(2)[0]) for out in (traced, eager)))
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")

@@ -1,8 +1,8 @@
-"""Dense attention as PyTorch sees it: two operators, and one gradient for them and for eager calls."""
+"""Dense attention as PyTorch sees it: its operators, and one gradient for them and for eager calls."""
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor
 
 from headway.call.arguments import FIELDS, LEARNED, NO_EXTRAS, Extras, Options, schema_of
 from headway.call.problem import FP8, Problem, describe
-from headway.dense import passes
-from headway.runtime.operator import define_operator, intercepted, refuse_transforms, save, saved
-from headway.runtime.private_torch import dual_level
+from headway.dense import folding, higher, passes
+from headway.runtime.derivatives import define_derivative
+from headway.runtime.operator import define_operator, intercepted, refuse_tangents, save, saved
+from headway.runtime.private_torch import dual_level, old_vmap_active
+from headway.runtime.vmap import define_vmap
 
 _EXTRAS = len(Extras._fields)
 _learned = operator.itemgetter(*map(Extras._fields.index, LEARNED))
@@ -21,7 +23,7 @@ _TITLE = "headway's attention"
 NO_FP8_BACKWARD = "there is no backward for fp8 inputs: use torch.no_grad(), or 16-bit q, k and v"
 
 
-def _split(settings: tuple[Any, ...]) -> tuple[Extras, Options]:
+def _split(settings: Sequence[Any]) -> tuple[Extras, Options]:
     return Extras(*settings[:_EXTRAS]), Options(*settings[_EXTRAS:])
 
 
@@ -75,9 +77,9 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) ->
     q, k, v, out, lse, *given = saved(ctx)
     (problem, options, wanted), dout = ctx.call, torch.zeros_like(out) if dout is None else dout
     extras = Extras(*given) if given else NO_EXTRAS
-    # The operator makes a second derivative, in either mode, an error and not a silent zero. An unpack hook may
-    # have turned any saved tensor into a wrapper.
-    again = torch.is_grad_enabled() or dual_level() >= 0
+    # The operator has a gradient of its own, refuses a tangent, and takes batched gradients. An unpack hook may have
+    # turned any saved tensor into a wrapper.
+    again = torch.is_grad_enabled() or dual_level() >= 0 or old_vmap_active()
     if problem is None or again or intercepted(dout, q, k, v, out, lse, dlse, *given):
         both = wanted or [False] * len(LEARNED)
         gradients = attention_backward(dout, q, k, v, out, lse, dlse, both, *extras, *options)
@@ -112,23 +114,42 @@ class _Attention(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _Attention).apply
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
     extras, options = _split(inputs[3:])
+    _check_differentiable(inputs[0], extras)  # under a transform, `attend` does not see all that needs a gradient
     save(ctx, *inputs[:3], *output, *extras)
-    ctx.call = None, options, _learned(ctx.needs_input_grad[3:])
+    ctx.call = None, options, _learned(ctx.needs[3:])
     ctx.set_materialize_grads(False)
+
+
+def _by_field(learned: Sequence[Tensor | None]) -> Iterable[Tensor | None]:
+    return map(dict(zip(LEARNED, learned, strict=True)).get, FIELDS)
 
 
 def _differentiate_operator(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     dq, dk, dv, _, *learned = _differentiate(ctx, dout, dlse)
-    return dq, dk, dv, *map(dict(zip(LEARNED, learned, strict=True)).get, FIELDS)
+    return dq, dk, dv, *_by_field(learned)
 
 
-def _refuse(ctx: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError(f"{_TITLE} has no second derivative")
+def _save_backward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    (dout, q, k, v, _, _, dlse, ctx.wanted), (extras, ctx.options) = inputs[:8], _split(inputs[8:])
+    save(ctx, dout, q, k, v, dlse, *extras)
+    ctx.set_materialize_grads(False)
 
 
-attention_forward = define_operator(
+def _differentiate_backward(ctx: Any, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The output and the LSE count as functions of q, k and v, so what would be their gradients is within those."""
+    dout, q, k, v, dlse, *given = saved(ctx)
+    extras = Extras(*given)
+    point, constants = [q, k, v, *_learned(extras), dout, dlse], extras._replace(**dict.fromkeys(LEARNED))
+    direction = [x if found else None for x, found in zip(directions, (True, True, True, *ctx.wanted), strict=True)]
+    wanted = [*ctx.needs[1:4], *_learned(ctx.needs[8:]), ctx.needs[0], ctx.needs[6]]
+    results = _derivative(point, [[*direction, None, None]], wanted, (*constants, *ctx.options))
+    dq, dk, dv, *learned, ddout, ddlse = results
+    return ddout, dq, dk, dv, None, None, ddlse, None, *_by_field(learned)
+
+
+_forward_operator = define_operator(
     f"attention_forward(Tensor q, Tensor k, Tensor v, {schema_of(FIELDS)}) -> (Tensor, Tensor)",
     _forward,
     lambda q, *rest: _traced(q, *rest).fake_results(q),
@@ -136,8 +157,8 @@ attention_forward = define_operator(
     flops=functools.partial(_flops, 1, 1),
     save=_save,
     backward=_differentiate_operator,
-).registered
-attention_backward = define_operator(
+)
+_backward_operator = define_operator(
     "attention_backward(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, bool[] wanted,"
     f" {schema_of(FIELDS)}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,
@@ -145,19 +166,27 @@ attention_backward = define_operator(
     title=_TITLE,
     # The scores again, dQ and dK are as wide as q. dP and dV are as wide as v.
     flops=lambda dout, q, k, v, *rest: _flops(3, 2, q, k, v, *rest[4:]),
-    backward=_refuse,
-).registered
+    save=_save_backward,
+    backward=_differentiate_backward,
+)
+attention_forward, attention_backward = _forward_operator.registered, _backward_operator.registered
+define_vmap(_forward_operator, folding.forward)
+define_vmap(_backward_operator, folding.backward)
+_derivative = define_derivative(
+    "attention_derivative",
+    schema_of(FIELDS),
+    lambda point, directions, *settings: higher.terms(point, directions, *_split(settings)),
+    title=_TITLE,
+    fold=folding.derivative,
+)
 
 
-def _needs_gradient(problem: Problem, tensors: Sequence[Tensor], extras: Extras) -> bool:
-    if not (tensors[0].requires_grad or any(x.requires_grad for x in tensors)):
-        return False
-    if problem.dtype in FP8:
+def _check_differentiable(q: Tensor, extras: Extras) -> None:
+    if q.dtype in FP8:
         raise NotImplementedError(NO_FP8_BACKWARD)
     for name in _CONSTANTS:
         if (x := getattr(extras, name)) is not None and x.requires_grad:
             raise NotImplementedError(f"{name} has no gradient: detach it, or pass what is learned as bias")
-    return True
 
 
 @functools.lru_cache(1024)
@@ -171,9 +200,11 @@ def attend(
     tensors = (q, k, v) if extras is NO_EXTRAS else (q, k, v, *[x for x in extras if x is not None])
     traced = intercepted(*tensors) or dual_level() >= 0
     if traced:
-        refuse_transforms(_TITLE, *tensors)
+        refuse_tangents(_TITLE, *tensors)
     problem = describe(q, k, v, extras, options, symbolic=traced)
-    differentiable = torch.is_grad_enabled() and _needs_gradient(problem, tensors, extras)
+    differentiable = torch.is_grad_enabled() and (q.requires_grad or any(x.requires_grad for x in tensors))
+    if differentiable and (extras is not NO_EXTRAS or problem.dtype in FP8):
+        _check_differentiable(q, extras)
     if problem.dtype in FP8 and not return_lse:
         options = options._replace(output_only=True)
         problem = problem._replace(options=options)

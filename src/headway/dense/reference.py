@@ -31,7 +31,7 @@ class _Rows(NamedTuple):
     end: Tensor
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     """Some rows, and the keys that they may need. Tensors broadcast to `[B, H, rows, keys]`."""
 
     rows: slice
@@ -70,8 +70,10 @@ def _locate_rows(problem: Problem, buffers: Mapping[str, Tensor]) -> _Rows:
     return _Rows(*(x.expand_as(rows)[:, None, :, None] for x in columns))
 
 
-def _pieces(problem: Problem, buffers: Mapping[str, Tensor]) -> Iterator[_Piece]:
-    """There are none if there is no pair of a row and a key."""
+def pieces(
+    problem: Problem, buffers: Mapping[str, Tensor], scores: int | None = None, least: int = 1
+) -> Iterator[Piece]:
+    """Each has about so many `scores`, and at `least` so many rows. There are none if no row has a key to pair with."""
     if 0 in (problem.sequences, problem.heads, *problem.limits):
         return
     every, heads = (
@@ -80,7 +82,7 @@ def _pieces(problem: Problem, buffers: Mapping[str, Tensor]) -> Iterator[_Piece]
     )
     tables = Tables(*map(buffers.get, MASK_TABLES))
     tables = tables if tables.bools is None else Tables(tables.bools.view(problem.axes("mask")))
-    step = max(1, min(1024, _PIECE // (problem.entries * problem.heads * problem.kv_size)))
+    step = max(least, min(1024, (scores or _PIECE) // (problem.entries * problem.heads * problem.kv_size)))
     for first in range(0, problem.q_size, step):
         rows, low, high = slice(first, first + step), 0, problem.kv_size
         own = _Rows(*(x[:, :, rows] for x in every))
@@ -93,35 +95,35 @@ def _pieces(problem: Problem, buffers: Mapping[str, Tensor]) -> Iterator[_Piece]
             keys = (keys - own.first_key).clamp(0, problem.limits[1] - 1)
         if problem.masked:
             seen = seen & look_up(tables, sequence, heads, index, keys)
-        yield _Piece(rows, slice(low, high), seen, Place(sequence, heads, index, keys), own.position)
+        yield Piece(rows, slice(low, high), seen, Place(sequence, heads, index, keys), own.position)
 
 
 def count_seen(problem: Problem, buffers: Mapping[str, Tensor]) -> int:
     """The pairs of a row and a key, in all heads, that positions, lengths and the mask leave."""
-    return sum(int(x.seen.sum()) * (problem.heads // x.seen.shape[1]) for x in _pieces(problem, buffers))
+    return sum(int(x.seen.sum()) * (problem.heads // x.seen.shape[1]) for x in pieces(problem, buffers))
 
 
-def _grouped(problem: Problem, x: Tensor) -> Tensor:
+def grouped(problem: Problem, x: Tensor) -> Tensor:
     """A view `[B, Hkv, group, L, D]`. Keys and values have a group of 1."""
     x = x[None] if problem.packed else x
     x = x if problem.options.layout == "bhsd" else x.transpose(1, 2)
     return torch.unflatten(x, 1, (problem.kv_heads, x.shape[1] // problem.kv_heads))
 
 
-def _by_group(problem: Problem, x: Tensor) -> Tensor:
+def by_group(problem: Problem, x: Tensor) -> Tensor:
     """`[B, H or 1, ...]` as `[B, Hkv or 1, group or 1, ...]`."""
     return x[:, None] if x.shape[1] == 1 else x.unflatten(1, (problem.kv_heads, -1))
 
 
-def _by_row(problem: Problem, x: Tensor) -> Tensor:
+def by_row(problem: Problem, x: Tensor) -> Tensor:
     return x.view(problem.entries, problem.kv_heads, problem.heads // problem.kv_heads, problem.q_size, 1)
 
 
-def _sinks(problem: Problem, buffers: Mapping[str, Tensor]) -> Tensor:
+def sinks_of(problem: Problem, buffers: Mapping[str, Tensor]) -> Tensor:
     return buffers["sinks"].to(problem.lse_dtype).view(problem.kv_heads, problem.heads // problem.kv_heads, 1, 1)
 
 
-def _descale(problem: Problem, buffers: Mapping[str, Tensor], name: str, piece: _Piece) -> Tensor | float:
+def _descale(problem: Problem, buffers: Mapping[str, Tensor], name: str, piece: Piece) -> Tensor | float:
     if name not in buffers:
         return 1.0
     return (
@@ -131,21 +133,21 @@ def _descale(problem: Problem, buffers: Mapping[str, Tensor], name: str, piece: 
     )
 
 
-def _scores(
-    problem: Problem, buffers: Mapping[str, Tensor], piece: _Piece, products: Tensor
+def scores_of(
+    problem: Problem, buffers: Mapping[str, Tensor], piece: Piece, products: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | float]:
     """The scores, which of them are seen, and their derivative by the products."""
     q_descale, k_descale = (_descale(problem, buffers, name, piece) for name in ("q_descale", "k_descale"))
     slope = problem.scale * q_descale * k_descale
     s, seen, gain = modify(problem, buffers, (products * slope).flatten(1, 2), piece.seen, piece.place, piece.position)
-    s, seen = _by_group(problem, s), _by_group(problem, seen)
-    return s.where(seen, -torch.inf), seen, slope * (_by_group(problem, gain) if isinstance(gain, Tensor) else gain)
+    s, seen = by_group(problem, s), by_group(problem, seen)
+    return s.where(seen, -torch.inf), seen, slope * (by_group(problem, gain) if isinstance(gain, Tensor) else gain)
 
 
-def _dropper(problem: Problem, buffers: Mapping[str, Tensor], piece: _Piece) -> Callable[[Tensor], Tensor]:
+def dropper(problem: Problem, buffers: Mapping[str, Tensor], piece: Piece) -> Callable[[Tensor], Tensor]:
     if not (rate := problem.options.dropout):
         return lambda x: x
-    kept = _by_group(problem, dropout.kept(rate, buffers["dropout_seed"], *piece.place))
+    kept = by_group(problem, dropout.kept(rate, buffers["dropout_seed"], *piece.place))
     return lambda x: (x / (1 - rate)).where(kept, 0)
 
 
@@ -160,16 +162,16 @@ def _weighted_sum(weights: Tensor, seen: Tensor, x: Tensor) -> Tensor:
 
 def forward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
-        q, k, v = (_grouped(problem, buffers[name]).to(problem.lse_dtype) for name in ("q", "k", "v"))
-        out, lse = _grouped(problem, buffers["out"]).zero_(), _by_row(problem, buffers["lse"]).fill_(-torch.inf)
+        q, k, v = (grouped(problem, buffers[name]).to(problem.lse_dtype) for name in ("q", "k", "v"))
+        out, lse = grouped(problem, buffers["out"]).zero_(), by_row(problem, buffers["lse"]).fill_(-torch.inf)
         if "sinks" in buffers:
-            lse.copy_(_sinks(problem, buffers))
-        for piece in _pieces(problem, buffers):
+            lse.copy_(sinks_of(problem, buffers))
+        for piece in pieces(problem, buffers):
             rows, keys = piece.rows, piece.keys
-            s, seen, _ = _scores(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
+            s, seen, _ = scores_of(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
             if "sinks" in buffers:
                 s = torch.cat([s, lse[..., rows, :]], -1)
-            p = _dropper(problem, buffers, piece)(s.softmax(-1)[..., : keys.stop - keys.start].where(seen, 0))
+            p = dropper(problem, buffers, piece)(s.softmax(-1)[..., : keys.stop - keys.start].where(seen, 0))
             out[..., rows, :] = _weighted_sum(p, seen, v[..., keys, :]) * _descale(problem, buffers, "v_descale", piece)
             lse[..., rows, :] = s.logsumexp(-1, keepdim=True)
 
@@ -183,18 +185,18 @@ def _weights(s: Tensor, lse: Tensor) -> Tensor:
 def backward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
         names = ("q", "k", "v", "out", "dout")
-        q, k, v, out, dout = (_grouped(problem, buffers[name]).to(problem.lse_dtype) for name in names)
-        lse, delta = _by_row(problem, buffers["lse"]), (out * dout).where(out != 0, 0).sum(-1, keepdim=True)
+        q, k, v, out, dout = (grouped(problem, buffers[name]).to(problem.lse_dtype) for name in names)
+        lse, delta = by_row(problem, buffers["lse"]), (out * dout).where(out != 0, 0).sum(-1, keepdim=True)
         if "dlse" in buffers:
-            delta -= _by_row(problem, buffers["dlse"])
-        dq, dk, dv = _grouped(problem, buffers["dq"]).zero_(), torch.zeros_like(k), torch.zeros_like(v)
+            delta -= by_row(problem, buffers["dlse"])
+        dq, dk, dv = grouped(problem, buffers["dq"]).zero_(), torch.zeros_like(k), torch.zeros_like(v)
         dbias = q.new_zeros(problem.axes("bias")) if "dbias" in buffers else None
         if "sinks" in buffers:
-            sinks = _sinks(problem, buffers).expand_as(lse)
+            sinks = sinks_of(problem, buffers).expand_as(lse)
             sink_weights = _weights(sinks, lse)
-        for piece in _pieces(problem, buffers):
-            rows, keys, drop = piece.rows, piece.keys, _dropper(problem, buffers, piece)
-            s, seen, slope = _scores(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
+        for piece in pieces(problem, buffers):
+            rows, keys, drop = piece.rows, piece.keys, dropper(problem, buffers, piece)
+            s, seen, slope = scores_of(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
             if "sinks" in buffers:
                 p = _weights(torch.cat([s, sinks[..., rows, :]], -1), lse[..., rows, :])
                 p, sink_weights[..., rows, :] = p[..., :-1].where(seen, 0), p[..., -1:]
@@ -209,8 +211,8 @@ def backward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
             dq[..., rows, :] = _weighted_sum(ds, seen, k[..., keys, :])
             dk[..., keys, :] += _weighted_sum(ds.mT, seen.mT, q[..., rows, :]).sum(2, keepdim=True)
             dv[..., keys, :] += _weighted_sum(drop(p).mT, seen.mT, dout[..., rows, :]).sum(2, keepdim=True)
-        _grouped(problem, buffers["dk"]).copy_(dk)
-        _grouped(problem, buffers["dv"]).copy_(dv)
+        grouped(problem, buffers["dk"]).copy_(dk)
+        grouped(problem, buffers["dv"]).copy_(dv)
         if dbias is not None:
             buffers["dbias"].copy_(dbias.view(buffers["dbias"].shape))
         if "dsinks" in buffers:

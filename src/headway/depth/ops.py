@@ -124,7 +124,10 @@ def _backward(
     carried: Sequence[Tensor | None],
     stacked: bool,
     used: Tensor | None = None,
+    eps: float = 0.0,
+    learns: bool = True,
 ) -> list[Tensor]:
+    """`eps` is for this pass's own gradient. Under vmap, the queries' gradient is right only if the call `learns`."""
     *gradients, dqueries = _allocate_backward(sources, queries)
     padding = _padding(sources, used)
     for x in gradients[:padding]:
@@ -156,7 +159,8 @@ def _define_passes(name: str, capturable: bool) -> tuple[Operator, Operator]:
         capturable=capturable,
     ), define_operator(
         f"{name}_backward(Tensor[] sources, Tensor queries, Tensor records, Tensor? out,"
-        " Tensor?[] douts, Tensor?[] dlses, Tensor?[] carried, bool stacked, Tensor? used=None) -> Tensor[]",
+        " Tensor?[] douts, Tensor?[] dlses, Tensor?[] carried, bool stacked, Tensor? used=None,"
+        " float eps=0.0, bool learns=True) -> Tensor[]",
         _backward,
         _allocate_backward,
         title=TITLE,
@@ -235,7 +239,9 @@ def _merge_backward(
     dhidden: Tensor,
     carried: Tensor | None,
     norm: bool,
+    *_: object,
 ) -> list[Tensor]:
+    """The schema's last arguments are for this pass's own gradient and for vmap, as in `_backward`."""
     gradients, merge = _merge_gradients(out, query, gain), _merge(out, query, gain, norm)
     if not merge.tokens:
         return [x.zero_() for x in gradients.values()]
@@ -255,7 +261,8 @@ merge_forward = define_operator(
 )
 merge_backward = define_operator(
     "depth_merge_backward(Tensor out, Tensor? query, Tensor? gain, Tensor? running, Tensor records,"
-    " Tensor dhidden, Tensor? carried, bool norm) -> Tensor[]",
+    " Tensor dhidden, Tensor? carried, bool norm,"
+    " Tensor? lse=None, float eps=0.0, float? norm_eps=None, bool learns=True) -> Tensor[]",
     _merge_backward,
     lambda *arguments: list(_merge_gradients(*arguments).values()),
     title=TITLE,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from headway.runtime.private_torch import version_of
+from headway.runtime.private_torch import transforms_active, version_of
 
 # Tensors, each with the version that it had when the stream took it.
 Loans = tuple[tuple[Tensor, int], ...]
@@ -11,7 +11,9 @@ Loans = tuple[tuple[Tensor, int], ...]
 
 def can_watch(x: Tensor) -> bool:
     """Whether writing to `x` raises its version. The stream copies any other tensor, at no cost in a compiled graph."""
-    return not torch.compiler.is_compiling() and type(x) in (Tensor, nn.Parameter) and not x.is_inference()
+    if torch.compiler.is_compiling() or transforms_active():
+        return False
+    return type(x) in (Tensor, nn.Parameter) and not x.is_inference()
 
 
 def borrow(x: Tensor) -> Loans:

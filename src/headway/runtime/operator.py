@@ -4,6 +4,8 @@ Whatever traces or intercepts a call gets the registered operator. A plain eager
 would double its host time.
 """
 
+import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,13 +14,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
+from headway.runtime.nesting import Nesting, flatten
 from headway.runtime.private_torch import (
-    autograd_kernel,
+    below_autograd,
     disable_dynamo,
     dispatch_modes,
     dual_level,
+    is_batched,
     jit_tracing,
+    one_level_function,
+    outer_transforms_recording,
     saved_tensor_hooks,
+    schema_arguments,
     transforms_active,
     tree_leaves,
 )
@@ -38,10 +45,23 @@ def intercepted(*arguments: Any) -> bool:
 
 
 class Operator:
-    """A call of it is a call of `run`, or of the `registered` operator if it is `intercepted`."""
+    """A call of it is a call of `run`, or of the `registered` operator if it is `intercepted`.
 
-    def __init__(self, registered: Any, run: Callable[..., Any]) -> None:
-        self.registered, self.run = registered, run
+    The registered one's gradient is `save(ctx, arguments, results)` and `backward(ctx, *gradients)`. That gives a
+    gradient for each argument, or a list for a list. It may give None for a list, and leave out the last ones.
+    `ctx.needs` tells in the same form which need one. A saved tensor's views do not, once its transform has ended.
+    """
+
+    save: Callable[..., None] | None = None
+    backward: Callable[..., Any] | None = None
+
+    def __init__(self, registered: Any, run: Callable[..., Any], title: str) -> None:
+        self.registered, self.run, self.title = registered, run, title
+        self._defaults = [argument.default_value for argument in schema_arguments(registered)]
+
+    def with_defaults(self, arguments: Sequence[Any]) -> list[Any]:
+        """The dispatcher leaves out the last arguments if they have their defaults."""
+        return [*arguments, *self._defaults[len(arguments) :]]
 
     def __call__(self, *arguments: Any) -> Any:
         flat: list[Any] = []
@@ -58,6 +78,38 @@ def _define(schema: str, capturable: bool = True) -> Any:
     return getattr(torch.ops.headway, _library.define(schema, tags=tags))
 
 
+def _autograd_kernel(operator: Operator) -> Callable[..., Any]:
+    """That of `torch.library.register_autograd` fails under `torch.func.grad`, and lets a tangent pass by."""
+    overload = operator.registered
+
+    def forward(ctx: Any, keyset: Any, nesting: Nesting, *flat: Any) -> Any:
+        arguments, ctx.needs, ctx.nesting = nesting.rebuild(flat), nesting.rebuild(ctx.needs_input_grad[2:]), nesting
+        with outer_transforms_recording() if transforms_active() else contextlib.nullcontext():
+            results = below_autograd(overload, keyset, arguments)
+        if operator.save is not None:
+            operator.save(ctx, arguments, results)
+        return tuple(results) if isinstance(results, list) else results
+
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if operator.backward is None:
+            raise NotImplementedError(f"{operator.title} has no backward in a graph that was traced without one")
+        flat: list[Tensor | None] = [None, None]
+        for length, x in itertools.zip_longest(ctx.nesting.lengths, operator.backward(ctx, *gradients)):
+            flat += [x] if length is None else x or [None] * length
+        return tuple(flat)
+
+    apply = one_level_function(f"headway_{overload.__name__.partition('.')[0]}", forward, backward)
+
+    def kernel(keyset: Any, *arguments: Any) -> Any:
+        refuse_tangents(operator.title, *arguments)  # a traced or exported graph has no check before its call
+        flat, nesting = flatten(operator.with_defaults(arguments))
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in flat):
+            return apply(keyset, nesting, *flat)
+        return below_autograd(overload, keyset, arguments)
+
+    return kernel
+
+
 def define_operator(
     schema: str,
     run: Callable[..., Any],
@@ -72,36 +124,28 @@ def define_operator(
     """Register `headway::<schema>`, which errors call by its `title`.
 
     `fake` makes the results, which is all that tracing needs, and `run` also fills them. They and `flops` take the
-    schema's arguments. `save` and `backward` are the gradient, as `torch.library.register_autograd` takes it.
+    schema's arguments. `save` and `backward` are the gradient, as `Operator` describes them.
     The compiler keeps an operator that is not `capturable` out of its CUDA graphs.
     """
-
-    def no_backward(*_: Any) -> None:
-        raise NotImplementedError(f"{title} has no backward in a graph that was traced without one")
-
     packet = _define(schema, capturable)
-    differentiate = autograd_kernel(packet.default, save, backward or no_backward)
-
-    def autograd(keyset: Any, *arguments: Any) -> Any:
-        """A traced or exported graph calls the operator with no check before it."""
-        refuse_tangents(title, *arguments)
-        return differentiate(keyset, *arguments)
-
+    operator = Operator(packet.default, run, title)
+    operator.save, operator.backward = save, backward
     _library.impl(packet.default, disable_dynamo(run), "CompositeExplicitAutograd")
-    _library.impl(packet.default, autograd, "Autograd", with_keyset=True)
+    _library.impl(packet.default, _autograd_kernel(operator), "Autograd", with_keyset=True)
     torch.library.register_fake(packet.default, fake, lib=_library)
     if flops is not None:
         register_flop_formula(packet, get_raw=True)(lambda *arguments, out_val=None: flops(*arguments))
-    return Operator(packet.default, run)
+    return operator
 
 
 def define_composite(schema: str, run: Callable[..., Any], *, title: str) -> Callable[..., Any]:
     """An operator that only Dynamo sees. The stage after it, like an eager call, runs `run` under autograd itself."""
     registered = _define(schema).default
-    _library.impl(registered, run, "CompositeImplicitAutograd")
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        _library.impl(registered, run, key)
 
     def call(*arguments: Any) -> Any:
-        refuse_transforms(title, *arguments)
+        refuse_tangents(title, *arguments)
         return (registered if torch.compiler.is_compiling() else run)(*arguments)
 
     return call
@@ -111,20 +155,15 @@ def _has_tangent(*arguments: Any) -> bool:
     """The compiler does not see the tangents of a graph's inputs, so while it traces, an open dual level is enough."""
     if torch.compiler.is_compiling():
         return True
-    return any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tree_leaves(arguments))
+    # vmap's wrapper cannot be asked. The operator asks what is within it.
+    tensors = (x for x in tree_leaves(arguments) if isinstance(x, Tensor) and not is_batched(x))
+    return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def refuse_tangents(title: str, *arguments: Any) -> None:
     """A forward-mode derivative would pass the call by, and come out as zero."""
     if dual_level() >= 0 and _has_tangent(*arguments):
         raise NotImplementedError(f"{title} has no forward-mode derivative")
-
-
-def refuse_transforms(title: str, *arguments: Any) -> None:
-    """For a call that has a gradient, but no rule for `vmap` or `jvp`."""
-    if not torch.compiler.is_compiling() and transforms_active():
-        raise NotImplementedError(f"{title} does not support torch.func transforms")
-    refuse_tangents(title, *arguments)
 
 
 def refuse_gradients(title: str, tensors: Iterable[tuple[str, Tensor]], advice: str = "") -> None:

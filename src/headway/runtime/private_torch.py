@@ -3,17 +3,17 @@
 Each is bound once, which also spares an eager call the look-ups.
 """
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch._library.autograd import make_autograd_impl
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
@@ -25,6 +25,11 @@ transforms_active = torch._C._are_functorch_transforms_active
 saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 # It is -1 but under forward-mode differentiation. A partial reads it each time, and costs no Python call.
 dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
+# `is_grads_batched` and `torch.autograd.functional` run a backward under an older vmap than that of `torch.func`.
+old_vmap_active: Callable[[], bool] = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_included, torch._C._dispatch_key_parse("VmapMode")
+)
+is_batched = torch._C._functorch.is_batchedtensor
 is_fake = fake_tensor.is_fake
 is_zero_tensor = Tensor._is_zerotensor
 
@@ -33,6 +38,7 @@ assume = torch._check
 # Unlike `torch.compiler.disable`, it does not import the compiler before its first call.
 disable_dynamo = _disable_dynamo
 
+MappingKey = _pytree.MappingKey
 register_pytree_node = _pytree.register_pytree_node
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
@@ -85,10 +91,56 @@ def forget_dispatch(overload: Any) -> None:
     overload._dispatch_cache.clear()
 
 
-def autograd_kernel(overload: Any, save: Callable[..., None] | None, backward: Callable[..., Any]) -> Any:
-    """The kernel that `torch.library.register_autograd` would register, for a caller who must wrap it."""
-    rules: Any = SimpleNamespace(_setup_context_fn=save, _backward_fn=backward)
-    return make_autograd_impl(overload, rules)
+def below_autograd(overload: Any, keyset: Any, arguments: Sequence[Any]) -> Any:
+    """What an operator's autograd kernel calls to compute."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return overload.redispatch(keyset & torch._C._after_autograd_keyset, *arguments)
+
+
+def one_level_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of an autograd function for an operator's kernel, which `torch.func` calls once for each transform.
+
+    `torch.autograd.Function` would go through all of the transforms again.
+    """
+    methods = {"forward": forward, "backward": backward}
+    methods["_compiled_autograd_key"] = torch.autograd.Function._compiled_autograd_key
+    base = torch.autograd.function._SingleLevelFunction
+    function: Any = type(name, (base,), {key: staticmethod(x) for key, x in methods.items()})
+    apply: Callable[..., Any] = function.apply
+    return enable_single_level_autograd_function()(apply)
+
+
+@contextlib.contextmanager
+def outer_transforms_recording() -> Iterator[None]:
+    """An autograd function's forward turns both modes off, which would hide its call from the transforms around it."""
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        yield
+
+
+def is_mapped(x: Tensor) -> bool:
+    """Whether it stands for several tensors, under `torch.vmap` and any other transforms."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(x) and not is_batched(x):
+        x = functorch.get_unwrapped(x)
+    return is_batched(x)
+
+
+def old_vmap_level(x: Any) -> int:
+    """That of the innermost old vmap that maps `x`, or 0. PyTorch does not tell, so levels are peeled off."""
+    level = 0
+    while isinstance(x, Tensor) and torch._C._functorch.is_legacy_batchedtensor(x):
+        level += 1
+        x = old_vmap_unwrap(x, level)
+    return level
+
+
+def old_vmap_unwrap(x: Tensor, level: int) -> Tensor:
+    """With that level's axis in front."""
+    return torch._remove_batch_dim(x, level, 1, 0)
+
+
+def old_vmap_wrap(x: Tensor, level: int) -> Tensor:
+    return torch._add_batch_dim(x, 0, level)
 
 
 def config_of(compiler: str) -> Any:
