@@ -1,7 +1,11 @@
 """Masks of every kind give the results of their bools, and kernels skip what they hide."""
 
+import io
+import itertools
+
 import pytest
 import torch
+from torch.utils import _pytree
 
 import headway
 from headway import Mask
@@ -132,6 +136,70 @@ def test_nothing_to_mask(backend, q_len, kv_len):
         assert not any(results[name].any() for name in ("out", "dq", "dk", "dv"))
 
 
+def of_every_kind(kind):
+    if kind == "runs":
+        q_ids, kv_ids = documents(129, 131), documents(270, 130)
+        return Mask.from_segments(q_ids, kv_ids), (q_ids[..., None] == kv_ids[:, None])[:, None]
+    if kind == "other ranges":
+        start = torch.arange(520, device=DEVICE).view(2, 260) // 3
+        return Mask.from_ranges(start, start + 150), of_ranges(start, start + 150, 400)
+    if kind == "padding":
+        return Mask.from_dense(bools(2, 1, 1, 400)), bools(2, 1, 1, 400)
+    return prepared(kind)
+
+
+KINDS = ["dense", "ranges", "segments", "runs", "other ranges", "padding"]
+
+
+@pytest.mark.parametrize("kinds", list(itertools.combinations_with_replacement(KINDS, 2)), ids=" & ".join)
+def test_two_masks_combine(kinds):
+    (a, a_truth), (b, b_truth) = map(of_every_kind, kinds)
+    for both in (a & b, b & a):
+        assert torch.equal(both.to_dense(400), a_truth & b_truth)
+        assert both._tables.bools is None or kinds == ("padding", "padding")
+        assert (both._tables.ranges is not None) == (set(kinds) <= {"ranges", "runs", "other ranges"})
+        assert (both.shape[3] is None) == all("ranges" in kind for kind in kinds)
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+@pytest.mark.parametrize("kinds", [("runs", "ranges"), ("segments", "ranges")], ids=" & ".join)
+def test_attention_under_combined_masks(backend, kinds):
+    (a, a_truth), (b, b_truth), problem = *map(of_every_kind, kinds), draw(1, 260, 400, heads=1, dim=16)
+    assert_accurate(run(backend, *problem, mask=a & b), *problem, mask=a_truth & b_truth)
+
+
+def test_masks_combine_in_a_graph_and_under_vmap():
+    def both(ids):
+        return (Mask.from_segments(ids, ids) & Mask.from_ranges(ids, ids + 4)).to_dense()
+
+    ids = torch.stack([documents(3, 5), documents(6, 2)])
+    truth = torch.stack([(x[..., None] == x[:, None])[:, None] & of_ranges(x, x + 4, 8) for x in ids])
+    assert torch.equal(torch.vmap(both)(ids), truth)
+    assert torch.equal(torch.compile(both, fullgraph=True, backend="aot_eager")(ids[0]), truth[0])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_mask_is_a_pytree_of_tensors(kind):
+    mask, truth = of_every_kind(kind)
+    leaves, spec = _pytree.tree_flatten(mask)
+    assert _pytree.treespec_loads(_pytree.treespec_dumps(spec)) == spec
+    copy = _pytree.tree_unflatten([x.clone() for x in leaves], spec)
+    assert copy.shape == mask.shape and torch.equal(copy.to_dense(400), truth)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_mask_is_an_input_of_an_exported_program(strict):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v, mask):
+            return headway.attention(q, k, v, mask=mask, backend="reference")
+
+    problem, (mask, truth), file = draw(1, 260, 400, dim=16), of_every_kind("segments"), io.BytesIO()
+    program = torch.export.export(Model(), (*problem[:3], of_every_kind("runs")[0]), strict=strict)
+    program.example_inputs = None
+    torch.export.save(program, file)
+    assert_accurate({"out": torch.export.load(file).module()(*problem[:3], mask)}, *problem, mask=truth)
+
+
 IDS = torch.zeros(2, 5, dtype=torch.int64)
 
 
@@ -146,6 +214,12 @@ IDS = torch.zeros(2, 5, dtype=torch.int64)
         (lambda: Mask.from_ranges(IDS, IDS).to_dense(), TypeError, "kv_len must be an int"),
         (lambda: Mask.from_segments(IDS, IDS.T), ValueError, "q_ids and kv_ids must have one batch size"),
         (lambda: Mask.from_segments(IDS, IDS.to("meta")), ValueError, "kv_ids must be on device cpu"),
+        (lambda: Mask.from_ranges(IDS, IDS) & IDS.bool(), TypeError, "unsupported operand"),
+        (lambda: Mask.from_ranges(IDS, IDS) & Mask.from_ranges(IDS.T, IDS.T), ValueError, "cannot be combined"),
+        (lambda: Mask.from_segments(IDS, IDS) & Mask.from_segments(IDS, IDS[:, :1]), ValueError, "cannot be combined"),
+        (lambda: Mask.from_ranges(IDS, IDS) & Mask.from_dense(IDS.bool()[0, 0]), ValueError, "count of keys"),
+        (lambda: Mask.from_ranges(IDS, IDS) & Mask.from_ranges(IDS, IDS).to("meta"), ValueError, "on one device"),
+        (lambda: torch.vmap(Mask.to_dense)(Mask.from_segments(IDS, IDS)), ValueError, "no axis to map over"),
         (lambda: Mask.from_function(None, 1, 1, 5, 5), TypeError, "fn must be a function"),
         (lambda: Mask.from_function(lambda b, h, q, kv: q - kv, 1, 1, 5, 5), TypeError, "fn must return one bool"),
         (lambda: Mask.from_function(lambda b, h, q, kv: q > kv, 1, 1, -5, 5), ValueError, "q_len must be 0 or more"),

@@ -26,6 +26,7 @@ from torch.nn.functional import pad
 
 from headway.blocks import masking
 from headway.runtime.operator import define_operator
+from headway.runtime.vmap import Samples, define_vmap
 
 BLOCK: int = masking.BLOCK.value
 SLOT, FULL, HIDDEN = masking.SLOT.value, masking.FULL.value, masking.HIDDEN.value
@@ -107,6 +108,16 @@ def _find_spans(ranges: Tensor, labels: Tensor, reach: Tensor) -> tuple[Tensor, 
 _spans = define_operator(
     "mask_spans(Tensor ranges, Tensor labels, Tensor reach) -> (Tensor, Tensor)", _find_spans, _zero_spans, title="Mask"
 )
+
+
+def _fold_spans(samples: Samples) -> list[Tensor]:
+    """The labels may be shared by a batch, whose size is that of the ranges."""
+    ranges, labels, reach = map(samples.stacked, range(3))
+    spans = samples.call([x.flatten(0, 1) for x in (ranges, labels.expand(*ranges.shape[:2], -1), reach)])
+    return [x.unflatten(0, ranges.shape[:2]) for x in spans]
+
+
+define_vmap(_spans, _fold_spans)
 
 
 def range_tables(ranges: Tensor, labels: Tensor, reach: Tensor) -> Tables:

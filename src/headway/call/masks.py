@@ -1,7 +1,7 @@
 """Masks that are prepared once, and serve many calls."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headway.call.mask_tables import BLOCK, Tables, compact_tiles, look_up, range_tables
-from headway.runtime.private_torch import dispatch_modes
+from headway.runtime.private_torch import MappingKey, dispatch_modes, is_mapped, register_pytree_node, transforms_active
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_TABLE_AXES = {"bools": 4, "by_rows": 4, "by_keys": 4, "ranges": 3, "labels": 2, "bits": 3}
 
 
 def _integer_rows(**given: Any) -> tuple[Tensor, Tensor]:
@@ -49,11 +50,16 @@ def _stream_of(x: Tensor) -> int | None:
     return None if torch.cuda.is_current_stream_capturing() else torch.cuda.current_stream(x.device).cuda_stream
 
 
+def _can_read(*tensors: Tensor | None) -> bool:
+    """Whether the host may wait for their values."""
+    return all(x is None or not (x.is_meta or _stream_of(x) is None or is_mapped(x)) for x in tensors)
+
+
 class Mask:
     """Which keys each query sees, in a form that lets kernels skip hidden tiles and run full ones unmasked.
 
     Make one with a `from_` method, and pass it as `mask=` to every layer. Later changes to the tensors that it was
-    made from do not reach it.
+    made from do not reach it. `a & b` sees what both see. It is a pytree of its tables.
     """
 
     def __init__(self, tables: Tables, lengths: tuple[int, int] | None = None, *, open_ended: bool = False) -> None:
@@ -72,7 +78,7 @@ class Mask:
         bools = bools[(None,) * (4 - bools.ndim)]
         batch, heads, q_len, kv_len = bools.shape
         # Tables need both lengths, and the count of partial tiles. Without those, each call makes its own.
-        if q_len == 1 or kv_len == 1 or bools.is_meta or _stream_of(bools) is None:
+        if q_len == 1 or kv_len == 1 or not _can_read(bools):
             return cls(Tables(bools.clone()))
         batch_heads = torch.arange(batch * heads, device=bools.device)
 
@@ -180,6 +186,27 @@ class Mask:
         indices = (torch.arange(n, device=self.device).view(-1, *[1] * (3 - i)) for i, n in enumerate((*sizes, keys)))
         return look_up(tables, *indices).expand(*sizes, keys).contiguous()
 
+    def __and__(self, other: "Mask") -> "Mask":
+        """The keys that both masks see. It waits for the device, unless both are from ranges."""
+        if not isinstance(other, Mask):
+            return NotImplemented
+        batch, heads, q_len, kv_len = shape = _common_shape(self, other)
+        if kv_len is None:
+            return Mask.from_ranges(*_overlap(self._tables, other._tables))
+        a, b = self._for_keys(kv_len), other._for_keys(kv_len)
+        if (a.bools is not None and b.bools is not None) or not _can_read(*a, *b):
+            return Mask.from_dense(self.to_dense(self.shape[3] or kv_len) & other.to_dense(other.shape[3] or kv_len))
+        batch_heads, q_at, kv_at = (torch.arange(n, device=self.device) for n in (batch * heads, q_len, kv_len))
+        if all(x.labels is not None and (x.labels == kv_at).all() for x in (a, b)):  # each row sees one run of keys
+            return Mask(_close(Tables(ranges=torch.stack(_overlap(a, b), -1)), kv_len))
+
+        def piece(at: slice, rows: slice, keys: slice) -> Tensor:
+            entries = batch_heads[at, None, None]
+            indices = entries // heads, entries % heads, q_at[None, rows, None], kv_at[None, None, keys]
+            return (look_up(a, *indices) & look_up(b, *indices)).expand(len(entries), len(q_at[rows]), len(kv_at[keys]))
+
+        return Mask(compact_tiles(piece, shape, self.device), (q_len, kv_len))
+
     def __repr__(self) -> str:
         return f"Mask(shape={self.shape}, device='{self.device}')"
 
@@ -192,6 +219,8 @@ class Mask:
             return _close(tables, kv_len)
         latest = self._latest
         if latest is None or latest[:2] != (kv_len, stream):
+            if transforms_active():  # what is made under one must not outlive it
+                return _close(tables, kv_len)
             with torch.inference_mode(False):  # a later call may want to save them for its backward
                 self._latest = latest = (kv_len, stream, _close(tables, kv_len))
         return latest[2]
@@ -202,3 +231,53 @@ def _close(tables: Tables, kv_len: int) -> Tables:
     ranges = tables.ranges
     assert ranges is not None
     return range_tables(ranges, torch.arange(kv_len, dtype=torch.int32, device=ranges.device)[None], ranges[..., 1])
+
+
+def _common_shape(a: Mask, b: Mask) -> tuple[Any, ...]:
+    """Only a mask that is still plain bools broadcasts over rows and keys."""
+    if a.device != b.device:
+        raise ValueError(f"masks must be on one device to be combined, got {a.device} and {b.device}")
+    shape = []
+    for axis in range(4):
+        sizes = [x.shape[axis] for x in (a, b) if x.shape[axis] != 1 or (axis > 1 and x._tables.bools is None)] or [1]
+        known = [size for size in sizes if size is not None]
+        if known and known[0] != known[-1]:
+            raise ValueError(f"masks of shapes {a.shape} and {b.shape} cannot be combined")
+        shape.append(known[0] if known else None)
+    if shape[3] is None and not (a._open_ended and b._open_ended):
+        raise ValueError(f"masks of shapes {a.shape} and {b.shape} do not tell their count of keys: expand the bools")
+    return tuple(shape)
+
+
+def _overlap(a: Tables, b: Tables) -> tuple[Tensor, Tensor]:
+    """Where the keys that lie in both of a row's ranges start and end."""
+    assert a.ranges is not None and b.ranges is not None
+    return torch.maximum(a.ranges[..., 0], b.ranges[..., 0]), torch.minimum(a.ranges[..., 1], b.ranges[..., 1])
+
+
+def _flatten(mask: Mask) -> tuple[list[Tensor], Any]:
+    """The context is of lists, as it is after `torch.export` has saved and loaded it."""
+    tables = {name: x for name, x in mask._tables._asdict().items() if x is not None}
+    return list(tables.values()), [list(tables), list(mask._lengths or ()), mask._open_ended]
+
+
+def _flatten_with_keys(mask: Mask) -> tuple[list[tuple[Any, Tensor]], Any]:
+    tables, context = _flatten(mask)
+    return list(zip(map(MappingKey, context[0]), tables, strict=True)), context
+
+
+def _unflatten(leaves: Iterable[Any], context: Any) -> Mask:
+    names, lengths, open_ended = context
+    tables = dict(zip(names, leaves, strict=True))
+    for name, x in tables.items():
+        if isinstance(x, Tensor) and x.ndim < _TABLE_AXES[name] + (name.startswith("by_") and "bits" in tables):
+            raise ValueError(
+                "a Mask has no axis to map over. Make it inside the mapped function, give it in_dims=None, "
+                "or stack the leaves of several masks"
+            )
+    return Mask(Tables(**tables), tuple(lengths) or None, open_ended=open_ended)
+
+
+register_pytree_node(
+    Mask, _flatten, _unflatten, serialized_type_name="headway.Mask", flatten_with_keys_fn=_flatten_with_keys
+)
