@@ -37,7 +37,7 @@ def _warn_once(reason: str) -> None:
 
 
 def _asks_for_math(tensors: tuple[Any, ...]) -> bool:
-    """That is how a model gets a second derivative of PyTorch's attention."""
+    """That is how a model gets any derivative of PyTorch's attention, forward-mode ones too."""
     cuda = torch.backends.cuda
     if cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled():
         return False
@@ -51,7 +51,7 @@ def _serve(attention: Attention, *args: Any, **options: Any) -> Any:
     if private_torch.transforms_active():
         reason = "it is under a torch.func transform"
     elif _asks_for_math(args):
-        reason = "sdpa_kernel allows only the math back end, whose second derivative headway lacks"
+        reason = "sdpa_kernel allows only the math back end"
     else:
         try:
             return attention(*args, **options)

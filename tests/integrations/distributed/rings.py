@@ -49,6 +49,13 @@ def check_ring_options():
     compare(q, k, v, causal=True, **lengths)
 
 
+def check_ring_refuses_a_second_derivative():
+    q, k, v = (leaf(x) for x in randn(3, 1, 4, 2, 8))
+    (dq,) = torch.autograd.grad(context_parallel_attention(q, k, v, **REFERENCE).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad((dq * q).sum(), q)
+
+
 @only_on(4)
 def check_rings_within_a_mesh():
     for shape in ((2, 2), (4, 1)):

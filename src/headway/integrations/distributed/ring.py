@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
 from headway import functional
@@ -81,9 +80,21 @@ class _Ring(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, out, lse = ctx.saved_tensors
+        return *_RingGradients.apply(ctx, dout, dlse, *ctx.saved_tensors), None, None
+
+
+class _RingGradients(torch.autograd.Function):
+    """`once_differentiable` would let a second derivative pass as zero where `dout` is a constant."""
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise NotImplementedError("context_parallel_attention has no second derivative")
+
+    @staticmethod
+    def forward(_: Any, ctx: Any, dout: Tensor, dlse: Tensor, *saved: Tensor) -> tuple[Tensor | None, ...]:
+        """`ctx` is the ring's."""
+        q, k, v, sinks, out, lse = saved
         sizes = [k.shape[-1], v.shape[-1]]
         dq = lse.new_zeros(q.shape)
         dsinks = lse.new_zeros(sinks.shape) if ctx.needs_input_grad[3] else None
@@ -109,7 +120,7 @@ class _Ring(torch.autograd.Function):
                     part[:, keys].add_(term)
             arrival = _pass_on(total, ctx.group)
         dk, dv = (x.to(k.dtype) for x in arrival().split(sizes, -1))
-        return dq.to(q.dtype), dk, dv, None if dsinks is None else dsinks.to(sinks.dtype), None, None
+        return dq.to(q.dtype), dk, dv, None if dsinks is None else dsinks.to(sinks.dtype)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, ids: Any, ranks: int, options: dict[str, Any]) -> None:
