@@ -177,6 +177,30 @@ def compact_tiles(piece: Callable[[slice, slice, slice], Tensor], shape: Sequenc
     return Tables(None, _lines(slots), _lines(slots.mT), bits=torch.cat(kept))
 
 
+def block_tables(seen: Tensor, sides: tuple[int, int], q_len: int, kv_len: int) -> Tables:
+    """From bools `[B, H, row blocks, key blocks]`, for blocks whose sides are multiples of half a `BLOCK`.
+
+    A partial block is then one of 16 patterns of quarters, and its slot is that pattern's number.
+    """
+    unit = BLOCK // 2 if sides[0] % BLOCK or sides[1] % BLOCK else BLOCK
+    for axis, side, length in ((2, sides[0], q_len), (3, sides[1], kv_len)):
+        places = torch.arange(blocks(length) * BLOCK // unit, device=seen.device) * unit // side
+        seen = seen.index_select(axis, places.clamp(max=seen.shape[axis] - 1))
+    codes = seen.int() * 15
+    if unit < BLOCK:
+        codes = sum(seen[..., i // 2 :: 2, i % 2 :: 2].int() << i for i in range(4))  # type: ignore[assignment]
+    slots = codes.where(codes != 15, FULL).where(codes != 0, HIDDEN)
+    patterns, rows, words = (torch.arange(n, dtype=torch.int32, device=seen.device) for n in (16, BLOCK, 4))
+    bits = -(patterns[:, None, None] >> rows[:, None] // (BLOCK // 2) * 2 + words // 2 & 1)
+    return Tables(None, _lines(slots), _lines(slots.mT), bits=bits)
+
+
+def listed_blocks(indices: Tensor, count: int) -> Tensor:
+    """Which of `count` blocks each list along the last axis holds. Any other entry is a gap."""
+    places = indices.long().where((indices >= 0) & (indices < count), count)
+    return indices.new_zeros(*indices.shape[:-1], count + 1, dtype=torch.bool).scatter(-1, places, True)[..., :count]
+
+
 def pick(x: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
     """`indices` into the first axes of `x`, but with 0 for each axis of size 1."""
     return tuple(at if size != 1 else at.new_zeros((1,) * at.ndim) for at, size in zip(indices, x.shape, strict=False))

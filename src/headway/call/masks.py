@@ -8,8 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headway.call.mask_tables import BLOCK, Tables, compact_tiles, look_up, range_tables
-from headway.runtime.private_torch import MappingKey, dispatch_modes, is_mapped, register_pytree_node, transforms_active
+from headway.call.checks import check_meta, check_types, meta
+from headway.call.mask_tables import BLOCK, Tables, block_tables, compact_tiles, listed_blocks, look_up, range_tables
+from headway.runtime.private_torch import (
+    MappingKey,
+    assert_on_device,
+    dispatch_modes,
+    is_mapped,
+    register_pytree_node,
+    transforms_active,
+)
+from headway.runtime.sizes import cdiv
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _TABLE_AXES = {"bools": 4, "by_rows": 4, "by_keys": 4, "ranges": 3, "labels": 2, "bits": 3}
@@ -124,6 +133,25 @@ class Mask:
             return mapped(batch_heads[at] // heads, batch_heads[at] % heads, q_at[rows], kv_at[keys])
 
         return cls(compact_tiles(piece, shape, batch_heads.device), shape[2:])
+
+    @classmethod
+    def from_blocks(cls, indices: Tensor, q_len: int, kv_len: int, *, block_size: int = 128) -> "Mask":
+        """From ints `[B or 1, H or 1, row blocks, n]`: the key blocks that each block of rows sees, with -1 for none.
+
+        `block_size` is a multiple of 64. It never waits for a GPU, where an index that is no block fails an assertion.
+        """
+        q_len, kv_len = _size("q_len", q_len), _size("kv_len", kv_len)
+        if _size("block_size", block_size) % 64 or block_size == 0:
+            raise ValueError(f"block_size must be a positive multiple of 64, got {block_size}")
+        check_types(indices=indices)
+        rows, keys = cdiv(q_len, block_size), cdiv(kv_len, block_size)
+        check_meta("indices", meta("indices", indices), ("B", "H", rows, "n"), _INTEGERS[:-1], indices.device, "q_len")
+        sound, rule = ((indices >= -1) & (indices.long() < keys)).all(), "indices must each be -1, or one of the blocks"
+        if not (indices.is_cpu and _can_read(indices)):
+            assert_on_device(sound, rule)
+        elif not sound:
+            raise ValueError(f"{rule}, of which there are {keys}")
+        return cls(block_tables(listed_blocks(indices, keys), (block_size,) * 2, q_len, kv_len), (q_len, kv_len))
 
     @classmethod
     def from_ranges(cls, start: Tensor, end: Tensor) -> "Mask":
