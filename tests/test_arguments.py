@@ -15,7 +15,7 @@ Q = torch.zeros(1, 4, 2, 8)
 
 def keywords(function):
     parameters = inspect.signature(function).parameters.values()
-    return {x.name for x in parameters if x.kind is x.KEYWORD_ONLY} - {"return_lse", "out"}
+    return {x.name for x in parameters if x.kind is x.KEYWORD_ONLY} - {"return_lse", "return_max_score", "out"}
 
 
 def test_each_keyword_has_a_row_and_each_row_a_keyword():

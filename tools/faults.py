@@ -26,6 +26,7 @@ class Fault(NamedTuple):
 _SHORT_FORWARD, _HUGE = "dense/hopper/short/forward.py", "dense/test_huge_bias.py"
 _SHORT_Q, _WEIGHTS = "dense/hopper/short/q_backward.py", "dense/test_weights.py"
 _MIXED, _INVARIANT = "paged/test_mixed.py", "paged/test_invariance.py"
+_CUSTOM = "custom/test_attention.py"
 FAULTS = {
     "diagonal": Fault("blocks/tiles.py", "rows + work.high + 1,", "rows + work.high,"),
     "window": Fault("blocks/tiles.py", "work.low - first_row + 1", "work.low - first_row", "dense/test_options.py"),
@@ -81,6 +82,10 @@ FAULTS = {
     "huge-merged": Fault("dense/portable/large_bias.py", "* 2.0**-23", "* 1.0", _HUGE),
     "huge-parts": Fault("dense/common/splits.py", "0.0, row_sum)", "0.0, 1.0)", _HUGE),
     "huge-sink": Fault("blocks/rows.py", "(level, tl.where(live, row_sum, 1.0),", "(lse, 1.0,", _HUGE),
+    "custom-gain": Fault("blocks/score_mod.py", "tl.where(x == 0, 0.0, x * gain)", "x * gain", _CUSTOM),
+    "custom-rows": Fault("blocks/custom.py", "at.rows < at.work.q.length", "at.rows >= 0", _CUSTOM),
+    "custom-bias": Fault("blocks/custom.py", "F.bias or not FOLLOWS_S", "not FOLLOWS_S", _CUSTOM),
+    "custom-index": Fault("blocks/custom.py", "index < 0, index + size", "index < 0, 0", "custom/test_functions.py"),
     "paged-window": Fault("decode/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
     "mixed-bounds": Fault("decode/paged/kernels/items.py", "_larger), reached)", "_larger), 0)", _MIXED),
     "mixed-count": Fault("decode/paged/kernels/items.py", "passed + tl.sum(tiles, 0)", "tl.sum(tiles, 0)", _MIXED),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headway.call.arguments import Window
+from headway.call.custom.calls import ScoreMod
 from headway.call.masks import Mask
 from headway.decode.paged import ops as paged
 from headway.dense import api as dense
@@ -52,6 +53,7 @@ def attention(
     bias: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    score_mod: ScoreMod | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     dropout_seed: Tensor | None = None,
@@ -61,6 +63,7 @@ def attention(
     out_dtype: torch.dtype | None = None,
     layout: str = "bshd",
     return_lse: bool = False,
+    return_max_score: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
     plan: Plan | str | None = None,
@@ -82,6 +85,8 @@ def attention(
         bias: added to the scores, to which it broadcasts. A value at or below its dtype's minimum hides the key.
         softcap: turns a scaled score `s` into `softcap * tanh(s / softcap)`, before the bias.
         alibi_slopes: `[H]` or `[B, H]`. A score loses its slope times the key's distance from the query's position.
+        score_mod: FlexAttention's `fn(score, b, h, q_idx, kv_idx)`, in ordinary PyTorch. It comes after all of those,
+            and -inf hides a key. The tensors that it reads get gradients.
         sinks: `[H]`, one more logit in each row's denominator and LSE. It is neither scaled nor capped.
         dropout: the probability that a weight is dropped. It does not change the LSE.
         dropout_seed: an int64 tensor of one element, on q's device, to use in place of PyTorch's generator.
@@ -91,6 +96,7 @@ def attention(
         out_dtype: by default q's, or bfloat16 for fp8.
         layout: "bshd", or "bhsd" to swap the middle axes of q, k, v and the output.
         return_lse: also return each row's log-sum-exp, float32 `[B, H, Lq]` and differentiable.
+        return_max_score: also return, last, each row's largest seen score, shaped as the LSE. It has no gradient.
         deterministic: make gradients bitwise repeatable. By default as `torch.use_deterministic_algorithms` says.
         backend: "hopper", "triton" or "reference". By default the fastest that can serve the call.
         plan: kernels, tiles and splits to take in place of the planner's: a plan from `explain`, or one or more of
@@ -122,6 +128,7 @@ def attention_varlen(
     bias: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    score_mod: ScoreMod | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     dropout_seed: Tensor | None = None,
@@ -130,6 +137,7 @@ def attention_varlen(
     v_descale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
+    return_max_score: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
     plan: Plan | str | None = None,
@@ -162,6 +170,7 @@ def paged_attention(
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    score_mod: ScoreMod | None = None,
     sinks: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -196,6 +205,7 @@ def paged_attention(
         scale: by default `D ** -0.5`.
         softcap: a score `s` becomes `softcap * tanh(s / softcap)`.
         alibi_slopes: `[H]` or `[B, H]`. The score of key `j` then loses `slope * abs(position - j)`.
+        score_mod: `fn(score, b, h, position, j)`, which comes last, as in `attention`.
         sinks: `[H]`, one more logit in each row's denominator.
         q_descale: float32 that broadcasts to `[B, Hkv]`. An fp8 q stands for its values times this.
         k_descale: the same for an fp8 `k_cache`.

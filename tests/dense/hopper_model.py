@@ -125,10 +125,15 @@ class Hopper(Machine):
     def join(self, a, b):
         return Block(torch.stack([a.data, b.data], -1), a.dtype)
 
-    def atomic_add(self, pointer, value, sem):
-        before = self.load(pointer)
-        self.store(pointer, before + value)
+    def atomic_add(self, pointers, value, mask=True, *, sem):
+        before, dtype = self.load(pointers, mask), pointers.dtype.element_ty
+        addresses, live, values = torch.broadcast_tensors(pointers.data, data_of(mask), data_of(value))
+        for buffer, lanes, offsets in self._reach(addresses, live, dtype, stores=True):
+            buffer.index_add_(0, offsets, values[lanes].to(buffer.dtype))
         return before
+
+    def atomic_max(self, pointer, value, sem):
+        self.store(pointer, self.maximum(self.load(pointer), value))
 
     def inline_asm_elementwise(self, text, constraints, args, dtype, is_pure, pack):
         if text.startswith("cvt.rn."):

@@ -33,7 +33,7 @@ def test_it_compiles_whole(dynamic):
 def test_the_operator_passes_opcheck(backend):
     case = draw([40], kv_heads=1, v_dim=16)
     tensors = case.q, case.k_cache.nan_to_num(), case.v_cache.nan_to_num(), case.lengths, case.table
-    options = {"layout": "bshd", "left": 7, "right": 0, "backend": backend, "batch_invariant": False}
+    options = {"layout": "bshd", "left": 7, "right": 0, "backend": backend, "batch_invariant": False, "captured": []}
     operator = torch.ops.headway.paged_attention.default
     rest = [options.get(argument.name) for argument in operator._schema.arguments[len(tensors) :]]
     torch.library.opcheck(operator, (*tensors, *rest))

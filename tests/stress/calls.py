@@ -6,6 +6,8 @@ import torch
 
 import headway
 from headway.dense.kernels import KERNELS
+from tests.custom import test_attention as custom
+from tests.custom.harness import run
 from tests.dense import harness as dense
 from tests.depth import checks as depth
 from tests.latent import harness as latent
@@ -35,6 +37,11 @@ def _with_options(backend):
     options = {"mask": headway.Mask.from_dense(paged.normal(length, length) > 0), "bias": paged.normal(length, length)}
     options["bias"][5:9] = -1e9
     return _dense(backend, length, length, 64, dropout=0.1, dropout_seed=dense.ints(1, dtype=torch.int64), **options)
+
+
+def _with_a_score_mod(backend):
+    problem, tensors = dense.draw(2, 70 * SIZE, heads=2), custom.relative_tensors()
+    return lambda: tuple(run(backend, custom.relative, problem, tensors, causal=True, deterministic=True).values())
 
 
 def _with_a_learned_bias(backend):
@@ -107,6 +114,7 @@ ON_HOPPER = {
     "dense four groups": _dense_of(70 * SIZE, 70 * SIZE, 64, pinned="hopper_forward:256x64/1", causal=True),
     "dense options": _with_options,
     "dense learned bias": _with_a_learned_bias,
+    "dense score_mod": _with_a_score_mod,
     "dense fp8": _fp8,
     **{
         f"latent {format} {heads}": functools.partial(_latent, format=format, heads=heads)

@@ -102,16 +102,20 @@ SCORE_MODS = {
     "bias": ScoreMod(_add_bias, may_hide=True),
     "alibi_slopes": ScoreMod(_alibi, positional=True),
 }
-ModArgs = namedtuple("ModArgs", ["scale", *SCORE_MODS])  # type: ignore[misc]
+ModArgs = namedtuple("ModArgs", ["scale", *SCORE_MODS, "custom"])  # type: ignore[misc]
 
 
 @dataclass(frozen=True, eq=False)
 class ScoreMods:
-    """A call's chain of `ScoreMod`s, and what holds of the whole. With no options it has no `functions`."""
+    """A call's chain of `ScoreMod`s, and what holds of the whole. With no options it has no `functions`.
+
+    Its gain is that of those from `first_gain` on.
+    """
 
     functions: tuple[Any, ...]
     positional: bool
     may_hide: bool
+    first_gain: int = 0
 
     @property
     def cache_key(self) -> str:
@@ -139,7 +143,7 @@ def steady_mods() -> frozenset[str]:
     return frozenset(name for name, mod in SCORE_MODS.items() if mod.steady and not mod.may_hide)
 
 
-def mod_args(problem: Any, tensor: Callable[[str], Any]) -> ModArgs:
+def mod_args(problem: Any, tensor: Callable[[str], Any], custom: tuple[Any, ...]) -> ModArgs:
     """For a dense or a paged problem, whose launch describes each `tensor`. An absent number has 1 as its stand-in."""
 
     def argument(name: str, mod: ScoreMod) -> Any:
@@ -147,7 +151,7 @@ def mod_args(problem: Any, tensor: Callable[[str], Any]) -> ModArgs:
             return tensor(name)
         return mod.from_number(problem.value(name) if name in problem.given else 1.0)
 
-    return ModArgs(*(problem.scale, *(argument(*entry) for entry in SCORE_MODS.items())))
+    return ModArgs(*(problem.scale, *(argument(*entry) for entry in SCORE_MODS.items()), custom))
 
 
 @triton.jit
@@ -156,11 +160,15 @@ def modify(s, at, score_args, EDGE: tl.constexpr, MODS: tl.constexpr, F: tl.cons
     gain = 1.0
     for i in tl.static_range(len(MODS.functions)):
         s, each = MODS.functions[i](s, at, score_args.mods, EDGE, F)
-        gain = times_gain(gain, each)
+        if i >= MODS.first_gain:
+            gain *= each
     return s, gain
 
 
 @triton.jit
-def times_gain(x, gain):
+def times_gain(x, gain, F: tl.constexpr):
     """The chain rule, on dS or on either of its factors. The compiler drops a gain that is the constant 1."""
-    return x * gain
+    if F.custom_gain:  # which may be NaN at a hidden key
+        return tl.where(x == 0, 0.0, x * gain)
+    else:
+        return x * gain

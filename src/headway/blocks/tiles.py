@@ -22,7 +22,7 @@ class Features(NamedTuple):
     bias: bool = False
     bias_scales: bool = False  # it is the only `ScoreMod`, and so one FMA both scales the products and adds it
     bias_by_key: bool = False  # its rows are contiguous
-    short_bias: bool = False  # it is float16, whose minimum is too small to hide a key by being added
+    short_bias: bool = False  # adding its minimum may not hide a key: it is float16, or a user's function follows
     bias_tiles: bool = False  # see `headway.dense.hopper.bias_tiles`
     positional: bool = False  # the score function reads `Work.offset`
     sinks: bool = False
@@ -30,6 +30,8 @@ class Features(NamedTuple):
     fp8: int = 0  # the format of q, k and v, as `views` numbers them
     split: bool = False  # see `headway.dense.common.splits`
     overlap: bool = False  # see `headway.blocks.overlap`
+    custom_gain: bool = False  # a user's score function has a derivative other than 1
+    paged: bool = False
 
 
 class ScoreArgs(NamedTuple):

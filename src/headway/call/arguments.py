@@ -163,10 +163,11 @@ class Extras(NamedTuple):
 
 _HINTS = Extras.__annotations__ | Options.__annotations__
 FIELDS: dict[str, Argument] = {name: get_args(hint)[1] for name, hint in _HINTS.items()}
-# The rows by public name. What only a paged call takes is in neither record, and so in no dense operator.
+# The rows by public name. The last ones are in neither record, and so in neither of the usual dense operators.
 ARGUMENTS = {name: row for name, row in FIELDS.items() if not row.derived} | {
     "causal": Argument(paged=True),
     "window": Argument(paged=True),
+    "score_mod": Argument(paged=True),
     "block_table": Argument("B max_pages", INTS, paged=True, dense=False),
     "draft_mask": Argument("B n n", (torch.bool,), paged=True, dense=False),
     "batch_invariant": Argument(paged=True, dense=False, steers=True),
@@ -223,11 +224,13 @@ def settings(
     mask: Tensor | Mask | None = None,
     dropout: float = 0.0,
     finite_minimum: bool = False,
+    placed: bool = False,
     **others: Any,
 ) -> tuple[Extras, Options]:
     """Check what needs no shape. A packed call's `packing` has the arguments in `PACKING`.
 
     The keywords that are spelt out have several forms, or a default that is not None. The `others` follow their rows.
+    A call is `placed` if it has some further use for `q_offset`.
     """
     tensors: dict[str, Any] = {}
     values: dict[str, Any] = {}
@@ -260,7 +263,7 @@ def settings(
     elif causal is not False:
         check_flag("causal", causal)
     if q_offset is not None:
-        if not (causal or window is not None or any(others.get(name) is not None for name in POSITIONAL)):
+        if not (causal or placed or window is not None or any(others.get(name) is not None for name in POSITIONAL)):
             needs = " or ".join(POSITIONAL)
             raise ValueError(f"q_offset places the diagonal, so it needs causal=True, a window or {needs}")
         if isinstance(q_offset, Tensor):
@@ -281,7 +284,7 @@ def settings(
     return Extras(**tensors) if tensors else NO_EXTRAS, Options(layout, left, right, offset, **values)
 
 
-_KEYWORDS = frozenset(name for name, row in ARGUMENTS.items() if row.dense and name not in PACKING)
+_KEYWORDS = frozenset(name for name, row in ARGUMENTS.items() if row.dense) - {*PACKING, "score_mod"}
 
 
 def named_settings(

@@ -23,6 +23,13 @@ DESCALES = ("q_descale", "k_descale", "v_descale")
 _AXES = {"bshd": "[B, L, H, D]", "bhsd": "[B, H, L, D]", "thd": "[T, H, D]"}
 
 
+class Custom(NamedTuple):
+    """A user's score function: its program, spelt, and the `Meta` of each tensor that it reads."""
+
+    text: str
+    captured: tuple[Any, ...]
+
+
 class Problem(NamedTuple):
     """All that a plan depends on. A packed call has one batch entry, which holds all its `sequences`.
 
@@ -45,10 +52,11 @@ class Problem(NamedTuple):
     deterministic: bool
     transposed: bool = False
     batch_invariant: bool = False
+    custom: Custom | None = None
 
     @property
     def given(self) -> frozenset[str]:
-        return in_effect(self.options, dict(self.extras))
+        return in_effect(self.options, [*dict(self.extras), *["score_mod"] * (self.custom is not None)])
 
     def value(self, name: str) -> Any:
         return getattr(self.options, name)

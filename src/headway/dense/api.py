@@ -1,5 +1,6 @@
 """From the keywords of a dense call to its operator, or to its plan."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from headway.call.arguments import named_settings, settings
 from headway.call.checks import check_flag
+from headway.call.custom.calls import with_function
 from headway.call.problem import FP8, describe
-from headway.dense import ops, passes
+from headway.dense import custom_ops, ops, passes
 from headway.dense.plan.planner import with_candidates
 from headway.dense.tilings import Plan
 from headway.runtime.card import card_of
@@ -28,13 +30,25 @@ def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **keywords: Any) -> Any:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool = False,
+    score_mod: Any = None,
+    return_max_score: bool = False,
+    **keywords: Any,
+) -> Any:
     """`attention` with every keyword of `settings`, such as the `finite_minimum` that drop-ins need."""
     if return_lse is not False:
         check_flag("return_lse", return_lse)
     if any_autocast():
         q, k, v = _autocast(q, k, v)
     extras, options = settings(k, **keywords)
+    if score_mod is not None or return_max_score is not False:
+        through = functools.partial(custom_ops.call, score_mod, check_flag("return_max_score", return_max_score))
+        return ops.attend(q, k, v, extras, options, return_lse, through=through)
     return ops.attend(q, k, v, extras, options, return_lse)
 
 
@@ -54,9 +68,14 @@ def attention_transposed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any
     return ops.attend(*_autocast(q, k, v), *settings(k, layout="bhsd", **options), False, True)
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:
+def explain(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, score_mod: Any = None, **options: Any
+) -> Plan:
     """The plan that `attention` would follow for these arguments. It compiles and runs nothing. Print it to read it."""
     check_flag("return_lse", return_lse)
+    check_flag("return_max_score", options.pop("return_max_score", False))  # which has a kernel of its own
     problem = describe(*_autocast(q, k, v), *named_settings(k, options))
     problem = problem._replace(options=problem.options._replace(output_only=problem.dtype in FP8 and not return_lse))
+    if score_mod is not None:
+        problem = with_function(problem, score_mod, q)
     return with_candidates(passes.plan_for(problem), problem, card_of(problem.device))

@@ -94,10 +94,17 @@ def _forward(problem: Problem, card: Card) -> _Shapes:
     if widest == 512:  # two groups share 64 rows, and divide the output's columns
         return [(64, 64 if fp8 else 32, 8, 2)]
     keys, stages = (128 if widest <= 128 else 64), (4 if fp8 else 3 if widest <= 64 else 2)
-    if widest == 128 and problem.has("bias"):  # a tile of the bias takes registers as well
+    reads = problem.custom is not None and problem.custom.captured
+    if (widest == 128 and problem.has("bias")) or (
+        widest <= 128 and reads and not fp8
+    ):  # what is read takes registers as well
         keys, stages = 64, 3
     # A tile must lie within a mask's block.
-    groups = (2, 3) if widest <= (128 if fp8 else 32) and not (problem.masked or problem.has("bias")) else (2,)
+    groups = (
+        (2, 3)
+        if widest <= (128 if fp8 else 32) and not (problem.masked or problem.has("bias") or problem.custom)
+        else (2,)
+    )
     return [(64 * n, keys, 4 * n, stages) for n in groups]
 
 
@@ -150,9 +157,10 @@ def _few_keys(problem: Problem, card: Card) -> _Shapes:
 
 
 def _dbias(problem: Problem, card: Card) -> _Shapes:
-    """TMA stores the gradient, whose rows must then be whole pieces of 16 bytes."""
+    """TMA stores the gradient, whose rows must then be whole pieces of 16 bytes. No user's function may follow."""
     keys = 128 if max(problem.dim, problem.v_dim) <= 64 else 64
-    return [(128, keys, 8, 2)] if tiles_bias(problem) and problem.axes("bias")[3] % 8 == 0 else []
+    fits = tiles_bias(problem) and problem.axes("bias")[3] % 8 == 0 and problem.custom is None
+    return [(128, keys, 8, 2)] if fits else []
 
 
 def _portable_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Shapes:

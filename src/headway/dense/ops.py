@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,19 +17,19 @@ from headway.runtime.private_torch import dual_level, old_vmap_active
 from headway.runtime.vmap import define_vmap
 
 _EXTRAS = len(Extras._fields)
-_learned = operator.itemgetter(*map(Extras._fields.index, LEARNED))
+learned_of = operator.itemgetter(*map(Extras._fields.index, LEARNED))
 _CONSTANTS = [name for name in Extras._fields if FIELDS[name].changes_scores and name not in LEARNED]
 _TITLE = "headway's attention"
 NO_FP8_BACKWARD = "there is no backward for fp8 inputs: use torch.no_grad(), or 16-bit q, k and v"
 
 
-def _split(settings: Sequence[Any]) -> tuple[Extras, Options]:
+def split(settings: Sequence[Any]) -> tuple[Extras, Options]:
     return Extras(*settings[:_EXTRAS]), Options(*settings[_EXTRAS:])
 
 
-def _room(extras: Extras, wanted: Sequence[bool]) -> list[Tensor | None]:
+def room_for(extras: Extras, wanted: Sequence[bool]) -> list[Tensor | None]:
     """Buffers for the gradients of the `LEARNED` extras, where each is `wanted`."""
-    pairs = zip(_learned(extras), wanted, strict=True)
+    pairs = zip(learned_of(extras), wanted, strict=True)
     return [
         torch.empty_like(x, memory_format=torch.contiguous_format) if want and x is not None else None
         for x, want in pairs
@@ -37,33 +37,33 @@ def _room(extras: Extras, wanted: Sequence[bool]) -> list[Tensor | None]:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    extras, options = _split(settings)
+    extras, options = split(settings)
     return passes.forward(describe(q, k, v, extras, options), q, k, v, extras)
 
 
 def _backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Any:
     """The gradients of q, k, v, the bias and the sinks. Each of the last two is empty unless it is `wanted`."""
-    dlse, wanted, (extras, options) = rest[0], rest[1], _split(rest[2:])
-    room, problem = _room(extras, wanted), describe(q, k, v, extras, options)
+    dlse, wanted, (extras, options) = rest[0], rest[1], split(rest[2:])
+    room, problem = room_for(extras, wanted), describe(q, k, v, extras, options)
     gradients = passes.backward(problem, dout, q, k, v, out, lse, dlse, extras, (None, None, None, *room))
     return *gradients, *(lse.new_empty(0) if x is None else x for x in room)
 
 
 def _fake_backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Any:
-    room = _room(_split(rest[2:])[0], rest[1])
+    room = room_for(split(rest[2:])[0], rest[1])
     return *(x.new_empty(x.shape) for x in (q, k, v)), *(lse.new_empty(0) if x is None else x for x in room)
 
 
-def _traced(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Problem:
-    return describe(q, k, v, *_split(settings), symbolic=True)
+def traced_problem(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Problem:
+    return describe(q, k, v, *split(settings), symbolic=True)
 
 
-def _flops(wide_as_q: int, wide_as_v: int, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> int:
+def flops(wide_as_q: int, wide_as_v: int, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> int:
     """Of so many products over each pair of a row and a key in one sequence, hidden ones too, as PyTorch counts.
 
     A packed call's boundaries are read, if they have values.
     """
-    problem, extras = _traced(q, k, v, *settings), _split(settings)[0]
+    problem, extras = traced_problem(q, k, v, *settings), split(settings)[0]
     cu_q, cu_k, longest = extras.cu_seqlens_q, extras.cu_seqlens_k, problem.options.max_seqlen_k
     if type(cu_q) is Tensor and type(cu_k) is Tensor and not cu_q.is_meta:
         pairs = sum(map(operator.mul, cu_q.diff().tolist(), cu_k.diff().tolist()))
@@ -86,7 +86,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) ->
         return *gradients[:3], None, *(x if want else None for x, want in zip(gradients[3:], wanted, strict=False))
     if not given and dlse is None and (results := passes.plain(problem, q, k, v, out, dout, lse)):
         return results[0], results[1], results[2], None
-    room = _room(extras, wanted) if True in wanted else [None] * len(wanted)
+    room = room_for(extras, wanted) if True in wanted else [None] * len(wanted)
     return *passes.backward(problem, dout, q, k, v, out, lse, dlse, extras, (None, None, None, *room)), None, *room
 
 
@@ -115,24 +115,24 @@ _apply = super(torch.autograd.Function, _Attention).apply
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    extras, options = _split(inputs[3:])
-    _check_differentiable(inputs[0], extras)  # under a transform, `attend` does not see all that needs a gradient
+    extras, options = split(inputs[3:])
+    check_differentiable(inputs[0], extras)  # under a transform, `attend` does not see all that needs a gradient
     save(ctx, *inputs[:3], *output, *extras)
-    ctx.call = None, options, _learned(ctx.needs[3:])
+    ctx.call = None, options, learned_of(ctx.needs[3:])
     ctx.set_materialize_grads(False)
 
 
-def _by_field(learned: Sequence[Tensor | None]) -> Iterable[Tensor | None]:
+def by_field(learned: Sequence[Tensor | None]) -> Iterable[Tensor | None]:
     return map(dict(zip(LEARNED, learned, strict=True)).get, FIELDS)
 
 
 def _differentiate_operator(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     dq, dk, dv, _, *learned = _differentiate(ctx, dout, dlse)
-    return dq, dk, dv, *_by_field(learned)
+    return dq, dk, dv, *by_field(learned)
 
 
 def _save_backward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    (dout, q, k, v, _, _, dlse, ctx.wanted), (extras, ctx.options) = inputs[:8], _split(inputs[8:])
+    (dout, q, k, v, _, _, dlse, ctx.wanted), (extras, ctx.options) = inputs[:8], split(inputs[8:])
     save(ctx, dout, q, k, v, dlse, *extras)
     ctx.set_materialize_grads(False)
 
@@ -141,20 +141,20 @@ def _differentiate_backward(ctx: Any, *directions: Tensor | None) -> tuple[Tenso
     """The output and the LSE count as functions of q, k and v, so what would be their gradients is within those."""
     dout, q, k, v, dlse, *given = saved(ctx)
     extras = Extras(*given)
-    point, constants = [q, k, v, *_learned(extras), dout, dlse], extras._replace(**dict.fromkeys(LEARNED))
+    point, constants = [q, k, v, *learned_of(extras), dout, dlse], extras._replace(**dict.fromkeys(LEARNED))
     direction = [x if found else None for x, found in zip(directions, (True, True, True, *ctx.wanted), strict=True)]
-    wanted = [*ctx.needs[1:4], *_learned(ctx.needs[8:]), ctx.needs[0], ctx.needs[6]]
+    wanted = [*ctx.needs[1:4], *learned_of(ctx.needs[8:]), ctx.needs[0], ctx.needs[6]]
     results = _derivative(point, [[*direction, None, None]], wanted, (*constants, *ctx.options))
     dq, dk, dv, *learned, ddout, ddlse = results
-    return ddout, dq, dk, dv, None, None, ddlse, None, *_by_field(learned)
+    return ddout, dq, dk, dv, None, None, ddlse, None, *by_field(learned)
 
 
 _forward_operator = define_operator(
     f"attention_forward(Tensor q, Tensor k, Tensor v, {schema_of(FIELDS)}) -> (Tensor, Tensor)",
     _forward,
-    lambda q, *rest: _traced(q, *rest).fake_results(q),
+    lambda q, *rest: traced_problem(q, *rest).fake_results(q),
     title=_TITLE,
-    flops=functools.partial(_flops, 1, 1),
+    flops=functools.partial(flops, 1, 1),
     save=_save,
     backward=_differentiate_operator,
 )
@@ -165,7 +165,7 @@ _backward_operator = define_operator(
     _fake_backward,
     title=_TITLE,
     # The scores again, dQ and dK are as wide as q. dP and dV are as wide as v.
-    flops=lambda dout, q, k, v, *rest: _flops(3, 2, q, k, v, *rest[4:]),
+    flops=lambda dout, q, k, v, *rest: flops(3, 2, q, k, v, *rest[4:]),
     save=_save_backward,
     backward=_differentiate_backward,
 )
@@ -175,13 +175,13 @@ define_vmap(_backward_operator, folding.backward)
 _derivative = define_derivative(
     "attention_derivative",
     schema_of(FIELDS),
-    lambda point, directions, *settings: higher.terms(point, directions, *_split(settings)),
+    lambda point, directions, *settings: higher.terms(point, directions, *split(settings)),
     title=_TITLE,
     fold=folding.derivative,
 )
 
 
-def _check_differentiable(q: Tensor, extras: Extras) -> None:
+def check_differentiable(q: Tensor, extras: Extras) -> None:
     if q.dtype in FP8:
         raise NotImplementedError(NO_FP8_BACKWARD)
     for name in _CONSTANTS:
@@ -195,16 +195,24 @@ def _transposed(problem: Problem) -> Problem:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, return_lse: bool, transposed: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    extras: Extras,
+    options: Options,
+    return_lse: bool,
+    transposed: bool = False,
+    through: Callable[..., Any] | None = None,
 ) -> Any:
+    """What the call goes `through` takes the arguments of `attention_forward`, and may give a third result."""
     tensors = (q, k, v) if extras is NO_EXTRAS else (q, k, v, *[x for x in extras if x is not None])
-    traced = intercepted(*tensors) or dual_level() >= 0
+    traced = intercepted(*tensors) or dual_level() >= 0 or through is not None
     if traced:
         refuse_tangents(_TITLE, *tensors)
     problem = describe(q, k, v, extras, options, symbolic=traced)
     differentiable = torch.is_grad_enabled() and (q.requires_grad or any(x.requires_grad for x in tensors))
     if differentiable and (extras is not NO_EXTRAS or problem.dtype in FP8):
-        _check_differentiable(q, extras)
+        check_differentiable(q, extras)
     if problem.dtype in FP8 and not return_lse:
         options = options._replace(output_only=True)
         problem = problem._replace(options=options)
@@ -214,11 +222,13 @@ def attend(
     if transposed and not traced:
         problem = _transposed(problem)
     if traced:
-        results = attention_forward(q, k, v, *extras, *options)
+        results = (through or attention_forward)(q, k, v, *extras, *options)
+        if len(results) > 2 and not return_lse:
+            return results[0], results[2]
     elif not differentiable:
         results = passes.forward(problem, q, k, v, extras)
     elif extras is NO_EXTRAS:
         return _apply(q, k, v, (problem, extras, return_lse))
     else:
-        return _apply(q, k, v, (problem, extras, return_lse), *_learned(extras))
+        return _apply(q, k, v, (problem, extras, return_lse), *learned_of(extras))
     return results if return_lse else results[0]

@@ -44,7 +44,7 @@ def _blanks(problem: Problem) -> dict[str, Blank]:
 
 
 def _launches(call: Operands, others: tuple[str, ...]) -> list[Launch]:
-    return sequence.backward(call, others) if "dout" in call.strides else sequence.forward(call)
+    return sequence.backward(call, others) if "dout" in call.strides else sequence.forward(call, others)
 
 
 def _operands(problem: Problem, strides: Strides, bias: BiasLayout | None, others: tuple[str, ...]) -> Operands:
@@ -200,8 +200,10 @@ def forward(
     extras: Extras,
     out: Tensor | None = None,
     lse: Tensor | None = None,
+    more: dict[str, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if extras is NO_EXTRAS and out is None and lse is None and (results := plain(problem, q, k, v)):
+    """`more` has any further buffers by name: those of a user's score function, and "max_score"."""
+    if extras is NO_EXTRAS and out is None and lse is None and more is None and (results := plain(problem, q, k, v)):
         return results[0], results[1]
     blanks = _blanks(problem)
     if out is None:
@@ -209,8 +211,8 @@ def forward(
     if lse is None:
         lse = blanks["lse"].allocate()
     elif is_lazy(lse) or not lse.is_contiguous():
-        return out, lse.copy_(forward(problem, q, k, v, extras, out)[1])
-    _run(problem, [q, k, v, out], {"lse": lse}, extras)
+        return out, lse.copy_(forward(problem, q, k, v, extras, out, None, more)[1])
+    _run(problem, [q, k, v, out], {"lse": lse, **(more or {})}, extras)
     return out, lse
 
 
@@ -225,6 +227,7 @@ def backward(
     dlse: Tensor | None,
     extras: Extras,
     gradients: tuple[Tensor | None, ...] = (None, None, None),
+    more: dict[str, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`gradients` are buffers for those of q, k and v, and may go on to those of the bias and the sinks."""
     blanks, (dq, dk, dv, *learned) = _blanks(problem), gradients
@@ -233,7 +236,7 @@ def backward(
     dv = blanks["v"].allocate() if dv is None else dv
     if problem.options.out_dtype is not None:
         dout = dout.to(problem.dtype)
-    others, staged = {"lse": materialised(lse).contiguous()}, []
+    others, staged = {"lse": materialised(lse).contiguous(), **(more or {})}, []
     if dlse is not None:
         others["dlse"] = materialised(dlse).contiguous()
     for name, x in zip(("dbias", "dsinks"), learned, strict=False):

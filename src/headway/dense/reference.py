@@ -11,6 +11,7 @@ from torch import Tensor
 
 from headway.call import dropout
 from headway.call.arguments import FAR, HUGE_LSE, MASK_TABLES
+from headway.call.custom.reference import Modified
 from headway.call.mask_tables import Tables, look_up, pick
 from headway.call.problem import Problem
 from headway.call.scores import Place, modify
@@ -144,6 +145,17 @@ def scores_of(
     return s.where(seen, -torch.inf), seen, slope * (by_group(problem, gain) if isinstance(gain, Tensor) else gain)
 
 
+def _modified(
+    problem: Problem, buffers: Mapping[str, Tensor], piece: Piece, s: Tensor, seen: Tensor
+) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    """The same after any function of the user's, and what takes their gradient back through it."""
+    if problem.custom is None:
+        return s, seen, lambda ds: ds
+    own = Modified(problem.custom, buffers, s.flatten(1, 2), seen.flatten(1, 2), piece.place)
+    s, seen = by_group(problem, own.scores), by_group(problem, own.seen)
+    return s.where(seen, -torch.inf), seen, lambda ds: by_group(problem, own.backward(ds.flatten(1, 2), buffers))
+
+
 def dropper(problem: Problem, buffers: Mapping[str, Tensor], piece: Piece) -> Callable[[Tensor], Tensor]:
     if not (rate := problem.options.dropout):
         return lambda x: x
@@ -166,9 +178,14 @@ def forward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
         out, lse = grouped(problem, buffers["out"]).zero_(), by_row(problem, buffers["lse"]).fill_(-torch.inf)
         if "sinks" in buffers:
             lse.copy_(sinks_of(problem, buffers))
+        if "max_score" in buffers:
+            max_score = by_row(problem, buffers["max_score"]).fill_(-torch.inf)
         for piece in pieces(problem, buffers):
             rows, keys = piece.rows, piece.keys
             s, seen, _ = scores_of(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
+            s, seen, _ = _modified(problem, buffers, piece, s, seen)
+            if "max_score" in buffers and keys.start < keys.stop:
+                max_score[..., rows, :] = s.amax(-1, keepdim=True)
             if "sinks" in buffers:
                 s = torch.cat([s, lse[..., rows, :]], -1)
             p = dropper(problem, buffers, piece)(s.softmax(-1)[..., : keys.stop - keys.start].where(seen, 0))
@@ -197,12 +214,13 @@ def backward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
         for piece in pieces(problem, buffers):
             rows, keys, drop = piece.rows, piece.keys, dropper(problem, buffers, piece)
             s, seen, slope = scores_of(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
+            s, seen, back = _modified(problem, buffers, piece, s, seen)
             if "sinks" in buffers:
                 p = _weights(torch.cat([s, sinks[..., rows, :]], -1), lse[..., rows, :])
                 p, sink_weights[..., rows, :] = p[..., :-1].where(seen, 0), p[..., -1:]
             else:
                 p = _weights(s, lse[..., rows, :]).where(seen, 0)
-            ds = p * (drop(dout[..., rows, :] @ v[..., keys, :].mT) - delta[..., rows, :])
+            ds = back(p * (drop(dout[..., rows, :] @ v[..., keys, :].mT) - delta[..., rows, :]))
             if dbias is not None:
                 at = pick(dbias, *piece.place)
                 shape = torch.broadcast_shapes(*(x.shape for x in at))

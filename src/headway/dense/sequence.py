@@ -32,7 +32,7 @@ _DEPTH = 8
 def levelled(call: Operands) -> tuple[str, ...]:
     """The buffers that a backward takes as "given_dout" and so on, and `level_rows` copies into scratch."""
     may_be_huge = (call.features.bias and not call.features.short_bias) or call.problem.dtype == torch.float32
-    return Upstream._fields if may_be_huge else ()
+    return Upstream._fields if may_be_huge or call.problem.custom else ()
 
 
 def scratch(call: Operands, backward: bool, given: Collection[str] = ()) -> dict[str, int]:
@@ -59,16 +59,19 @@ def scratch(call: Operands, backward: bool, given: Collection[str] = ()) -> dict
     return sizes
 
 
-def forward(call: Operands) -> list[Launch]:
+def forward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
+    """`given` may name the buffer "max_score"."""
     tiling, copy = call.plan.forward, hopper.transposed_tiles(call)
     assert tiling is not None
     steps = [hopper.transpose(call, copy)] if copy else []
     steps.append(KERNELS[tiling.kernel].launch(call, tiling))
-    return [*steps, _combine_splits(call, tiling)] if tiling.splits > 1 else steps
+    if tiling.splits > 1:
+        steps.append(_combine_splits(call, tiling))
+    return [*steps, portable.max_score(call)] if "max_score" in given else steps
 
 
 def backward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
-    """`given` names the buffers that a call may lack: "dlse", "dbias" and "dsinks"."""
+    """`given` names the buffers that a call may lack: "dlse", "dbias", "dsinks", and captured tensors' sums."""
     problem, plan, steps = call.problem, call.plan, []
     if levelled(call):
         dout = call.views("dout")[0]._replace(base=Pointer("given_dout", problem.dtype))
@@ -83,6 +86,8 @@ def backward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
     steps += [_sum_splits(call, tiling) for tiling in plan.backward if tiling.splits > 1]
     if "dbias" in given:
         steps += _dbias(call)
+    if slots := tuple(int(name.removeprefix("captured_sums")) for name in given if name.startswith("captured_sums")):
+        steps += portable.dcaptured(call, slots)
     if "dsinks" in given:
         args = (pointer(problem, "sinks"), LSE, DELTA, pointer(problem, "dsinks", "sinks"))
         sizes = (problem.entries, problem.heads, problem.q_size, _ROW_TILE)

@@ -17,6 +17,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 any_autocast = torch._C._is_any_autocast_enabled
 dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -141,6 +142,29 @@ def old_vmap_unwrap(x: Tensor, level: int) -> Tensor:
 
 def old_vmap_wrap(x: Tensor, level: int) -> Tensor:
     return torch._add_batch_dim(x, 0, level)
+
+
+@contextlib.contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Operators just compute here, whatever traces the caller, and whatever subclass their arguments have."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes() if dispatch_modes() else contextlib.nullcontext():
+        yield
+
+
+def only_propagates(x: Tensor) -> bool:
+    """Whether the caller only works out shapes, as Dynamo does, and records no operator."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return isinstance(x, fake_tensor.FakeTensor) and get_proxy_mode() is None
+
+
+def trace_to_primitives(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    """The FX graph of a function, with each operator broken down as far as PyTorch can."""
+    from torch._decomp import decomposition_table
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    table: Any = decomposition_table
+    return make_fx(function, table, tracing_mode="fake")(*inputs).graph
 
 
 def config_of(compiler: str) -> Any:

@@ -36,6 +36,8 @@ class Language:
 
     exp, exp2, log, log2, floor = map(_elementwise, (torch.exp, torch.exp2, torch.log, torch.log2, torch.floor))
     abs, rsqrt, minimum, maximum = map(_elementwise, (torch.abs, torch.rsqrt, torch.fmin, torch.fmax))
+    sqrt, sin, cos, erf, ceil = map(_elementwise, (torch.sqrt, torch.sin, torch.cos, torch.erf, torch.ceil))
+    div_rn = _elementwise(torch.div)
     sum, max, min = map(_reduction, (torch.sum, _skipping(torch.amax, -torch.inf), _skipping(torch.amin, torch.inf)))
     fma = _elementwise(lambda a, b, c: a * b + c)
     static_range = builtins.range

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 
 from headway.blocks import views
-from headway.blocks.score_mod import mod_args, score_mods
+from headway.blocks.score_mod import mod_args
 from headway.blocks.tiles import Features
 from headway.call.arguments import FAR
+from headway.call.custom.source import arguments_of, mods_of
 from headway.call.problem import FP8
 from headway.decode.paged.kernels.arguments import Batch, Drafts, Results, Scoring, Table
 from headway.decode.paged.kernels.decode import paged_decode
@@ -128,11 +129,13 @@ def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
         plan.split_rows,
     )
     tables = (_table(problem, name) for name in ("q_descale", "k_descale", "v_descale"))
-    scoring = Scoring(mod_args(problem, lambda name: views.Table(*_table(problem, name), Long(0))), *tables)
+    scoring = Scoring(
+        mod_args(problem, lambda name: views.Table(*_table(problem, name), Long(0)), arguments_of(problem)), *tables
+    )
     layouts = {"q": problem.q_layout, "k_cache": layout, "v_cache": layout}
     values = (values_of(name, problem.tensor(name), each) for name, each in layouts.items())
-    features = Features(packed=False, left=True, scaled=True)  # as the score function sees them
-    args = (*values, batch, scoring, results, form, cut, score_mods(problem.given), features)
+    features = Features(packed=False, left=True, scaled=True, paged=True)  # as the score function sees them
+    args = (*values, batch, scoring, results, form, cut, mods_of(problem), features)
     # With fp8 and no limit, ptxas may spill to make room for a third program, which the plan never starts.
     registers = {"maxnreg": 255} if problem.tensor("k_cache").dtype in FP8 else {}
     launches = [_listing(problem, plan)] if problem.packed else []

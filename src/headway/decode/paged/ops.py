@@ -11,7 +11,9 @@ from torch import Tensor
 
 from headway.call.arguments import FIELDS, NO_EXTRAS, Extras, Options, present, schema_of, settings
 from headway.call.checks import check_apart, check_flag, check_types, fill
+from headway.call.custom.calls import SCHEMA, call_with, named
 from headway.call.pages import count_keys
+from headway.call.problem import FP8
 from headway.decode.paged import reference, tokens
 from headway.decode.paged.launches import launches_for, resized, scratch_for
 from headway.decode.paged.plan import plan_for, refusal
@@ -24,6 +26,7 @@ from headway.runtime.tensors import Blank, Meta, is_lazy, materialised, metas_of
 
 _TITLE = "paged_attention"
 _EXTRAS, _OPTIONS = ([name for name in record._fields if FIELDS[name].paged] for record in (Extras, Options))
+_BYTES = (*FP8, torch.bool)
 _TENSORS = ("q", "k_cache", "v_cache", "kv_lengths", "block_table", "draft_mask", *_EXTRAS)
 
 
@@ -41,8 +44,12 @@ def _chosen(problem: Problem) -> tuple[str, Card] | None:
 
 
 @functools.lru_cache(4096)
-def _prepare(options: Options, batch_invariant: bool, names: tuple[str, ...], *metas: Any) -> Prepared:
-    problem = describe({name: Meta(*x) for name, x in zip(names, metas, strict=True)}, options, batch_invariant)
+def _prepare(
+    options: Options, batch_invariant: bool, score_mod: str | None, names: tuple[str, ...], *metas: Any
+) -> Prepared:
+    problem = describe(
+        {name: Meta(*x) for name, x in zip(names, metas, strict=True)}, options, batch_invariant, score_mod
+    )
     chosen, device = _chosen(problem), problem.device
     blanks = {} if "out" in names else {"out": Blank.of(problem.shape_of("out"), problem.dtype_of("out"), device)}
     blanks["lse"] = Blank.of(problem.lse_shape, problem.lse_dtype, device)
@@ -54,9 +61,11 @@ def _prepare(options: Options, batch_invariant: bool, names: tuple[str, ...], *m
     return Prepared(problem, tuple(blanks.values()), chain)
 
 
-def _run(tensors: dict[str, Tensor], options: Options, batch_invariant: bool) -> tuple[Tensor, Tensor]:
+def _run(
+    tensors: dict[str, Tensor], options: Options, batch_invariant: bool, score_mod: str | None = None
+) -> tuple[Tensor, Tensor]:
     given = [*map(materialised, tensors.values())]
-    problem, blanks, chain = _prepare(options, batch_invariant, tuple(tensors), *metas_of(given))
+    problem, blanks, chain = _prepare(options, batch_invariant, score_mod, tuple(tensors), *metas_of(given))
     if given[0].is_cpu and 0 not in problem.lse_shape:
         tokens.check_keys(problem, tensors)
     # The allocator keeps each stream's blocks apart, and a graph's in a pool of its own: no two calls share scratch.
@@ -68,20 +77,26 @@ def _run(tensors: dict[str, Tensor], options: Options, batch_invariant: bool) ->
         torch.autograd.graph.increment_version(out)
         lse = results[0]
     if chain is not None:
-        chain([x.view(torch.uint8) if x.itemsize == 1 else x for x in given] + results)
+        chain([x.view(torch.uint8) if x.dtype in _BYTES else x for x in given] + results)
     elif 0 not in problem.lse_shape:
         reference.attend(problem, dict(zip(tensors, given, strict=True)), out, lse)
     return out, lse
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Options, bool]:
+def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Options, bool, str | None]:
     tensors = {name: x for name, x in zip(_TENSORS, arguments, strict=False) if x is not None}
-    return tensors, Options(**dict(zip(_OPTIONS, arguments[len(_TENSORS) : -1], strict=True))), arguments[-1]
+    *values, batch_invariant, score_mod, captured = arguments[len(_TENSORS) :]
+    return tensors | named(captured), Options(**dict(zip(_OPTIONS, values, strict=True))), batch_invariant, score_mod
 
 
 def _traced(arguments: tuple[Any, ...]) -> Problem:
-    tensors, options, _ = _split(arguments)
-    return describe({name: Meta(x.shape, x.dtype, x.device, (), True) for name, x in tensors.items()}, options)
+    tensors, options, _, score_mod = _split(arguments)
+    return describe(
+        {name: Meta(x.shape, x.dtype, x.device, (), True) for name, x in tensors.items()},
+        options,
+        False,
+        score_mod or None,
+    )
 
 
 def _flops(*arguments: Any) -> int:
@@ -96,7 +111,7 @@ def _flops(*arguments: Any) -> int:
 
 _operator = define_operator(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor kv_lengths, Tensor? block_table,"
-    f" Tensor? draft_mask, {schema_of(_EXTRAS + _OPTIONS)}, bool batch_invariant) -> (Tensor, Tensor)",
+    f" Tensor? draft_mask, {schema_of(_EXTRAS + _OPTIONS)}, bool batch_invariant, {SCHEMA}) -> (Tensor, Tensor)",
     lambda *arguments: _run(*_split(arguments)),
     lambda *arguments: _traced(arguments).fake_results(arguments[0]),
     title=_TITLE,
@@ -116,14 +131,16 @@ def attend(
         if (x := keywords.pop(name, None)) is not None:
             tensors[name] = x
     check_types(**tensors)
-    extras, options = settings(k_cache, **keywords)
+    score_mod = keywords.pop("score_mod", None)
+    extras, options = settings(k_cache, **keywords, placed=score_mod is not None or "draft_mask" in tensors)
     if extras is not NO_EXTRAS:
         tensors |= present(extras)
     refuse_gradients(_TITLE, tensors.items(), ", or train with headway.attention")
     out = tensors.get("out")
-    if intercepted(*tensors.values()) or (out is not None and (out.stride()[-1:] != (1,) or is_lazy(out))):
-        values = [getattr(options, name) for name in _OPTIONS]
-        results = _operator(*[tensors.get(name) for name in _TENSORS], *values, batch_invariant)
+    copied = out is not None and (out.stride()[-1:] != (1,) or is_lazy(out))
+    if intercepted(*tensors.values()) or copied or score_mod is not None:
+        given = *[tensors.get(name) for name in _TENSORS], *[getattr(options, x) for x in _OPTIONS], batch_invariant
+        results = _operator(*given, None, []) if score_mod is None else call_with(score_mod, _TITLE, True, *given)
         if out is not None:
             results = fill("out", out, results[0]), results[1]
     else:

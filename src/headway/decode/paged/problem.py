@@ -7,6 +7,7 @@ import torch
 from headway.call import problem as common
 from headway.call.arguments import Options
 from headway.call.checks import check_kind, check_meta, check_unexpanded
+from headway.call.custom.calls import with_program
 from headway.call.problem import DTYPES, FP8, HALVES, as_bshd, check_call, count_sequences
 from headway.runtime.symbolic import surely
 from headway.runtime.tensors import Meta
@@ -74,7 +75,9 @@ def _check_drafts(problem: Problem, shape: tuple[int, ...]) -> None:
         raise ValueError(f"draft_mask must have shape {axes} at most {MOST_DRAFTS}, got {tuple(shape)}")
 
 
-def describe(tensors: dict[str, Meta], options: Options, batch_invariant: bool = False) -> Problem:
+def describe(
+    tensors: dict[str, Meta], options: Options, batch_invariant: bool = False, score_mod: str | None = None
+) -> Problem:
     """The checked problem, from the tensors that are given, by name. Sizes may be symbolic."""
     operands = {name: tensors[name] for name in ("q", "k_cache", "v_cache")}
     (q, k, v), layout, bounds = operands.values(), options.layout, tensors.get("cu_seqlens_q")
@@ -96,15 +99,18 @@ def describe(tensors: dict[str, Meta], options: Options, batch_invariant: bool =
     capacity = page_size * (table.shape[-1] if table and table.shape else 1)
     sizes = entries, batch, heads, kv_heads, queries, capacity, dim, v.shape[3]
     problem = Problem(*sizes, q.dtype, q.device, options, tuple(tensors.items()), True, batch_invariant=batch_invariant)
+    problem = with_program(problem, score_mod, [x for name, x in tensors.items() if name.startswith("captured")])
     check_call(problem, {**operands}, DTYPES)
     if (drafts := tensors.get("draft_mask")) is not None:
         _check_drafts(problem, drafts.shape)
     if (out := tensors.get("out")) is not None:
         check_meta("out", out, problem.shape_of("out"), (problem.dtype_of("out"),), q.device)
         check_unexpanded("out", out.shape, out.strides)
-    if "q_lengths" in tensors and problem.lacks_offset and queries > 1:
+    placed = score_mod is not None or drafts is not None
+    lacks_offset = problem.lacks_offset or (placed and options.offset is None and "q_offset" not in tensors)
+    if "q_lengths" in tensors and lacks_offset and queries > 1:
         raise ValueError(
-            "q_offset is required with q_lengths and a causal mask, window or alibi_slopes, "
+            "q_offset is required with q_lengths and any option that uses positions, such as causal, "
             f"when q has {queries} rows: pass kv_lengths - q_lengths if each sequence's own queries are its last "
             "positions, or kv_lengths - Lq if kv_lengths counts the hidden rows too"
         )

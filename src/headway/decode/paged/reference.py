@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from headway.call.custom.reference import Modified
 from headway.call.problem import FP8
 from headway.call.scores import Place, modify
 from headway.decode.paged.problem import Problem
@@ -103,6 +104,9 @@ def _attend(problem: Problem, tensors: dict[str, Tensor], q: Tensor, at: Tokens)
         k, v = (descaled(_gather(problem, tensors[f"{name}_cache"], *where), name) for name in "kv")
         place = Place(at.sequence, heads, at.row, keys[None, None, None])
         s, seen, _ = modify(problem, tensors, by_head(_products(q, k)) * problem.scale, seen, place, at.position)
+        if problem.custom is not None:
+            own = Modified(problem.custom, tensors, s, seen, place._replace(row=at.position))
+            s, seen = own.scores, own.seen
         s = s.where(seen, -torch.inf)
         new_max = torch.maximum(row_max, s.amax(-1, keepdim=True))
         finite = new_max.where(new_max != -torch.inf, 0)

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from headway.blocks.score_mod import score_mods
 from headway.blocks.tiles import Batch, Features, Order
 from headway.blocks.views import View, Widths
 from headway.call.arguments import FAR, INDICES
+from headway.call.custom.source import mods_of
 from headway.call.problem import FP8, Problem
 from headway.call.stacking import stacked, stacked_strides, stacks
 from headway.call.strides import outer_strides
@@ -96,11 +96,11 @@ class Operands:
             for name, dtype in zip(names, dtypes, strict=True)
         ]
 
-    def launch(self, kernel: Any, tiling: Tiling, *args: Any, **options: int) -> Launch:
+    def launch(self, kernel: Any, tiling: Tiling, *args: Any, own_gain: bool = False, **options: int) -> Launch:
         """A kernel whose last argument is its features. One that scores takes the score function before them."""
         features = self.features_of(tiling)
         if "MODS" in kernel.arg_names:
-            args += (score_mods(self.problem.given),)
+            args += (mods_of(self.problem, own_gain=own_gain),)
         # Fused into one FMA, scaling and subtracting the maximum would not leave exactly 0 of the largest score.
         options["enable_fp_fusion"] = not features.scaled
         options["launch_pdl"] = features.overlap

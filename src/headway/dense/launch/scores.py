@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import torch
 
 from headway.blocks.masking import COLUMNS, HULL_COLUMNS
-from headway.blocks.score_mod import Bias, mod_args, score_mods
+from headway.blocks.score_mod import Bias, mod_args
 from headway.blocks.tiles import Features, ScoreArgs
 from headway.blocks.views import E4M3, E5M2, NATIVE_E4M3, Table
 from headway.call import dropout
+from headway.call.custom.source import arguments_of, has_gain, mods_of
 from headway.call.mask_tables import blocks
 from headway.call.problem import DESCALES, Problem
 from headway.runtime.arguments import Long, Pointer
@@ -24,7 +25,7 @@ class BiasLayout(NamedTuple):
 def features(problem: Problem, bias: BiasLayout | None, native_fp8: bool) -> Features:
     options, ranges = problem.options, problem.has("mask_ranges")
     formats = {torch.float8_e5m2: E5M2.value, torch.float8_e4m3fn: (NATIVE_E4M3 if native_fp8 else E4M3).value}
-    fp8, mods = formats.get(problem.dtype, 0), score_mods(problem.given)
+    fp8, mods = formats.get(problem.dtype, 0), mods_of(problem)
     return Features(
         packed=problem.packed,
         left=options.left is not None,
@@ -34,17 +35,18 @@ def features(problem: Problem, bias: BiasLayout | None, native_fp8: bool) -> Fea
         bias=bias is not None,
         bias_scales=bias is not None and len(mods.functions) == 1 and not fp8,
         bias_by_key=bias is not None and bias_strides(problem, bias)[3] == 1,
-        short_bias=pointer(problem, "bias").dtype == torch.float16,
+        short_bias=pointer(problem, "bias").dtype == torch.float16 or problem.custom is not None,
         positional=mods.positional,
         sinks=problem.has("sinks"),
         dropout=options.dropout > 0,
         fp8=fp8,
+        custom_gain=has_gain(problem),
     )
 
 
 def on_hopper(problem: Problem, portable: Features, bias: BiasLayout | None) -> Features:
     """Its fp8 products need no scaling of their own. A kernel with room for a `bias` takes it by TMA, if that can."""
-    scaled = bool(score_mods(problem.given).functions) or problem.scale < 1e-30
+    scaled = bool(mods_of(problem).functions) or problem.scale < 1e-30
     tiles = bias is not None and _in_vectors(problem, bias) and bias_strides(problem, bias)[2] > 0
     return portable._replace(scaled=scaled, native_math=True, bias_tiles=tiles)
 
@@ -113,12 +115,14 @@ def _mask(problem: Problem, by_keys: bool) -> tuple[Table, Table, Table, Pointer
 
 def score_args(problem: Problem, given: Features, bias: BiasLayout | None, *, by_keys: bool) -> tuple[Any, ...]:
     """For a kernel whose programs own rows, or keys."""
-    if given == Features(given.packed, given.left, given.scaled) and not score_mods(problem.given).functions:
+    if given == Features(given.packed, given.left, given.scaled) and not mods_of(problem).functions:
         return ()
     options = problem.options
     return ScoreArgs(
         *problem.limits,
-        mod_args(problem, lambda name: _bias(problem, bias) if name == "bias" else _by_head(problem, name)),
+        mod_args(
+            problem, lambda x: _bias(problem, bias) if x == "bias" else _by_head(problem, x), arguments_of(problem)
+        ),
         Long(options.offset or 0),
         pointer(problem, "sinks"),
         pointer(problem, "dropout_seed" if given.dropout else ""),

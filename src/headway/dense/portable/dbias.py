@@ -8,6 +8,7 @@ from headway.blocks.masking import plan_range, tile_at
 from headway.blocks.overlap import follow
 from headway.blocks.products import product
 from headway.blocks.rows import backward_statistics, load_row_statistics
+from headway.blocks.score_mod import times_gain
 from headway.blocks.softmax import weights
 from headway.blocks.tiles import Span, clamp, flat_row, key_span, sequence_at, tile_of
 from headway.blocks.views import load_keys, load_rows, row_pointers
@@ -44,9 +45,10 @@ def _add_rows(total, fixed, work, key_tiles, W: tl.constexpr, MODS: tl.constexpr
         k, v = load_keys(K, V, work, work.head // batch.group, keys, keys < work.kv.length, W, F)
         lse, delta = load_row_statistics(LSE, DELTA, flat_row(batch, work, work.head, rows), live)
         level, delta = backward_statistics(lse, delta, F)
-        s, _, place = scores_by_row(q, k, work, rows, block_range, tile, scale, batch.score_args, True, MODS, F)
+        s, gain, place = scores_by_row(q, k, work, rows, block_range, tile, scale, batch.score_args, True, MODS, F)
         p = weights(s, level[:, None], scale, F.scaled)
-        total += score_gradient(p, product(dout, v.T), delta[:, None], place, batch.score_args, F)
+        ds = score_gradient(p, product(dout, v.T), delta[:, None], place, batch.score_args, F)
+        total += times_gain(ds, gain, F) if F.custom_gain else ds  # only a user's function comes after the bias
     return total
 
 

@@ -54,7 +54,7 @@ def _visit(
         p = weights(s, level[None, :], scale, F.scaled)
         dv = add_product(dv, drop_and_boost(p, place, batch.score_args, F), dout)
         ds = score_gradient(p, product(v, dout.T), delta[None, :], place, batch.score_args, F)
-        dk = add_product(dk, times_gain(ds, gain), q)
+        dk = add_product(dk, times_gain(ds, gain, F), q)
         head, i = tl.where(i + 1 < tiles, head, head + 1), tl.where(i + 1 < tiles, i + 1, 0)
     return dk, dv
 

@@ -26,7 +26,7 @@ def _visit(dq, fixed, KEYS: tl.constexpr, MASKED: tl.constexpr, W: tl.constexpr,
         s, gain, at = scores_by_row(q, k, work, rows, block_range, tile, scale, score_args, MASKED, MODS, F)
         p = weights(s, level[:, None], scale, F.scaled)
         ds = score_gradient(p, product(dout, v.T), delta[:, None], at, score_args, F)
-        dq = add_product(dq, times_gain(ds, gain), k)
+        dq = add_product(dq, times_gain(ds, gain, F), k)
     return dq
 
 

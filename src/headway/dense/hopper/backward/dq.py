@@ -113,7 +113,7 @@ def _sum(
         s = scores(warpgroup_mma_wait(1, deps=[s_pending]), scale, F)
         s, gain, at = finish_scores(s, read_bias(shared, s, tile, ME, F), rows, tile - origin, True, True, MODS, F)
         p = weights(s, level[:, None], scale, F.scaled)
-        p = finish_first(times_gain(p, gain), shared.kv_ring.full, tile)
+        p = finish_first(times_gain(p, gain, F), shared.kv_ring.full, tile)
         ds = score_gradient(p, warpgroup_mma_wait(0, deps=[dp_pending]), delta[:, None], at, rows.score_args, F)
         dq = warpgroup_mma(gl.convert_layout(ds.to(shared.k.dtype), operand_layout(WIDTH)), slot(shared.k, tile), dq)
         release(shared.kv_ring, tile)

@@ -111,7 +111,7 @@ def _p_and_ds(
     dp = warpgroup_mma_wait(0, deps=[pending[1]])
     if not EARLY:
         delta = left_of(shared.statistics, n, OF_DELTA)
-    ds = score_gradient(times_gain(p, gain), dp, delta, at, score_args, F)
+    ds = score_gradient(times_gain(p, gain, F), dp, delta, at, score_args, F)
     return drop_and_boost(p, at, score_args, F).to(shared.q.dtype), ds.to(shared.q.dtype)
 
 

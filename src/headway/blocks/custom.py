@@ -1,0 +1,143 @@
+"""What a user's score function calls on the device. Nothing here creates a tensor, so it serves Triton and Gluon alike.
+
+A *captured* tensor is its pointer, its sizes and its strides.
+"""
+
+import triton
+import triton.language as tl
+
+from headway.blocks.softmax import soft_cap
+
+
+@triton.jit
+def query_index(at, F: tl.constexpr):
+    return (at.rows + at.work.offset).to(tl.int32) if F.paged else at.rows
+
+
+@triton.jit
+def finished(out, s, at, FOLLOWS_S: tl.constexpr, F: tl.constexpr):
+    """A key that the bias has hidden stays so. Rows past the length may have given NaN, which a backward would sum."""
+    if F.bias or not FOLLOWS_S:  # which also gives the result the whole tile's shape
+        out = tl.where(s == float("-inf"), s, out)
+    return out if F.paged else tl.where(at.rows < at.work.q.length, out, float("-inf"))
+
+
+@triton.jit
+def inside(captured, indices):
+    within = (indices[0] >= -captured[1][0]) & (indices[0] < captured[1][0])
+    for axis in tl.static_range(1, len(indices)):
+        within &= (indices[axis] >= -captured[1][axis]) & (indices[axis] < captured[1][axis])
+    return within
+
+
+@triton.jit
+def _offset(captured, indices):
+    """It has the strides' type, which is 32 bits where that reaches. A negative index counts from the end."""
+    offset = 0
+    for axis in tl.static_range(len(indices)):
+        index, size, stride = indices[axis], captured[1][axis], captured[2][axis]
+        offset = offset + tl.where(index < 0, index + size, index).to(stride.dtype) * stride
+    return offset
+
+
+@triton.jit
+def fetch(captured, indices):
+    if len(indices) == 0:
+        return tl.load(captured[0])
+    else:
+        return tl.load(captured[0] + _offset(captured, indices), inside(captured, indices), 0)
+
+
+@triton.jit
+def add_gradient(sums, indices, ds, slope, peak, units, STAGE: tl.constexpr):
+    """Add a tile's terms to the elements that it read, once they are summed along any axis that the indices ignore.
+
+    Floats that are added atomically meet in any order. So a deterministic backward comes here twice: at the stage
+    "peak" to find its largest term, and at "whole" to add each as an integer, of which that one is so many `units`.
+    """
+    terms, offsets = tl.where(ds == 0, 0.0, ds * slope), tl.zeros([1, 1], tl.int32) + _offset(sums, indices)
+    if len(indices) > 0:
+        terms = tl.where(inside(sums, indices), terms, 0.0)
+    if offsets.shape[0] == 1:
+        terms = tl.sum(terms, 0, keep_dims=True)
+    if offsets.shape[1] == 1:
+        terms = tl.sum(terms, 1, keep_dims=True)
+    if STAGE == "peak":  # as integers, magnitudes keep their order, and NaN is the largest
+        tl.atomic_max(peak, tl.max(tl.max(terms.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1), 0), sem="relaxed")
+    else:
+        live = terms != 0
+        if STAGE == "whole":
+            terms = tl.where(live, terms / tl.load(peak).to(tl.float32, bitcast=True), 0.0) * units
+        tl.atomic_add(sums[0] + offsets, terms.to(sums[0].dtype.element_ty), live, sem="relaxed")
+
+
+@triton.jit
+def maximum(a, b):
+    """NaN wins, as in PyTorch."""
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@triton.jit
+def signbit(x):
+    return x.to(tl.float32).to(tl.int32, bitcast=True) < 0
+
+
+@triton.jit
+def remainder(a, b):
+    rest = a % b
+    return tl.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def trunc(x):
+    return tl.where(x < 0, tl.ceil(x), tl.floor(x))
+
+
+@triton.jit
+def nearest(x):
+    """Ties go to the even one."""
+    below = tl.floor(x)
+    odd = tl.floor(below * 0.5) * 2 != below
+    return tl.where((x - below > 0.5) | ((x - below == 0.5) & odd), below + 1, below)
+
+
+@triton.jit
+def tanh(x, F: tl.constexpr):
+    if F.native_math:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return soft_cap(x, 1.0, 1.0)
+
+
+@triton.jit
+def log1p(x):
+    """The quotient undoes the rounding of the sum."""
+    grown = 1 + x
+    return tl.where((grown == 1) | (grown == float("inf")), x, tl.log(grown) * (x / (grown - 1)))
+
+
+@triton.jit
+def expm1(x):
+    series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720)))))
+    return tl.where(tl.abs(x) < 0.25, series, tl.exp(x) - 1)
+
+
+@triton.jit
+def power(x, y):
+    size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
+    signed = tl.where(tl.floor(y * 0.5) * 2 == y, size, tl.where(tl.floor(y) == y, -size, float("nan")))
+    return tl.where(x < 0, signed, size)
+
+
+@triton.jit
+def whole_power(x, y):
+    result, square = tl.where(y & 1 != 0, x, 1), x
+    for bit in tl.static_range(1, 6):
+        square *= square
+        result *= tl.where(y >> bit & 1 != 0, square, 1)
+    return tl.where(((y < 0) | (y > 63)) & (tl.abs(x) != 1), 0, result)

@@ -1,0 +1,123 @@
+"""A score function as primitive steps on single values, and what those mean in PyTorch and in Triton."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# The kinds of value. All floats are computed alike, and integers of up to 32 bits alike.
+BOOL, INT, LONG, FLOAT = "bool", "int32", "int64", "float32"
+
+
+class Primitive(NamedTuple):
+    """`device` is an expression in Triton, which may call the functions of `headway.blocks.custom`."""
+
+    device: str
+    reference: Callable[..., Tensor]
+
+
+def _named(pattern: str, names: str) -> dict[str, Primitive]:
+    return {name: Primitive(pattern.replace("@", name), getattr(torch, name)) for name in names.split()}
+
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "fmod": "%", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_SIGNS |= {"gt": ">", "ge": ">=", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+# By the names of PyTorch's `prims`, but for the last three.
+PRIMITIVES = {
+    **{name: Primitive(f"{{}} {sign} {{}}", getattr(torch, name)) for name, sign in _SIGNS.items()},
+    **_named("tl.@({})", "abs exp exp2 log log2 sqrt rsqrt sin cos erf floor ceil"),
+    **_named("@({})", "expm1 log1p signbit trunc"),
+    **_named("@({}, {})", "maximum minimum remainder"),
+    "bitwise_not": Primitive("~{}", torch.bitwise_not),
+    "cosh": Primitive("(tl.exp({0}) + tl.exp(-{0})) * 0.5", torch.cosh),
+    "erfc": Primitive("1 - tl.erf({})", torch.erfc),
+    "log10": Primitive("tl.log2({}) * 0.3010299956639812", torch.log10),
+    "neg": Primitive("-{}", torch.neg),
+    "pow": Primitive("power({}, {})", torch.pow),
+    "reciprocal": Primitive("1 / {}", torch.reciprocal),
+    "round": Primitive("nearest({})", torch.round),
+    "shift_left": Primitive("{} << {}", torch.bitwise_left_shift),
+    "shift_right_arithmetic": Primitive("{} >> {}", torch.bitwise_right_shift),
+    "sign": Primitive("tl.where({0} > 0, 1, tl.where({0} < 0, -1, 0)).to({0}.dtype)", torch.sign),
+    "sinh": Primitive("(expm1({0}) - expm1(-{0})) * 0.5", torch.sinh),
+    "tan": Primitive("tl.sin({0}) / tl.cos({0})", torch.tan),
+    "tanh": Primitive("tanh({}, F)", torch.tanh),
+    "where": Primitive("tl.where({}, {}, {})", torch.where),
+    "int_div": Primitive("{} // {}", functools.partial(torch.div, rounding_mode="trunc")),
+    "int_pow": Primitive("whole_power({}, {})", torch.pow),
+    "exact_div": Primitive("tl.div_rn({}, {})", torch.div),
+}
+
+
+class Step(NamedTuple):
+    """A primitive of earlier steps, or one of these, with what its `slot` counts:
+
+    "input"   the score, b, h, q_idx and kv_idx
+    "number"  the function's numbers
+    "read"    the captured tensors. The `operands` are the element's indices, and one that is outside reads as 0.
+    "inside"  the same, for whether the element is inside
+    "cast"    nothing
+    """
+
+    op: str
+    kind: str
+    operands: tuple[int, ...] = ()
+    slot: int = 0
+
+
+class Program(NamedTuple):
+    """All that a kernel depends on. `out` is the new score's step, and `gain` that of its derivative, unless that is 1.
+
+    Each of the `slopes` is a read of a float, and the step of the new score's derivative by it.
+    """
+
+    steps: tuple[Step, ...]
+    out: int
+    gain: int | None
+    slopes: tuple[tuple[int, int], ...]
+
+    @property
+    def learned(self) -> frozenset[int]:
+        """The slots of the captured tensors on which the score depends smoothly."""
+        return frozenset(self.steps[read].slot for read, _ in self.slopes)
+
+
+def spell(program: Program, numbers: Sequence[Any]) -> str:
+    """The form in which an operator takes a score function."""
+    return json.dumps([program, numbers], separators=(",", ":"))
+
+
+@functools.lru_cache(1024)
+def parse(text: str) -> tuple[Program, tuple[Any, ...]]:
+    (steps, out, gain, slopes), numbers = json.loads(text)
+    steps = tuple(Step(op, kind, tuple(operands), slot) for op, kind, operands, slot in steps)
+    return Program(steps, out, gain, tuple(map(tuple, slopes))), tuple(numbers)
+
+
+def locate(x: Tensor, indices: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], Tensor]:
+    """Indices that are safe to use, and where the given ones were inside `x`. Negative ones count from the end."""
+    inside = torch.ones((), dtype=torch.bool, device=x.device)
+    for index, size in zip(indices, x.shape, strict=True):
+        inside = inside & (index >= -size) & (index < size)
+    return tuple(index.long().where(inside, 0) for index in indices), inside
+
+
+def evaluate(text: str, captured: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Every step's value, in the score's dtype if it is a float. The five `inputs` broadcast against each other."""
+    program, numbers = parse(text)
+    values: list[Tensor] = []
+    for op, kind, operands, slot in program.steps:
+        dtype, given = inputs[0].dtype if kind == FLOAT else getattr(torch, kind), [values[i] for i in operands]
+        if op == "number":
+            value = inputs[0].new_full((), numbers[slot], dtype=torch.float64 if kind == FLOAT else dtype)
+        elif op in ("read", "inside"):
+            at, value = locate(captured[slot], given)
+            if op == "read" and captured[slot].numel():
+                value = captured[slot][tuple(index[None] for index in at)][0] if at else captured[slot]
+        else:
+            value = inputs[slot] if op == "input" else given[0] if op == "cast" else PRIMITIVES[op].reference(*given)
+        values.append(value.to(dtype))
+    return values

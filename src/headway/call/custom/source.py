@@ -1,0 +1,125 @@
+"""From a program to device functions and their arguments.
+
+The numbers and the tensors are arguments, so functions that differ only in those share their kernels.
+"""
+
+import ctypes
+import functools
+import hashlib
+import linecache
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+
+from headway.blocks import custom
+from headway.blocks.score_mod import ScoreMods, score_mods
+from headway.call.custom.program import BOOL, FLOAT, LONG, PRIMITIVES, Program, parse
+from headway.call.problem import Problem
+from headway.runtime.arguments import Long, Pointer
+
+_INPUTS = (
+    "s",
+    "tl.cast(at.work.sequence, tl.int32)",
+    "tl.cast(at.head, tl.int32)",
+    "query_index(at, F)",
+    "at.first_key + at.steps",
+)
+
+
+def _tuple(steps: Sequence[int]) -> str:
+    return f"({''.join(f'v{i}, ' for i in steps)})"
+
+
+def _body(program: Program) -> list[str]:
+    """The compiler drops the steps that a kernel does not use."""
+    lines = ["numbers, captured = args.custom"]
+    for i, (op, kind, operands, slot) in enumerate(program.steps):
+        if op in PRIMITIVES:
+            value = PRIMITIVES[op].device.format(*(f"v{x}" for x in operands))
+        elif op == "input":
+            value = _INPUTS[slot]
+        elif op == "inside":
+            value = f"inside(captured[{slot}], {_tuple(operands)})"
+        else:
+            stored = {"number": f"numbers[{slot}]", "read": f"fetch(captured[{slot}], {_tuple(operands)})"}
+            value = stored.get(op) or f"v{operands[0]}"
+            value = f"{value} != 0" if kind == BOOL else f"tl.cast({value}, tl.{kind})"
+        lines.append(f"v{i} = {value}")
+    return lines
+
+
+def _function(parameters: str, lines: list[str]) -> Any:
+    """Triton reads a function's source through `linecache`, and names its binaries by it."""
+    text = f"({parameters}, F: tl.constexpr):\n" + "".join(f"    {line}\n" for line in lines)
+    name = f"custom_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    source, file, scope = f"def {name}{text}", f"<{name}>", dict(vars(custom))
+    linecache.cache[file] = len(source), None, source.splitlines(True), file
+    exec(compile(source, file, "exec"), scope)
+    return triton.jit(scope[name])
+
+
+def _follows_score(program: Program) -> bool:
+    follows: list[bool] = []
+    for step in program.steps:
+        follows.append((step.op, step.slot) == ("input", 0) or any(follows[i] for i in step.operands))
+    return follows[program.out]
+
+
+@functools.cache
+def _modifier(program: Program) -> Any:
+    gain = "1.0" if program.gain is None else f"v{program.gain}"
+    result = f"return finished(v{program.out}, s, at, {_follows_score(program)}, F), {gain}"
+    return _function("s, at, args, EDGE: tl.constexpr", [*_body(program), result])
+
+
+@functools.cache
+def _after(before: ScoreMods, program: Program, own_gain: bool) -> ScoreMods:
+    functions = (*before.functions, _modifier(program))
+    return ScoreMods(functions, before.positional, True, len(before.functions) * own_gain)
+
+
+def mods_of(problem: Problem, *, own_gain: bool = False) -> ScoreMods:
+    """A call's whole chain, which ends in the user's function. With `own_gain` only that one's derivative counts."""
+    before = score_mods(problem.given)
+    return before if problem.custom is None else _after(before, parse(problem.custom.text)[0], own_gain)
+
+
+@functools.cache
+def gradient_functions(program: Program, slots: tuple[int, ...]) -> ScoreMods:
+    """The user's function, and one that takes dS to the captured tensors in these slots."""
+    lines = _body(program)
+    for read, slope in program.slopes:
+        if (slot := program.steps[read].slot) in slots:
+            which, indices = slots.index(slot), _tuple(program.steps[read].operands)
+            lines.append(f"add_gradient(sums[{which}], {indices}, ds, v{slope}, peaks + {which}, units, STAGE)")
+    scatter = _function("s, at, args, ds, sums, peaks, units, STAGE: tl.constexpr", lines)
+    return ScoreMods((_modifier(program), scatter), False, True)
+
+
+def has_gain(problem: Problem) -> bool:
+    return problem.custom is not None and parse(problem.custom.text)[0].gain is not None
+
+
+def captured_argument(name: str, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> tuple[Any, ...]:
+    reach = max(sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)), *shape, *strides, 0)
+    whole = int if reach < 2**31 else Long
+    pointer = Pointer(name, torch.uint8 if dtype == torch.bool else dtype, dtype.itemsize)
+    return pointer, tuple(map(whole, shape)), tuple(map(whole, strides))
+
+
+def _number(x: Any, kind: str) -> Any:
+    if kind == FLOAT:
+        return ctypes.c_float(x).value  # which takes what is too large to infinity
+    return Long(x) if kind == LONG else int(x)
+
+
+def arguments_of(problem: Problem) -> tuple[Any, ...]:
+    """What the functions take as `args.custom`."""
+    if problem.custom is None:
+        return ()
+    program, values = parse(problem.custom.text)
+    numbers = (_number(values[step.slot], step.kind) for step in program.steps if step.op == "number")
+    tensors = enumerate(problem.custom.captured)
+    return tuple(numbers), tuple(captured_argument(f"captured{i}", x.dtype, x.shape, x.strides) for i, x in tensors)

@@ -1,0 +1,1 @@
+from tests.dense.conftest import modelled_hopper  # noqa: F401
