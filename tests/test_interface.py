@@ -15,7 +15,8 @@ from headway.cli import app
 PINNED = Path(__file__).with_name("interface.txt")
 MODULES = ["", ".functional", ".nn", ".depth", ".tracing"]
 MODULES += [
-    f".compat.{name}" for name in ("sdpa", "flash_attn", "flash_attn_3", "flash_attn_4", "flash_mla", "mixed_mla")
+    f".compat.{name}"
+    for name in ("sdpa", "flash_attn", "flash_attn_3", "flash_attn_4", "flash_mla", "flex_attention", "mixed_mla")
 ]
 MODULES += [f".integrations.{name}" for name in ("transformers", "diffusers", "jax", "distributed", "vllm")]
 # What the package needs of its own classes, and a program may not rely on.
