@@ -83,6 +83,7 @@ def unread_indices(monkeypatch):
     """Treat a cache's lengths and tables as on a GPU, where the host does not read them."""
     for check in ("decode.paged.tokens.check_keys", "decode.latent.reference.check_keys"):
         monkeypatch.setattr(f"headway.{check}", lambda *_: None)
+    monkeypatch.setattr("headway.decode.latent.reference.check_slots", lambda *_: None)
     for check in ("check_places", "check_room"):
         monkeypatch.setattr(f"headway.decode.append.ops.{check}", lambda *_: None)
     for check in ("check_pages", "check_lengths"):

@@ -3,7 +3,7 @@
 from headway import functional, nn
 from headway.api import attention, attention_varlen, paged_attention
 from headway.call.masks import Mask
-from headway.decode.latent.api import append_latents, dequantize_latents, mla_decode, quantize_latents
+from headway.decode.latent.api import append_latents, dequantize_latents, mla_decode, quantize_latents, sparse_mla
 from headway.decode.paged.append import append_kv
 from headway.dense.api import explain
 from headway.dense.merge import merge_attention
@@ -29,6 +29,7 @@ __all__ = [
     "paged_attention",
     "precompile",
     "quantize_latents",
+    "sparse_mla",
     "trace",
 ]
 __version__ = "0.1.0"

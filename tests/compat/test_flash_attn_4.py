@@ -67,6 +67,16 @@ def test_pages(packed):
         flash_attn_varlen_func(q, k, v, learnable_sink=sinks.requires_grad_(), **given)
 
 
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_packed_qv_over_pages(with_sinks):
+    batch = Batch([1, 0, 5], [9, 2, 7], kv_heads=1)
+    (k, table), (v, _) = (scatter(x, batch.keys, 4) for x in (batch.k, batch.v))
+    q, qv, sinks = pack(batch.q, batch.rows), pack(batch.qv, batch.rows), normal(4, seed=5) if with_sinks else None
+    given = {"cu_seqlens_q": bounds(batch.rows), "seqused_k": ints(*batch.keys), "page_table": table, "causal": True}
+    out, lse = flash_attn_varlen_func(q, k, v, qv, learnable_sink=sinks, return_lse=True, **given)
+    batch.check(out, lse.T, causal=True, qv=True, sinks=sinks)
+
+
 def test_fp8():
     batch = Batch([3], [7], torch.float8_e4m3fn, dim=32, v_dim=32)
     scales = TensorwiseScales(q=normal(1, 2).abs(), v=normal(1, 2, seed=1).abs())

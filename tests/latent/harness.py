@@ -15,6 +15,7 @@ BACKENDS = ["hopper"] * HOPPER + ["triton", "reference"]
 # Triton's interpreter cannot multiply bf16.
 HALF = torch.bfloat16 if GPU else torch.float16
 FORMATS = ["plain", "fp8", "mxfp4"]
+TOKEN_WIDTHS = {"fp8_blocks": 576, "fp8_v4": 512, "mxfp8": 512}
 SCALE = 1 / 24
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)

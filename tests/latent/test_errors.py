@@ -10,6 +10,7 @@ from tests.latent.harness import HALF, draw, ints, normal
 Q, CACHE, LENGTHS, TABLE = normal(2, 1, 4, 576), normal(3, 8, 576), ints([3, 9]), ints([[0, 1], [1, 2]])
 FP8, FP8_SCALE = headway.quantize_latents(CACHE, "fp8")
 FP4, FP4_SCALE = headway.quantize_latents(CACHE, "mxfp4")
+BLOCKS = headway.quantize_latents(CACHE, "fp8_blocks")[0]
 
 
 def refused(*cases):
@@ -59,6 +60,17 @@ def refused(*cases):
     ({"backend": "triton", "q": Q.float(), "cache": CACHE.float()}, "cannot serve .* q must be bfloat16 or float16"),
     ({"backend": "triton", "cache": CACHE.mT.contiguous().mT}, "cannot serve .* must be contiguous"),
     ({"backend": "hopper", "v_dim": 256}, "backend='hopper' cannot serve"),
+    ({"backend": "hopper", "sinks": normal(4)}, "it takes no sinks"),
+    ({"backend": "hopper", "q": Q[:, 0], "cu_seqlens_q": ints([0, 1, 2])}, "it takes no cu_seqlens_q"),
+    ({"backend": "hopper", "cache": BLOCKS}, "it takes no cache in the fp8_blocks format"),
+    ({"cu_seqlens_q": ints([0, 1, 2])}, r"q must be \[tokens, heads, width\] with cu_seqlens_q"),
+    ({"q": Q[:, 0], "cu_seqlens_q": normal(3)}, "cu_seqlens_q must have dtype"),
+    ({"q": Q[:, 0], "cu_seqlens_q": ints([])}, "cu_seqlens_q must have shape"),
+    ({"q": Q[:, 0], "cu_seqlens_q": [0, 1, 2]}, "cu_seqlens_q must be a tensor"),
+    ({"max_seqlen_q": 1}, "max_seqlen_q needs cu_seqlens_q"),
+    ({"max_seqlen_q": 1.0}, "max_seqlen_q must be an int"),
+    ({"sinks": normal(5)}, "sinks must have shape"),
+    ({"out": Q}, "out must have shape"),
 )
 def test_decode(change, message):
     arguments = {"q": Q, "cache": CACHE, "kv_lengths": LENGTHS, "block_table": TABLE, "scale": 1.0}
@@ -72,6 +84,7 @@ def test_decode(change, message):
     ({"new": CACHE[:2]}, r"new must be \[tokens"),
     ({"new": FP8[0, :2]}, "new must be bfloat16"),
     ({"new": CACHE[0, :2].split(500, -1), "cache": CACHE.split(512, -1)}, "latent part of new has width 500"),
+    ({"new": CACHE[0, :2].split(448, -1), "cache": BLOCKS}, "has width 448, but fp8_blocks needs 512"),
     ({"slots": LENGTHS[:1]}, "slots must have shape"),
     ({"slots": LENGTHS.float()}, "slots must be int32 or int64"),
     ({"backend": "hopper"}, "backend must be None or one of"),
@@ -83,6 +96,9 @@ def test_append(change, message):
 
 @refused(
     ({"format": "int4"}, "format must be"),
+    ({"format": "mxfp8"}, "width of x must be 512 for mxfp8"),
+    ({"format": "fp8_v4", "x": CACHE[0, :, :512]}, r"x must be \[pages, page_size, 512\]"),
+    ({"format": "fp8_blocks", "scale": 1.0}, "fp8_blocks takes each block's scale"),
     ({"x": FP8}, "x must be bfloat16"),
     ({"scale": 0.0}, "scale must be positive"),
     ({"scale": FP8_SCALE.expand(2)}, "scale .* one value"),

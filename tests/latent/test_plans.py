@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from headway.decode.latent.launches import append_launch, decode_launches, scratch_size
-from headway.decode.latent.plan import plan_decode
-from headway.decode.latent.problem import View, describe, describe_append
+from headway.decode.latent.plan import in_items, plan_decode
+from headway.decode.latent.problem import describe, describe_append, describe_sparse
+from headway.decode.latent.storage import View
 from headway.runtime.card import A100, H100, RTX_3090
 from tests.compiling import TRITONS, compile_all, release_of
 
@@ -29,6 +30,24 @@ def problem(format="plain", page_size=64, heads=16, batch=4, length=8192, invari
     each = view(torch.int32, batch)
     places = (view(torch.int32, batch, length // page_size), None) if page_size else (None, each)
     return describe((view(dtype, batch, 1, heads, 576),), cache, each, *places, scale, 1.0, 512, True, invariant)
+
+
+def sparse(size=656, width=576, caches=1, dtype=torch.bfloat16):
+    """DeepSeek's sparse attention, over tokens of so many bytes."""
+    cache = view(dtype, 99, 64, width) if size == 2 * width else view(torch.uint8, 99, 64, size)
+    source = (cache,), view(torch.int32, 128, 2048), view(torch.int32, 128), None
+    q, sinks = (view(dtype, 128, 64, width),), view(torch.float32, 64)
+    return describe_sparse(q, (source,) * caches, sinks, 128, 1.0, 512, keys_only=caches > 1)
+
+
+def packed(tokens=128, heads=8, sequences=4):
+    q, each, table = (
+        (view(torch.bfloat16, tokens, heads, 576),),
+        view(torch.int32, sequences),
+        view(torch.int32, sequences, 99),
+    )
+    more = view(torch.int32, sequences + 1), None, view(torch.bfloat16, heads)
+    return in_items(describe(q, storage("plain", 99, 64)[0], each, table, None, None, 1.0, 512, True, False, *more))
 
 
 def scratch(backend, **options):

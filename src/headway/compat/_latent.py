@@ -12,6 +12,7 @@ from torch import Tensor
 from headway.call.problem import FP8, MAX_DIM
 from headway.compat._places import Places, even_bounds, tokens_of
 from headway.decode.latent.api import mla_decode
+from headway.decode.latent.plan import HOPPER_WIDTHS
 from headway.runtime.operator import refuse_gradients
 
 _WHERE = f"qv over a cache, or with heads of over {MAX_DIM} in all"
@@ -30,7 +31,6 @@ def check(q: Tensor, k: Tensor, qv: Tensor, at: Places, options: dict[str, Any],
     asked = {
         "window_size": options["window"],
         "softcap": options["softcap"],
-        "learnable_sink": options.get("sinks"),
         "attention_chunk": chunk or None,
     }
     for name, value in asked.items():
@@ -46,6 +46,7 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, qv: Tensor, lengths: Tensor, option
         (v.squeeze(-2), k.squeeze(-2)),
         lengths,
         scale=(q.shape[-1] + qv.shape[-1]) ** -0.5 if options["scale"] is None else options["scale"],
+        sinks=options.get("sinks"),
         v_dim=v.shape[-1],
         causal=options["causal"],
         batch_invariant=options.get("batch_invariant", False),
@@ -55,13 +56,20 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, qv: Tensor, lengths: Tensor, option
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, qv: Tensor, at: Places, options: dict[str, Any]) -> Any:
-    """The output and the LSE of a checked call. If sequences may differ in rows, each row is a sequence of its own."""
-    refuse_gradients(f"{_WHERE},", (("q", q), ("k", k), ("v", v), ("qv", qv)))
+    """The output and the LSE of a checked call.
+
+    Each row becomes a sequence of its own under `seqused_q`, and in a packed call that the Hopper kernels could serve.
+    """
+    sinks = [("learnable_sink", x) for x in (options.get("sinks"),) if x is not None]
+    refuse_gradients(f"{_WHERE},", (("q", q), ("k", k), ("v", v), ("qv", qv), *sinks))
     lengths, rows, bounds = at.keys(q, k), at.rows(q), at.cu_seqlens_q
     table = None if at.page_table is None else at.page_table.int()
     starts = None if at.cu_seqlens_k is None else at.cu_seqlens_k[:-1]
     if bounds is None and at.seqused_q is None:
         return _decode(q, k, v, qv, lengths, options, block_table=table, kv_starts=starts)
+    if at.seqused_q is None and (sinks or (qv.shape[-1], q.shape[-1]) != HOPPER_WIDTHS):
+        packing = {"cu_seqlens_q": bounds, "max_seqlen_q": at.max_seqlen_q}
+        return _decode(q, k, v, qv, lengths, options, block_table=table, kv_starts=starts, **packing)
     shape, heads = q.shape[:-2], q.shape[-2]
     if at.batch(q) == 0:
         out, lse = torch.zeros_like(qv), q.new_full((*shape, heads), -torch.inf, dtype=torch.float32)

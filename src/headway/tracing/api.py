@@ -9,7 +9,8 @@ from torch import Tensor
 from headway.call.arguments import named_settings
 from headway.call.checks import check_flag, check_types
 from headway.decode.latent import api as latent_api
-from headway.decode.latent.problem import describe, view_of
+from headway.decode.latent.problem import describe
+from headway.decode.latent.storage import view_of
 from headway.dense import api as dense_api
 from headway.depth import api, launches, plan
 from headway.runtime.card import Card

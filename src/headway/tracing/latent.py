@@ -142,7 +142,7 @@ class DecodeTrace(_Split):
         each, width = 2 * (2 * problem.latent + problem.rope), problem.latent + problem.rope
         flops = visited * cut.rows * cut.keys * each
         token = sum(view.shape[-1] * view.dtype.itemsize for view in problem.storage.views)
-        token += 0 if problem.storage.scales is None else width // BLOCK
+        token += width // BLOCK if problem.storage.format == "mxfp4" else 0
         moved = int(lengths.sum()) * token * self._row_tiles
         moved += len(counts) * problem.rows * (width * problem.dtype.itemsize + self._row_bytes)
         skipped = problem.batch * max(1, cdiv(problem.capacity, cut.keys)) * self._row_tiles - visited

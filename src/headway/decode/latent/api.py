@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.call.checks import check_types
-from headway.decode.latent import formats, ops
-from headway.decode.latent.problem import check_block_scales, check_fp8_scale, view_as_fp8
-from headway.runtime.operator import refuse_gradients
+from headway.call.arguments import settings
+from headway.call.checks import check_apart, check_tensor, check_types, check_unexpanded
+from headway.decode.latent import formats, ops, token_formats
+from headway.decode.latent.storage import check_block_scales, check_fp8_scale, view_as_fp8
+from headway.decode.latent.token_formats import TOKENS
+from headway.runtime.operator import Operator, intercepted, refuse_gradients
+from headway.runtime.tensors import is_lazy
 
 Latents = Tensor | Sequence[Tensor]
 """One tensor, or the pair `(latent, rope)`."""
 
-_TITLE = "latent decoding"
+_TITLE, _FORMATS = "latent decoding", ("fp8", "mxfp4", *TOKENS)
 
 
 def _check_optional(**tensors: object) -> None:
@@ -35,6 +38,35 @@ def _parts(name: str, x: Latents) -> list[Tensor]:
     return parts
 
 
+def _check_numbers(scale: object, v_dim: object) -> None:
+    if not isinstance(scale, float | Real):
+        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
+    if not isinstance(v_dim, int):
+        raise TypeError(f"v_dim must be an int, got {type(v_dim).__name__}")
+
+
+def _check_floats(**tensors: Tensor | None) -> None:
+    _check_optional(**tensors)
+    refuse_gradients(_TITLE, [(name, x) for name, x in tensors.items() if x is not None])
+
+
+def _into(out: Tensor, v_dim: int, operator: Operator, *arguments: Any) -> Any:
+    """Call an operator whose first argument is q. Kernels write to `out` if they can, and else it gets a copy."""
+    q = arguments[0][0]
+    _check_floats(out=out)
+    check_tensor("out", out, (*q.shape[:-1], v_dim), q.dtype, q.device)
+    check_unexpanded("out", out.shape, out.stride())
+    flat = [x for each in arguments for x in (each if isinstance(each, list) else [each])]
+    if not intercepted(out, *flat):
+        for x in flat:
+            check_apart("out", out, {"an input": x if isinstance(x, Tensor) else None})
+        if out.is_contiguous() and out.data_ptr() % 16 == 0 and not is_lazy(out):
+            torch.autograd.graph.increment_version(out)
+            return operator.run(*arguments, out=out)
+    result, lse = operator(*arguments)
+    return out.copy_(result), lse
+
+
 def mla_decode(
     q: Latents,
     cache: Latents,
@@ -44,27 +76,37 @@ def mla_decode(
     block_table: Tensor | None = None,
     kv_starts: Tensor | None = None,
     cache_scale: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    sinks: Tensor | None = None,
     v_dim: int = 512,
     causal: bool = True,
     batch_invariant: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Any:
     """Attend from each sequence's last positions to its cached latents, which all heads share.
 
     Args:
-        q: `[B, Lq, H, 576]`, or a `(latent, rope)` pair.
+        q: `[B, Lq, H, 576]`, or a `(latent, rope)` pair. With no rotary part it is 512 wide.
         cache: `[pages, page_size, 576]` or packed `[tokens, 576]`, or a pair. Its dtype gives its format: q's dtype,
-            `float8_e4m3fn`, or for mxfp4 `uint8` or `float4_e2m1fn_x2` with half the width.
+            `float8_e4m3fn`, or for mxfp4 `uint8` or `float4_e2m1fn_x2` with half the width. Bytes with 656, 584 or 528
+            to a token are in the formats that hold their own scales.
         kv_lengths: int `[B]`. Kernels read it on the device.
         scale: Multiplies the scores. Models use their head size before absorption, so there is no default.
         block_table: int32 `[B, max_pages]`. Without one, page `b` is sequence `b`.
         kv_starts: int `[B]`, each sequence's first token in a packed cache.
         cache_scale: What `quantize_latents` returned with a quantised cache.
+        cu_seqlens_q: int `[B + 1]`, the bounds of each sequence's rows in a packed q `[T, H, 576]`. The output is then
+            `[T, H, v_dim]`, and the LSE `[H, T]`. Rows outside every sequence see no key.
+        max_seqlen_q: A hint of the most rows in a packed sequence.
+        sinks: `[H]`, one more logit in each row's denominator. The LSE includes it.
         v_dim: A latent's first so many values are the value; all of them are the key.
         causal: Whether query `i` sees only the first `kv_lengths - Lq + i + 1` keys.
         batch_invariant: Make each sequence's result bitwise independent of the rest of the batch.
         return_lse: Also return the natural LSE, float32 `[B, H, Lq]`.
+        out: The tensor to write the output to.
         backend: "hopper", "triton" or "reference". None takes the fastest kernel on a GPU, and else the reference.
 
     Returns:
@@ -73,14 +115,92 @@ def mla_decode(
     """
     check_types(kv_lengths=kv_lengths)
     _check_optional(block_table=block_table, kv_starts=kv_starts, cache_scale=cache_scale)
-    if not isinstance(scale, float | Real):
-        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-    if not isinstance(v_dim, int):
-        raise TypeError(f"v_dim must be an int, got {type(v_dim).__name__}")
+    _check_numbers(scale, v_dim)
     q, cache, others = _parts("q", q), _parts("cache", cache), (kv_lengths, block_table, kv_starts, cache_scale)
     if cache_scale is not None:
         refuse_gradients(_TITLE, [("cache_scale", cache_scale)])
-    out, lse = ops.decode(q, cache, *others, float(scale), v_dim, bool(causal), bool(batch_invariant), backend)
+    arguments: tuple[Any, ...] = (q, cache, *others, float(scale), v_dim, bool(causal), bool(batch_invariant), backend)
+    if cu_seqlens_q is not None or max_seqlen_q is not None or sinks is not None:
+        _check_optional(cu_seqlens_q=cu_seqlens_q)
+        _check_floats(sinks=sinks)
+        arguments += (cu_seqlens_q, settings(kv_lengths, max_seqlen_q=max_seqlen_q)[1].max_seqlen_q, sinks)
+    out, lse = ops.decode(*arguments) if out is None else _into(out, v_dim, ops.decode, *arguments)
+    return (out, lse) if return_lse else out
+
+
+def _source(
+    prefix: str, cache: Latents, indices: Tensor, counts: Tensor | None, scale: Tensor | None = None
+) -> tuple[Any, ...]:
+    check_types(**{f"{prefix}indices": indices})
+    _check_optional(**{f"{prefix}counts": counts})
+    _check_floats(**{f"{prefix}cache_scale": scale})
+    return _parts(f"{prefix}cache", cache), indices, counts, scale
+
+
+def attend_to_lists(
+    q: Latents,
+    source: Sequence[Any],
+    extra: Sequence[Any] | None,
+    sinks: Tensor | None,
+    scale: float,
+    v_dim: int,
+    out: Tensor | None,
+    *,
+    batch_invariant: bool = False,
+    keys_only: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """The output and the LSE of `sparse_mla`.
+
+    With `keys_only` the LSE leaves out the sinks, and is stacked with each row's largest score.
+    """
+    _check_numbers(scale, v_dim)
+    _check_floats(sinks=sinks)
+    if extra is not None and not (isinstance(extra, tuple | list) and len(extra) in (3, 4)):
+        raise TypeError("extra must be (cache, indices, counts), or those and a cache_scale")
+    second = ([], None, None, None) if extra is None else _source("extra_", *extra)
+    arguments = (_parts("q", q), *_source("", *source), *second, sinks, float(scale), v_dim)
+    options = (bool(batch_invariant), keys_only, backend)
+    return ops.sparse(*arguments, *options) if out is None else _into(out, v_dim, ops.sparse, *arguments, *options)
+
+
+def sparse_mla(
+    q: Latents,
+    cache: Latents,
+    indices: Tensor,
+    *,
+    scale: float,
+    counts: Tensor | None = None,
+    cache_scale: Tensor | None = None,
+    sinks: Tensor | None = None,
+    extra: Sequence[Any] | None = None,
+    v_dim: int = 512,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Attend from each token to its own list of cached latents, in decoding or in prefill.
+
+    Args:
+        q: `[..., H, 576]`, or a `(latent, rope)` pair. With no rotary part it is 512 wide.
+        cache: `[slots, width]` or `[pages, page_size, width]`, in any format that `mla_decode` takes.
+        indices: int32 `[..., top_k]`, each token's slots, `page * page_size + row`. A negative one is a gap.
+        scale: Multiplies the scores.
+        counts: int `[...]`. Only so many of a token's indices are read.
+        cache_scale: What `quantize_latents` returned with a quantised cache.
+        sinks: `[H]`, one more logit in each row's denominator. The LSE includes it.
+        extra: A second `(cache, indices, counts)` under the same softmax, with its `cache_scale` last if it has one.
+        v_dim: A latent's first so many values are the value; all of them are the key.
+        return_lse: Also return the natural LSE, float32 `[H, T]` for q `[T, H, D]`, or `[B, H, L]` for `[B, L, H, D]`.
+        out: The tensor to write the output to.
+        backend: "triton" or "reference". None takes the kernel on a GPU, and else the reference.
+
+    Returns:
+        `[..., H, v_dim]` in q's dtype, and the LSE if asked for. A token with no keys gives 0, and -inf or its sink.
+        An index beyond the cache is an error on the CPU. On a GPU it gives its token NaN.
+    """
+    source = (cache, indices, counts, cache_scale)
+    out, lse = attend_to_lists(q, source, extra, sinks, scale, v_dim, out, backend=backend)
     return (out, lse) if return_lse else out
 
 
@@ -103,11 +223,12 @@ def append_latents(
     ops.append(cache[0], cache[1] if len(cache) == 2 else None, new, slots, cache_scale, backend)
 
 
-def quantize_latents(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> tuple[Tensor, Tensor]:
-    """`(data, scale)` for `x` in the format "fp8" or "mxfp4". Values beyond the format's range saturate.
+def quantize_latents(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> tuple[Tensor, Any]:
+    """`(data, scale)` for `x` in a quantised format. Values beyond the format's range saturate.
 
-    fp8 has one float32 scale: the given one, or else the largest finite magnitude over 448. mxfp4 has one E8M0 byte
-    for each 32 values along the last axis, and two E2M1 codes to a byte.
+    "fp8" has one float32 scale: the given one, or else the largest finite magnitude over 448. "mxfp4" has one E8M0 byte
+    for each 32 values along the last axis, and two E2M1 codes to a byte. "fp8_blocks", "fp8_v4" and "mxfp8" are the
+    tokens of DeepSeek-V3.2, V4 and V4.1. Their scales lie in the data, so `scale` is None.
     """
     check_types(x=x)
     if x.dtype not in formats.FLOATS:
@@ -115,14 +236,19 @@ def quantize_latents(x: Tensor, format: str, *, scale: Tensor | float | None = N
     if x.ndim == 0:
         raise ValueError("x must have at least one axis")
     x = x.detach()
+    if format not in _FORMATS:
+        raise ValueError(f"format must be one of {_FORMATS}, got {format!r}")
+    if format != "fp8" and scale is not None:
+        raise ValueError(f"scale can be given only for fp8: {format} takes each block's scale from its values")
+    if token := TOKENS.get(format):
+        if x.shape[-1] != token.width:
+            raise ValueError(f"the width of x must be {token.width} for {format}, got {x.shape[-1]}")
+        token_formats.check_axes("x", x.shape, format)
+        return token_formats.to_tokens(x, token), None
     if format == "mxfp4":
-        if scale is not None:
-            raise ValueError("scale can be given only for fp8: mxfp4 takes each block's scale from its values")
         if x.shape[-1] % formats.BLOCK:
             raise ValueError(f"the width of x must be a multiple of 32 for mxfp4, got {x.shape[-1]}")
         return formats.to_mxfp4(x)
-    if format != "fp8":
-        raise ValueError(f"format must be 'fp8' or 'mxfp4', got {format!r}")
     if scale is None:
         scale = formats.fp8_scale(x)
     elif isinstance(scale, float | Real):
@@ -140,14 +266,24 @@ def _check_scale(scale: Tensor, data: Tensor) -> None:
         raise ValueError(f"scale is on {scale.device}, but its values are on {data.device}")
 
 
-def dequantize_latents(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values that a quantised cache stands for, rounded to `dtype`. The dtype of `data` gives its format."""
+def dequantize_latents(data: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The values that a quantised cache stands for, rounded to `dtype`.
+
+    The dtype of `data` gives its format, or with no `scale` its width does.
+    """
     check_types(data=data)
-    _check_scale(scale, data)
     if dtype not in formats.FLOATS:
         raise TypeError(f"dtype must be bfloat16, float16, float32 or float64, got {dtype}")
     if data.ndim == 0:
         raise ValueError("data must have at least one axis")
+    if scale is None:
+        if (format := token_formats.format_of(data.dtype, data.shape[-1])) is None:
+            sizes = ", ".join(f"{token.size} ({name})" for name, token in TOKENS.items())
+            raise TypeError(f"scale must be a tensor, unless data has one of these counts of bytes a token: {sizes}")
+        token_formats.check_axes("data", data.shape, format)
+        codes, scales, tail = token_formats.fields(data, TOKENS[format])
+        return token_formats.decode(codes, scales, tail, TOKENS[format], dtype)
+    _check_scale(scale, data)
     if data.dtype == torch.float8_e4m3fn:
         check_fp8_scale("scale", scale.dtype, scale.shape)
         return formats.from_fp8(data, scale, dtype)

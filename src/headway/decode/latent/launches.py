@@ -5,18 +5,38 @@ from typing import NamedTuple
 
 import torch
 
+from headway.decode.latent.formats import BLOCK
 from headway.decode.latent.kernels.append import append_tokens
-from headway.decode.latent.kernels.arguments import Batch, Cache, Queries, Results, Rows
+from headway.decode.latent.kernels.arguments import (
+    Batch,
+    Cache,
+    Items,
+    List,
+    Lists,
+    Queries,
+    Results,
+    Rows,
+    TokenResults,
+)
 from headway.decode.latent.kernels.portable import decode_portable
 from headway.decode.latent.kernels.portable_merge import merge_portable
 from headway.decode.latent.plan import Cut, Plan
-from headway.decode.latent.problem import Appending, Part, Problem, Storage
+from headway.decode.latent.problem import Appending, Listed, Problem
+from headway.decode.latent.storage import Part, Storage
+from headway.decode.paged.kernels.arguments import Table
+from headway.decode.paged.kernels.items import FIELDS, ITEMS, list_items
 from headway.runtime.arguments import Long, Pointer
 from headway.runtime.launch import Launch
+from headway.runtime.sizes import cdiv
+
+_NO_STAND_IN = Rows(Pointer(None, torch.uint8), 0, 0, 0)
 
 
 class Form(NamedTuple):
-    """What a decoding kernel is compiled for. `page_size` is 1 but under a table."""
+    """What a decoding kernel is compiled for. `page_size` is 1 but under a table or a list.
+
+    A `block` of values shares a scale, if that is not 0. Without a `stand_in`, each tile is checked for missing keys.
+    """
 
     format: str
     addressing: str
@@ -24,6 +44,16 @@ class Form(NamedTuple):
     latent: int
     rope: int
     native_fp8: bool
+    block: int
+    stand_in: bool
+
+
+class Ending(NamedTuple):
+    """How the portable kernels store their results: as `TokenResults`, if `by_token`."""
+
+    by_token: bool
+    sinks: bool
+    keys_only: bool
 
 
 def _rows(part: Part, dtype: torch.dtype | None = None) -> Rows:
@@ -33,14 +63,14 @@ def _rows(part: Part, dtype: torch.dtype | None = None) -> Rows:
     return Rows(pointer, *(Long(n, multiple) for n in (part.offset, *part.strides, 0)[:3]))
 
 
-def _cache(storage: Storage, split: int, stand_in: Rows) -> Cache:
+def _cache(storage: Storage, split: int, stand_in: Rows = _NO_STAND_IN) -> Cache:
     dtype = None if storage.format == "plain" else torch.uint8
     latent, rope = (_rows(part, dtype) for part in storage.parts(split))
     if storage.scales is None:
-        scales = Rows(Pointer("cache_scale" if dtype else None, torch.float32, 4), 0, 0, 0)
+        scales = Rows(Pointer(f"{storage.name}_scale" if dtype else None, torch.float32, 4), 0, 0, 0)
     else:
-        scales = _rows(storage.scales._replace(alignment=1), torch.uint8)
-    return Cache(latent, rope, scales, storage.pages, stand_in)
+        scales = _rows(storage.scales if storage.token else storage.scales._replace(alignment=1), torch.uint8)
+    return Cache(latent, rope, scales, storage.pages if storage.page_size else 0, stand_in)
 
 
 def _programs(problem: Problem, plan: Plan) -> int:
@@ -52,6 +82,11 @@ def scratch_size(problem: Problem, plan: Plan) -> int:
     return plan.slots * problem.rows * (problem.latent + 4) + _programs(problem, plan) * problem.rope
 
 
+def items_size(problem: Problem) -> int:
+    """In int32: a packed call's list of items."""
+    return 0 if problem.bounds is None else problem.batch * FIELDS.value
+
+
 def _queries(problem: Problem) -> Queries:
     # An axis of one element has stride 0 here, so this is the stride of whichever axis the rows run along.
     parts = (part._replace(strides=(part.strides[0], part.strides[2] or part.strides[1])) for part in problem.q)
@@ -59,39 +94,80 @@ def _queries(problem: Problem) -> Queries:
     return Queries(latent, rope, problem.queries, problem.heads, int(problem.causal), problem.scale / math.log(2))
 
 
-def _batch(problem: Problem, cut: Cut) -> Batch:
+def _sequences(problem: Problem, cut: Cut) -> Batch:
+    assert problem.lengths is not None
     # Whatever the lengths hold, neither a key's number nor the batch's count of tiles may overflow.
     capacity = min(problem.capacity, 1 << 30, (1 << 30) // problem.batch * cut.keys)
-    sizes = problem.batch, capacity, capacity + problem.queries
+    sizes = problem.lengths.shape[0], capacity, capacity + problem.queries
     lengths, places = Pointer("kv_lengths", problem.lengths.dtype, 4), problem.places
     if places is None:
         return Batch(lengths, Pointer(None, torch.int32), Long(0), Long(0), *sizes)
     stride = places.strides[0]
-    entries = (problem.batch - 1) * stride + math.prod(places.shape[1:])
+    entries = (sizes[0] - 1) * stride + math.prod(places.shape[1:])
     return Batch(lengths, Pointer("places", places.dtype, 4), Long(stride), Long(entries), *sizes)
 
 
-def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, Launch]:
-    """The decoding kernel, and the merge."""
-    storage, cut, device = problem.storage, plan.cut, problem.device
+def _list(listed: Listed) -> List:
+    prefix, _, indices, given = listed
+    counts = Pointer(None, torch.int32, 4) if given is None else Pointer(f"{prefix}counts", given.dtype, 4)
+    slots = Pointer(f"{prefix}indices", torch.int32, 4)
+    return List(slots, Long(indices.strides[0]), indices.shape[1], counts, int(given is not None))
+
+
+def _batch(problem: Problem, cut: Cut) -> Batch | Items | Lists:
+    if problem.lists:
+        extra = _cache(problem.storages[1], problem.latent) if len(problem.lists) > 1 else ()
+        return Lists(problem.batch, tuple(map(_list, problem.lists)), extra)
+    sequences = _sequences(problem, cut)
+    if problem.bounds is None:
+        return sequences
+    return Items(problem.batch, Pointer("items", torch.int32), problem.queries, int(problem.causal), sequences)
+
+
+def _form(problem: Problem, plan: Plan, storage: Storage) -> Form:
+    page_size = max(1, storage.page_size) if problem.addressing in ("table", "list") else 1
+    block = storage.token.block if storage.token else BLOCK * (storage.format == "mxfp4")
+    stand_in = problem.rope > 0 and not storage.token and not problem.lists
+    sizes = page_size, problem.latent, problem.rope
+    return Form(storage.format, problem.addressing, *sizes, plan.native_fp8, block, stand_in)
+
+
+def _listing(problem: Problem) -> tuple[Launch, ...]:
+    """Of a packed call's items. Each token counts as one row there."""
+    if problem.bounds is None:
+        return ()
+    bounds = Table(Pointer("cu_seqlens_q", problem.bounds.dtype, problem.bounds.dtype.itemsize), Long(1), Long(0))
+    sizes = problem.bounds.shape[0] - 1, problem.tokens, 1, problem.queries, problem.batch
+    args = (bounds, Pointer("items", torch.int32), *sizes)
+    return (Launch(list_items, problem.device, (cdiv(problem.batch, ITEMS.value),), args, num_stages=1),)
+
+
+def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:
+    """The listing of a packed call's items, the decoding kernel, and the merge."""
+    storage, cut, device, sinks = problem.storage, plan.cut, problem.device, problem.sinks
     queries, batch = _queries(problem), _batch(problem, cut)
     programs, outputs = _programs(problem, plan), plan.slots * problem.rows * problem.latent
     stand_in = Rows(Pointer("parts", problem.dtype), Long(outputs, 8), Long(problem.rope, 8), 0)
-    results = Results(
+    results: Results | TokenResults = Results(
         Pointer("out", problem.dtype),
         Pointer("lse", torch.float32),
         Pointer("parts", problem.dtype),
         Long(outputs + programs * problem.rope, 8),
         plan.slots - plan.runs,
     )
-    page_size = max(1, storage.page_size) if problem.addressing == "table" else 1
-    form = Form(storage.format, problem.addressing, page_size, problem.latent, problem.rope, plan.native_fp8)
+    ending = Ending(sinks is not None or cut.unit != "sequence", sinks is not None, problem.keys_only)
+    if ending.by_token:
+        logits = Pointer(None, torch.float32) if sinks is None else Pointer("sinks", sinks.dtype, sinks.dtype.itemsize)
+        results = TokenResults(*results[:5], logits, problem.line, Long(problem.tokens * problem.heads))
+    form, extra, *_ = *(_form(problem, plan, each) for each in problem.storages), None
     grid, args = (programs,), (queries, _cache(storage, problem.latent, stand_in), batch, results, plan.runs, form, cut)
     if plan.kernel == "portable":
         merge_grid = (plan.runs, min(problem.rows, 8 * programs // plan.runs))
+        merging = (queries, batch, results, problem.latent, cut, ending)
         return (
-            Launch(decode_portable, device, grid, args, num_warps=4, num_stages=2),
-            Launch(merge_portable, device, merge_grid, (queries, batch, results, problem.latent, cut), num_stages=1),
+            *_listing(problem),
+            Launch(decode_portable, device, grid, (*args, ending, extra), num_warps=4, num_stages=2),
+            Launch(merge_portable, device, merge_grid, merging, num_stages=1),
         )
     # Gluon is imported only here, where `can_build` guards against a Triton that lacks it.
     from headway.decode.latent.kernels.merge import merge_hopper
@@ -110,13 +186,13 @@ def append_launch(problem: Appending) -> Launch:
     storage = problem.storage
     latent, rope = (_rows(part) for part in problem.new)
     slots = Pointer("slots", problem.slots.dtype, 4)
-    cache = _cache(storage, problem.latent, Rows(Pointer(None, torch.uint8), 0, 0, 0))
+    cache = _cache(storage, problem.latent)
     args = (cache, latent, rope, slots, storage.page_size)
     return Launch(
         append_tokens,
         problem.device,
         (problem.tokens,),
-        (*args, problem.latent, problem.rope, storage.format),
+        (*args, problem.latent, problem.rope, storage.format, storage.token.block if storage.token else 0),
         num_warps=2,
         debug=True,  # or Triton leaves the assertion out
         sanitize_overflow=False,

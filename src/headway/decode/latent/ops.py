@@ -4,20 +4,26 @@ Whatever follows from shapes, strides and options alone is worked out on the fir
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from headway.call.arguments import INTS
+from headway.call.checks import check_meta, meta
 from headway.call.pages import count_keys
 from headway.decode.latent import launches, plan, reference
-from headway.decode.latent.problem import Appending, Problem, describe, describe_append, view_of
+from headway.decode.latent.problem import PREFIXES, Appending, Problem, describe, describe_append, describe_sparse
+from headway.decode.latent.reference import Source
+from headway.decode.latent.storage import check_pair, view_of
 from headway.runtime.backends import choose
 from headway.runtime.launch import Launch, can_build
 from headway.runtime.operator import define_operator
-from headway.runtime.private_torch import assert_on_device
+from headway.runtime.private_torch import assert_on_device, is_fake
 from headway.runtime.tensors import materialised
+
+Results = tuple[Tensor, Tensor]
 
 
 class Prepared(NamedTuple):
@@ -27,23 +33,31 @@ class Prepared(NamedTuple):
     launches: tuple[Launch, ...] = ()
     scratch: int = 0
     copy_q: bool = False
+    items: int = 0
 
 
 @functools.lru_cache(4096)
-def _prepare(backend: str | None, *arguments: Any) -> Prepared:
-    problem = describe(*arguments)
+def _prepare(backend: str | None, describer: Callable[..., Problem], *arguments: Any) -> Prepared:
+    problem = describer(*arguments)
     chosen = choose("latents", backend, plan.KERNELS, problem.device, functools.partial(plan.refusal, problem))
     if chosen is None or problem.batch * problem.rows == 0:
         return Prepared(problem)
-    how = plan.plan_decode(problem, chosen[1], chosen[0])
-    steps = functools.partial(launches.decode_launches, problem, how)
+    work = plan.in_items(problem)
+    how = plan.plan_decode(work, chosen[1], chosen[0])
+    steps = functools.partial(launches.decode_launches, work, how)
     if backend is None and chosen[0] == "hopper" and not can_build(steps):
-        return _prepare("triton", *arguments)
-    return Prepared(problem, steps(), launches.scratch_size(problem, how), not problem.q_in_rows)
+        return _prepare("triton", describer, *arguments)
+    return Prepared(
+        problem, steps(), launches.scratch_size(work, how), not problem.q_in_rows, launches.items_size(work)
+    )
 
 
 def _dense_rows(x: Tensor | None) -> Tensor | None:
     return x if x is None or x.ndim == 0 or x.stride(-1) == 1 else x.contiguous()
+
+
+def _dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else materialised(x).contiguous()
 
 
 def _bytes(x: Tensor | None) -> Tensor | None:
@@ -55,11 +69,30 @@ def _cache_buffers(cache: Sequence[Tensor], scale: Tensor | None) -> dict[str, T
     return dict(zip(("cache_scale", "cache", "cache_rope"), map(_bytes, (scale, *cache)), strict=False))
 
 
-def _allocate(q: Tensor, v_dim: int) -> tuple[Tensor, Tensor]:
-    batch, queries, heads, _ = q.shape
+def _allocate(q: Tensor, v_dim: int, out: Tensor | None = None, keys_only: bool = False) -> Results:
+    """The LSE has q's heads before its last axis of tokens."""
+    *tokens, heads, _ = q.shape
     lse_dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-    out = torch.empty((batch, queries, heads, v_dim), dtype=q.dtype, device=q.device)
-    return out, torch.empty((batch, heads, queries), dtype=lse_dtype, device=q.device)
+    if out is None:
+        out = torch.empty((*tokens, heads, v_dim), dtype=q.dtype, device=q.device)
+    shape = (*tokens[:-1], heads, *tokens[-1:])
+    return out, torch.empty((2, *shape) if keys_only else shape, dtype=lse_dtype, device=q.device)
+
+
+def _filled(results: Results, values: Results) -> Results:
+    return results[0].copy_(values[0].view_as(results[0])), results[1].copy_(values[1].view_as(results[1]))
+
+
+def _launch(call: Prepared, q: Sequence[Tensor], results: Results, buffers: dict[str, Tensor | None]) -> Results:
+    out, lse = results
+    # The allocator keeps each stream's blocks apart, and a graph's in a pool of its own: no two calls share these.
+    parts = torch.empty(call.scratch, dtype=out.dtype, device=out.device)
+    buffers.update(q=q[0], q_rope=q[-1], out=out, lse=lse, parts=parts)
+    if call.items:
+        buffers["items"] = torch.empty(call.items, dtype=torch.int32, device=out.device)
+    for launch in call.launches:
+        launch(buffers)
+    return results
 
 
 def _decode(
@@ -69,29 +102,78 @@ def _decode(
     table: Tensor | None,
     starts: Tensor | None,
     cache_scale: Tensor | None,
-    *options: Any,
-) -> tuple[Tensor, Tensor]:
-    """`options` are the scale, `v_dim`, `causal`, `batch_invariant` and the back end."""
+    scale: float,
+    v_dim: int,
+    causal: bool,
+    batch_invariant: bool,
+    backend: str | None,
+    bounds: Tensor | None = None,
+    max_queries: int | None = None,
+    sinks: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Results:
+    """Any `out` has been checked, and is contiguous and aligned."""
     q, cache = [materialised(part) for part in q], [materialised(part) for part in cache]
     lengths, table, starts = lengths.contiguous(), _dense_rows(table), _dense_rows(starts)
-    views = map(view_of, (lengths, table, starts, cache_scale))
-    call = _prepare(options[-1], tuple(map(view_of, q)), tuple(map(view_of, cache)), *views, *options[:-1])
+    options: tuple[Any, ...] = (scale, v_dim, causal, batch_invariant)
+    if bounds is not None or max_queries is not None or sinks is not None:
+        bounds, sinks = _dense(bounds), _dense(sinks)
+        options += (view_of(bounds), max_queries, view_of(sinks))
+    views = (tuple(map(view_of, cache)), *map(view_of, (lengths, table, starts, cache_scale)))
+    call = _prepare(backend, describe, tuple(map(view_of, q)), *views, *options)
     places = starts if table is None else table
     if lengths.is_cpu and call.problem.rows > 0:
-        reference.check_keys(call.problem, lengths, places)
+        reference.check_keys(call.problem, lengths, places, bounds)
+    results = _allocate(q[0], v_dim, out)
     if not call.launches:
-        return reference.decode(call.problem, q, cache, lengths, places, cache_scale)
+        return _filled(results, reference.decode(call.problem, q, cache, lengths, places, cache_scale, bounds, sinks))
     if call.copy_q:
         q = [part.clone(memory_format=torch.contiguous_format) for part in q]
-        return _decode(q, cache, lengths, table, starts, cache_scale, *options)
-    out, lse = _allocate(q[0], call.problem.latent)
-    # The allocator keeps each stream's blocks apart, and a graph's in a pool of its own: no two calls share these.
-    parts = torch.empty(call.scratch, dtype=out.dtype, device=out.device)
+        call = _prepare(backend, describe, tuple(map(view_of, q)), *views, *options)
     buffers = _cache_buffers(cache, cache_scale)
-    buffers.update(q=q[0], q_rope=q[-1], kv_lengths=lengths, places=places, out=out, lse=lse, parts=parts)
-    for launch in call.launches:
-        launch(buffers)
-    return out, lse
+    buffers.update(kv_lengths=lengths, places=places, cu_seqlens_q=bounds, sinks=sinks)
+    return _launch(call, q, results, buffers)
+
+
+def _by_token(prefix: str, source: Source, q: Tensor) -> Source:
+    """With its lists checked, and on one axis of tokens."""
+    (cache, indices, counts, cache_scale), tokens = source, q.shape[:-2]
+    check_meta(f"{prefix}indices", meta("indices", indices), (*tokens, "top_k"), (torch.int32,), q.device, "q")
+    if counts is not None:
+        check_meta(f"{prefix}counts", meta("counts", counts), tokens, INTS, q.device, "q")
+        counts = materialised(counts).contiguous().view(-1)
+    indices = materialised(indices).reshape(tokens.numel(), indices.shape[-1])
+    indices = indices if indices.stride(1) == 1 else indices.contiguous()
+    return Source([materialised(part) for part in cache], indices, counts, cache_scale)
+
+
+def _sparse(q: Sequence[Tensor], *arguments: Any, out: Tensor | None = None) -> Results:
+    """`arguments` are the fields of two sources, the sinks, and then the options."""
+    sinks, scale, v_dim, batch_invariant, keys_only, backend = arguments[8:]
+    check_pair("q", tuple(view for part in q if (view := view_of(part))))
+    if q[0].ndim < 2:
+        raise ValueError(f"q must be [..., heads, width], got {tuple(q[0].shape)}")
+    given = zip(PREFIXES, (Source(*arguments[:4]), Source(*arguments[4:8])), strict=True)
+    sources, sinks = [_by_token(prefix, x, q[0]) for prefix, x in given if x.cache], _dense(sinks)
+    tokens = q[0].shape[:-2]
+    flat = [materialised(part).reshape(tokens.numel(), *part.shape[-2:]) for part in q]
+    views = tuple((tuple(map(view_of, x.cache)), *map(view_of, x[1:])) for x in sources)
+    options = (views, view_of(sinks), tokens[-1] if tokens else 1, scale, v_dim, batch_invariant, keys_only)
+    call = _prepare(backend, describe_sparse, tuple(map(view_of, flat)), *options)
+    if q[0].is_cpu:
+        reference.check_slots(call.problem, sources)
+    results = _allocate(q[0], v_dim, out, keys_only)
+    if not call.launches:
+        return _filled(results, reference.sparse(call.problem, flat, sources, sinks))
+    if call.copy_q:
+        flat = [part.clone(memory_format=torch.contiguous_format) for part in flat]
+        call = _prepare(backend, describe_sparse, tuple(map(view_of, flat)), *options)
+    buffers = {"sinks": sinks}
+    for prefix, (cache, indices, counts, cache_scale) in zip(PREFIXES, sources, strict=False):
+        own = _cache_buffers(cache, cache_scale) | {"indices": indices, "counts": counts}
+        buffers |= {prefix + name: x for name, x in own.items()}
+    return _launch(call, flat, results, buffers)
 
 
 @functools.lru_cache(4096)
@@ -131,18 +213,41 @@ def _append(
 def _flops(q: Sequence[Tensor], cache: Sequence[Tensor], lengths: Tensor, table: Any, *rest: Any) -> int:
     """As in PyTorch's own count for attention, a mask saves nothing."""
     capacity = cache[0].shape[-2] * (1 if table is None else table.shape[1])
-    width, v_dim = sum(part.shape[-1] for part in q), rest[3]
-    each: int = 2 * q[0].shape[1] * q[0].shape[2] * (width + v_dim)
-    return each * count_keys(lengths, capacity)
+    each: int = 2 * q[0].shape[-2] * (sum(part.shape[-1] for part in q) + rest[3])
+    if q[0].ndim == 4:
+        return each * q[0].shape[1] * count_keys(lengths, capacity)
+    if lengths.is_meta or is_fake(lengths):
+        return each * q[0].shape[0] * capacity
+    return each * int((rest[7].diff().long() * lengths.long().clamp(0, capacity)).sum())
+
+
+def _sparse_flops(q: Sequence[Tensor], *rest: Any) -> int:
+    """Gaps save nothing, but counts do."""
+    tokens, keys = q[0].shape[:-2].numel(), 0
+    for indices, counts in (rest[1:3], rest[5:7]):
+        if indices is not None:
+            keys += tokens * indices.shape[-1] if counts is None else count_keys(counts.flatten(), indices.shape[-1])
+    each: int = 2 * q[0].shape[-2] * (sum(part.shape[-1] for part in q) + rest[10])
+    return each * keys
 
 
 decode = define_operator(
     "mla_decode(Tensor[] q, Tensor[] cache, Tensor lengths, Tensor? table, Tensor? starts, Tensor? cache_scale,"
-    " float scale, int v_dim, bool causal, bool batch_invariant, str? backend) -> (Tensor, Tensor)",
+    " float scale, int v_dim, bool causal, bool batch_invariant, str? backend, Tensor? cu_seqlens_q=None,"
+    " SymInt? max_seqlen_q=None, Tensor? sinks=None) -> (Tensor, Tensor)",
     _decode,
     lambda q, *rest: _allocate(q[0], rest[6]),
     title="mla_decode",
     flops=_flops,
+)
+sparse = define_operator(
+    "sparse_mla(Tensor[] q, Tensor[] cache, Tensor indices, Tensor? counts, Tensor? cache_scale, Tensor[] extra_cache,"
+    " Tensor? extra_indices, Tensor? extra_counts, Tensor? extra_cache_scale, Tensor? sinks, float scale, int v_dim,"
+    " bool batch_invariant, bool keys_only, str? backend) -> (Tensor, Tensor)",
+    _sparse,
+    lambda q, *rest: _allocate(q[0], rest[10], None, rest[12]),
+    title="sparse_mla",
+    flops=_sparse_flops,
 )
 # TorchScript does not see a write to the tensors in a list, and would drop the call as dead code.
 append = define_operator(

@@ -1,14 +1,17 @@
 """From a problem and a card to a kernel, its tiles and its grid. The split itself is made on the device."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
 
-from headway.decode.latent.problem import Appending, Problem, Storage
+from headway.decode.latent.problem import Appending, Problem
+from headway.decode.latent.storage import Storage
 from headway.runtime.card import Card
 from headway.runtime.sizes import even_runs
 
 KERNELS = ("hopper", "triton")
+HOPPER_WIDTHS, PORTABLE_ROWS = (512, 64), 16
 NO_BFLOAT16 = "Triton's interpreter cannot compute in bfloat16"
 
 
@@ -17,6 +20,7 @@ class Cut(NamedTuple):
 
     With `splits` 0, the runs share the batch's tiles equally, and a program reads `lanes` lengths at a time: more than
     once only if there are `many`. Otherwise each sequence has `splits` runs to itself, of at least `least_tiles` tiles.
+    What counts as a sequence is the `unit`: a "sequence", an "item" of a packed call, or a token with its "lists".
     """
 
     rows: int
@@ -25,6 +29,7 @@ class Cut(NamedTuple):
     many: bool = False
     splits: int = 0
     least_tiles: int = 0
+    unit: str = "sequence"
 
 
 class Pipeline(NamedTuple):
@@ -65,14 +70,47 @@ def _no_card(device: torch.device) -> str:
 
 
 def _strided(storage: Storage, split: int) -> str | None:
-    if all(part.unit_stride for part in (*storage.parts(split), storage.scales) if part):
-        return None
-    return "the last axis of cache and of cache_scale must be contiguous"
+    parts = [part for part in (*storage.parts(split), storage.scales) if part]
+    if not all(part.unit_stride for part in parts):
+        return f"the last axis of {storage.name} and of {storage.name}_scale must be contiguous"
+    if storage.token and not all(part.begins_on(4) for part in parts):
+        return f"every row of {storage.name} must begin on a multiple of 4 bytes"
+    return None
+
+
+def _beyond_hopper(problem: Problem) -> str | None:
+    """What the call has that only the portable kernel takes."""
+    asked = {
+        "indices": problem.lists,
+        "cu_seqlens_q": problem.bounds,
+        "sinks": problem.sinks,
+        f"cache in the {problem.storage.format} format": problem.storage.token,
+    }
+    return next((name for name, given in asked.items() if given), None)
+
+
+def _unread(problem: Problem, storage: Storage, backend: str) -> str | None:
+    """Why the back end cannot read this cache, or None."""
+    widths, parts = f"got v_dim {problem.latent} and a rotary width of {problem.rope}", storage.parts(problem.latent)
+    if backend == "hopper" and (problem.latent, problem.rope) != HOPPER_WIDTHS:
+        return f"it needs v_dim 512 and a rotary width of 64, {widths}"
+    least = 32 if storage.format == "mxfp4" else 16
+    sizes = (problem.latent, 512), (problem.rope or least, 128)
+    if not all(_power_of_two(n) and least <= n <= most for n, most in sizes):
+        return f"it needs powers of two from {least}, up to 512 for v_dim and 128 for any rotary width, {widths}"
+    if storage.token and problem.latent != 512:
+        return f"it needs v_dim 512 in the {storage.format} format, {widths}"
+    if backend == "hopper" and not all(part.aligned for part in parts):
+        return "every row of cache must be contiguous, and begin on a multiple of 16 bytes"
+    if any(stride >> 32 for part in (*parts, storage.scales) if part for stride in part.strides):
+        return f"the strides of {storage.name} and of {storage.name}_scale must be under 2 ** 32 elements"
+    return _strided(storage, problem.latent)
 
 
 def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
     """Why a kernel back end cannot serve the problem, or None."""
-    storage = problem.storage
+    if backend == "hopper" and (name := _beyond_hopper(problem)):
+        return f"it takes no {name}"
     if card is None:
         return _no_card(problem.device)
     if backend == "hopper" and card.arch != 90:
@@ -83,19 +121,22 @@ def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
         return f"q must be bfloat16 or float16, got {problem.dtype}"
     if card.arch == 0 and problem.dtype == torch.bfloat16:
         return NO_BFLOAT16
-    widths = f"got v_dim {problem.latent} and a rotary width of {problem.rope}"
-    if backend == "hopper" and (problem.latent, problem.rope) != (512, 64):
-        return f"it needs v_dim 512 and a rotary width of 64, {widths}"
-    least = 32 if storage.format == "mxfp4" else 16
-    if not all(_power_of_two(n) and least <= n <= most for n, most in ((problem.latent, 512), (problem.rope, 128))):
-        return f"it needs powers of two from {least}, up to 512 for v_dim and 128 for the rotary width, {widths}"
-    if backend == "hopper" and not all(part.aligned for part in storage.parts(problem.latent)):
-        return "every row of cache must be contiguous, and begin on a multiple of 16 bytes"
-    if any(
-        stride >> 32 for part in (*storage.parts(problem.latent), storage.scales) if part for stride in part.strides
-    ):
-        return "the strides of cache and of cache_scale must be under 2 ** 32 elements"
-    return _strided(storage, problem.latent)
+    if problem.lists and max(problem.capacity, problem.batch * (problem.capacity // 16 + 2)) >> 30:
+        return "indices must have under 2 ** 30 entries for a token, and about 2 ** 34 in all"
+    return next(filter(None, (_unread(problem, storage, backend) for storage in problem.storages)), None)
+
+
+def in_items(problem: Problem) -> Problem:
+    """A packed call as the kernel sees it: a batch of items, each with as many of a sequence's tokens as fill a tile.
+
+    There is room for the most items that any bounds give. The tokens outside all sequences make items too.
+    """
+    if problem.bounds is None or problem.batch_invariant:
+        return problem
+    hint = problem.tokens if problem.max_queries is None else problem.max_queries
+    each, segments = max(1, min(PORTABLE_ROWS // problem.heads, hint)), problem.bounds.shape[0] + 1
+    items = min(problem.tokens, (problem.tokens + segments * (each - 1)) // each)
+    return dataclasses.replace(problem, batch=items, queries=each)
 
 
 def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
@@ -104,7 +145,8 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
     if backend == "triton":
         # A second program on an SM hides the first one's waits, where shared memory holds both.
         resident = 2 if card.roomy else 1
-        return Plan("portable", Cut(16, 32), card.sms * resident, native_fp8=card.arch >= 89)
+        cut = Cut(PORTABLE_ROWS, 32, unit="lists" if problem.lists else "item" if problem.bounds else "sequence")
+        return Plan("portable", cut, card.sms * resident, native_fp8=card.arch >= 89)
     if problem.rows > 32:
         return Plan("wide", Cut(64, 64), card.sms, registers=128)
     if problem.rows > 16:

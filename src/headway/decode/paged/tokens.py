@@ -10,7 +10,7 @@ from headway.call.pages import check_lengths, check_pages, missing_pages
 from headway.decode.paged.problem import Problem
 
 
-def _packing(bounds: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def find_sequences(bounds: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each token's sequence (-1 or B if it has none), its row there, that sequence's rows, and whether it is sound.
 
     A bound that falls or leaves q is replaced by the one before it, which keeps every token in one sequence.
@@ -47,7 +47,7 @@ class Tokens(NamedTuple):
         options, total = problem.options, problem.entries * problem.q_size
         count: Tensor | int
         if problem.packed:
-            owner, row, count, sound = _packing(tensors["cu_seqlens_q"], total)
+            owner, row, count, sound = find_sequences(tensors["cu_seqlens_q"], total)
             sequence = owner.clamp(0, problem.sequences - 1)
             served = sound & (owner == sequence)
         else:
@@ -87,7 +87,7 @@ class Tokens(NamedTuple):
         return spoilt & self.live
 
 
-def _check_bounds(bounds: list[int], total: int) -> None:
+def check_bounds(bounds: list[int], total: int) -> None:
     for b, (before, bound) in enumerate(zip([0, *bounds], bounds, strict=False)):
         if not before <= bound <= total:
             raise ValueError(f"cu_seqlens_q must rise within q's {total} rows, but entry {b} is {bound} after {before}")
@@ -97,7 +97,7 @@ def check_keys(problem: Problem, tensors: dict[str, Tensor]) -> None:
     """Refuse a call with a wrong bound, or whose cache lacks a key. It reads them, so they should be on the host."""
     table, lengths = tensors.get("block_table"), tensors["kv_lengths"]
     if (bounds := tensors.get("cu_seqlens_q")) is not None:
-        _check_bounds(bounds.tolist(), problem.q_size)
+        check_bounds(bounds.tolist(), problem.q_size)
         lengths = lengths * (bounds.diff() > 0)
     check_lengths("kv_lengths", lengths, problem.capacity, "k_cache" if table is None else "block_table")
     if table is not None and problem.sequences:

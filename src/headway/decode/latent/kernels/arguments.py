@@ -65,3 +65,47 @@ class Results(NamedTuple):
     splits: Any
     lses_at: Any
     spare_slots: Any
+
+
+class Items(NamedTuple):
+    """A packed call's batch: `size` records from `list_items`, each of up to so many `tokens` of one of `sequences`."""
+
+    size: Any
+    records: Any
+    tokens: Any
+    causal: Any
+    sequences: Any
+
+
+class List(NamedTuple):
+    """Each token's `capacity` slots of a cache, `stride` apart. `counts` is read only if the list is `counted`."""
+
+    indices: Any
+    stride: Any
+    capacity: Any
+    counts: Any
+    counted: Any
+
+
+class Lists(NamedTuple):
+    """A sparse call's batch: `size` tokens, with one list each or two. The second is of the `extra` cache."""
+
+    size: Any
+    lists: Any
+    extra: Any
+
+
+class TokenResults(NamedTuple):
+    """`Results` that are stored by token. A split's statistics are its largest score and the log of its sum.
+
+    The LSE's last axis has `line` tokens, and any largest scores follow it, at `peaks_at`.
+    """
+
+    out: Any
+    lse: Any
+    splits: Any
+    lses_at: Any
+    spare_slots: Any
+    sinks: Any
+    line: Any
+    peaks_at: Any

@@ -12,18 +12,20 @@ from headway.decode.latent.kernels.schedule import (
     store_lse,
     store_output,
 )
+from headway.decode.latent.kernels.tokens import store_rows, store_statistics, tokens_of
 
 DEPTH = tl.constexpr(8)
 """How many splits are read at once."""
 
 
 @triton.jit
-def merge_portable(queries, batch, results, WIDTH: tl.constexpr, CUT: tl.constexpr):
+def merge_portable(queries, batch, results, WIDTH: tl.constexpr, CUT: tl.constexpr, ENDING: tl.constexpr):
     """A sequence's workers take its rows in turn."""
     share = find_share(batch, tl.arange(0, CUT.lanes), CUT)
     if share.workers > 0:
         columns = tl.arange(0, WIDTH)
-        for row in range(share.worker, queries.count * queries.heads, share.workers):
+        tokens = tokens_of(queries, batch, share.sequence, CUT)
+        for row in range(share.worker, tokens.count * queries.heads, share.workers):
             row_max, row_sum, out = float("-inf"), 0.0, tl.zeros([WIDTH], tl.float32)
             for first in range(0, share.splits, DEPTH):
                 splits = first + tl.arange(0, DEPTH)
@@ -38,5 +40,11 @@ def merge_portable(queries, batch, results, WIDTH: tl.constexpr, CUT: tl.constex
                 weights, rescale = tl.exp2(lses - finite + remainders), tl.exp2(row_max - finite)
                 out = out * rescale + tl.sum(values * weights[:, None], 0)
                 row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 0)
-            store_output(queries, results, share.sequence, -1, row, columns, out * reciprocal(row_sum), WIDTH)
-            store_lse(queries, results, share.sequence, -1, row, row_max, tl.log2(row_sum))
+            if ENDING.by_token:
+                out *= reciprocal(row_sum) * store_statistics(
+                    queries, results, tokens, -1, row, row_max, row_sum, ENDING
+                )
+                store_rows(queries, results, tokens, -1, row, columns, out, WIDTH)
+            else:
+                store_output(queries, results, share.sequence, -1, row, columns, out * reciprocal(row_sum), WIDTH)
+                store_lse(queries, results, share.sequence, -1, row, row_max, tl.log2(row_sum))

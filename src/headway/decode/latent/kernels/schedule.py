@@ -2,6 +2,8 @@
 
 `headway.blocks.split_kv` describes runs. One program serves one run for one tile of rows, and an empty sequence gets
 one tile with every key hidden. A *segment* is a run's share of one sequence. Nothing here creates a tensor.
+
+In a packed call each item counts as a sequence, and in a sparse call each token does.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ import triton.language as tl
 
 from headway.blocks.softmax import LN2
 from headway.blocks.split_kv import Run, balanced_run, ceil_div, in_cache, offset_of, page_entries
+from headway.decode.paged.kernels.items import UNSOUND, read_items
 
 
 class Segment(NamedTuple):
@@ -40,20 +43,44 @@ def length_of(batch, sequence):
 
 
 @triton.jit
+def count_of(listed, token, size):
+    count = tl.load(listed.counts + token, (token < size) & (listed.counted != 0), listed.capacity)
+    return tl.minimum(tl.maximum(count, 0), listed.capacity).to(tl.int32)
+
+
+@triton.jit
+def _extent_of(batch, sequence, CUT: tl.constexpr):
+    """The keys to visit. An item's end with those that its last token sees, and a second list begins a new tile."""
+    if CUT.unit == "item":
+        owner, _, count, first = read_items(batch.records, tl.minimum(sequence, batch.size - 1))
+        length = length_of(batch.sequences, tl.where((owner >= 0) & (count > 0), owner, batch.sequences.size))
+        later = tl.maximum(count - first - batch.tokens, 0) * batch.causal
+        length = tl.where(length > batch.sequences.capacity, length, tl.maximum(length - later, 0))
+        return tl.where(owner == UNSOUND, batch.tokens, length)  # each row then sees a key that is missing
+    elif CUT.unit == "lists":
+        length = count_of(batch.lists[0], sequence, batch.size)
+        if len(batch.lists) > 1:
+            length = ceil_div(length, CUT.keys) * CUT.keys + count_of(batch.lists[1], sequence, batch.size)
+        return length
+    else:
+        return length_of(batch, sequence)
+
+
+@triton.jit
 def tiles_in(length, CUT: tl.constexpr):
     return tl.maximum(ceil_div(length, CUT.keys), 1)
 
 
 @triton.jit
 def _tiles_of(batch, strip, sequences, FORM: tl.constexpr, CUT: tl.constexpr):
-    return tl.where(sequences < batch.size, tiles_in(length_of(batch, sequences), CUT), 0)
+    return tl.where(sequences < batch.size, tiles_in(_extent_of(batch, sequences, CUT), CUT), 0)
 
 
 @triton.jit
 def _invariant_run(batch, number, CUT: tl.constexpr):
     """`CUT.splits` runs for each sequence, whose bounds depend on that sequence's length alone."""
     sequence = number // CUT.splits
-    tiles = tiles_in(length_of(batch, sequence), CUT)
+    tiles = tiles_in(_extent_of(batch, sequence, CUT), CUT)
     quota = tl.maximum(ceil_div(tiles, CUT.splits), CUT.least_tiles)
     tile = number % CUT.splits * quota
     return Run(number, sequence, tile, tl.minimum(quota, tiles - tile), quota)
@@ -71,7 +98,7 @@ def find_run(batch, number, runs, lanes, CUT: tl.constexpr):
 @triton.jit
 def find_segment(batch, results, run, sequence, done, CUT: tl.constexpr):
     """The run's share of `sequence`, which it reaches after `done` tiles."""
-    return segment_of(results, run, sequence, length_of(batch, sequence), done, CUT)
+    return segment_of(results, run, sequence, _extent_of(batch, sequence, CUT), done, CUT)
 
 
 @triton.jit
@@ -91,7 +118,8 @@ def find_share(batch, lanes, CUT: tl.constexpr):
     """
     run = find_run(batch, tl.program_id(0), tl.num_programs(0), lanes, CUT)
     earlier = ceil_div(run.tile, run.quota)
-    splits = earlier + ceil_div(tl.maximum(tiles_in(length_of(batch, run.sequence), CUT) - run.tile, 0), run.quota)
+    tiles = tiles_in(_extent_of(batch, run.sequence, CUT), CUT)
+    splits = earlier + ceil_div(tl.maximum(tiles - run.tile, 0), run.quota)
     workers = tl.where((run.count > 0) & (run.tile > 0), (splits - 1) * tl.num_programs(1), 0)
     worker = (earlier - 1) * tl.num_programs(1) + tl.program_id(1)
     return Share(run.sequence, run.number - earlier, splits, worker, workers)
@@ -153,8 +181,8 @@ def find_rows(cache, part, pages, keys, SPOILS: tl.constexpr, FORM: tl.constexpr
 
 @triton.jit
 def flag_overflow(s, queries, FORM: tl.constexpr):
-    """mxfp4 can exceed float16's range. The score is then NaN, since one of -inf would pass for a hidden key."""
-    if FORM.format == "mxfp4" and queries.latent.data.dtype.element_ty == tl.float16:
+    """Scaled blocks can exceed float16's range. The score is then NaN, since -inf would pass for a hidden key."""
+    if FORM.block > 0 and queries.latent.data.dtype.element_ty == tl.float16:
         s += s * 0.0
     return s
 
