@@ -192,7 +192,7 @@ def append_launch(problem: Appending) -> Launch:
         append_tokens,
         problem.device,
         (problem.tokens,),
-        (*args, problem.latent, problem.rope, storage.format, storage.token.block if storage.token else 0),
+        (*args, problem.latent, problem.rope, storage.format),
         num_warps=2,
         debug=True,  # or Triton leaves the assertion out
         sanitize_overflow=False,

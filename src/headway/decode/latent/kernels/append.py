@@ -4,9 +4,7 @@ import triton
 import triton.language as tl
 
 from headway.blocks.fp8 import magnitude_code, quantised, sign_bit
-from headway.decode.latent import token_formats
-
-_LEAST, _MOST = tl.constexpr(127 + token_formats.LEAST_EXPONENT), tl.constexpr(127 + token_formats.MOST_EXPONENT)
+from headway.decode.latent.kernels.append_blocks import block_of, write_blocks, write_tail
 
 
 @triton.jit
@@ -40,56 +38,21 @@ def _append_part(cache, part, source, page, row, START: tl.constexpr, WIDTH: tl.
 
 
 @triton.jit
-def _append_blocks(cache, source, page, row, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr):
-    """The codes and scales of a token that holds both. A scale for no block is 0."""
-    blocks = tl.arange(0, 512 // BLOCK)
-    columns = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    x = tl.load(_row(source, tl.program_id(0), 0) + columns, columns < WIDTH, 0.0).to(tl.float32)
-    amax = tl.max(tl.where(x != x, 0, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF), 1)
-    exponents = tl.minimum(tl.maximum((amax + 0x1FFFFF >> 23) - 8, _LEAST), _MOST)
-    scales = (exponents << 23).to(tl.float32, bitcast=True)
-    tl.store(_row(cache.latent, page, row) + columns, quantised(x, scales[:, None], "e4m3"), columns < WIDTH)
-    if FORMAT == "fp8_blocks":
-        tl.store(_row(cache.scales, page, row).to(tl.pointer_type(tl.float32)) + blocks, scales)
-    else:
-        tl.store(_row(cache.scales, page, row) + blocks, tl.where(blocks < WIDTH // BLOCK, exponents, 0).to(tl.uint8))
-
-
-@triton.jit
-def _append_tail(cache, source, page, row, WIDTH: tl.constexpr):
-    """In bfloat16, with ties to even."""
-    columns = tl.arange(0, WIDTH)
-    x = tl.load(_row(source, tl.program_id(0), 0) + columns).to(tl.float32)
-    bits = x.to(tl.int32, bitcast=True)
-    bits = tl.where(x != x, 0x7FC0, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
-    tl.store(_row(cache.rope, page, row).to(tl.pointer_type(tl.int16)) + columns, bits.to(tl.int16))
-
-
-@triton.jit
 def append_tokens(
-    cache,
-    latent,
-    rope,
-    slots,
-    page_size,
-    LATENT: tl.constexpr,
-    ROPE: tl.constexpr,
-    FORMAT: tl.constexpr,
-    BLOCK: tl.constexpr,
+    cache, latent, rope, slots, page_size, LATENT: tl.constexpr, ROPE: tl.constexpr, FORMAT: tl.constexpr
 ):
-    """A program owns one token. `latent` and `rope` are the new values, as parts with one token to a page.
-
-    If a token holds its own scales, each is for a `BLOCK` of values. Otherwise that is 0.
-    There is no output that could show a lost token, so a slot past the end stops the GPU, as in PyTorch's indexing.
-    """
+    """A program owns one token. `latent` and `rope` are the new values, as parts with one token to a page."""
     slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
     page, row = slot // page_size, slot % page_size
+    # There is no output that could show a lost token.
+    # So a slot past the end stops the GPU, as in PyTorch's indexing.
     tl.device_assert((slot < 0) | (page < cache.pages), "append_latents: one of slots lies past the end of cache")
     if (slot >= 0) & (page < cache.pages):
-        if BLOCK > 0:
-            _append_blocks(cache, latent, page, row, LATENT, BLOCK, FORMAT)
+        if block_of(FORMAT) > 0:
+            codes, scales = _row(cache.latent, page, row), _row(cache.scales, page, row)
+            write_blocks(_row(latent, tl.program_id(0), 0), codes, scales, LATENT, FORMAT)
             if ROPE > 0:
-                _append_tail(cache, rope, page, row, ROPE)
+                write_tail(_row(rope, tl.program_id(0), 0), _row(cache.rope, page, row), ROPE)
         else:
             _append_part(cache, cache.latent, latent, page, row, 0, LATENT, FORMAT)
             if ROPE > 0:

@@ -34,7 +34,7 @@ def _load_queries(queries, part, tokens, rows, WIDTH: tl.constexpr, CUT: tl.cons
 @triton.jit
 def _visit(sums, scorers, cache, cache_scale, walk, FORM: tl.constexpr, CUT: tl.constexpr):
     """Add tiles `first` to `stop` of one cache to the sums. `places` says where the `length` keys of `owner` lie."""
-    acc, row_max, row_sum = sums
+    row_max, row_sum, acc = sums
     queries, q, q_rope, limits = scorers
     places, owner, length, first, stop = walk
     for tile in range(first, stop):
@@ -60,7 +60,7 @@ def _visit(sums, scorers, cache, cache_scale, walk, FORM: tl.constexpr, CUT: tl.
         p, rescale = tl.exp2(s - finite[:, None]), tl.exp2(row_max - finite)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, 1)
         acc = tl.dot(lifted(p, q.dtype, 1).to(q.dtype), latent, acc * rescale[:, None])
-    return acc, row_max, row_sum
+    return row_max, row_sum, acc
 
 
 @triton.jit
@@ -114,15 +114,15 @@ def decode_portable(
         row_sum = tl.zeros([ROWS], tl.float32)
         acc = tl.zeros([ROWS, LATENT], tl.float32)
         scorers, unit = (queries, q, q_rope, limits), cache_scale
-        acc, row_max, row_sum = _visit((acc, row_max, row_sum), scorers, cache, cache_scale, walk, FORM, CUT)
+        row_max, row_sum, acc = _visit((row_max, row_sum, acc), scorers, cache, cache_scale, walk, FORM, CUT)
         if EXTRA is not None:
             # Sums are kept in units of their cache's scale. One of 0 stands for values of 0, but cannot divide.
             unit = _scale_of(batch.extra, EXTRA)
             unit = tl.where(unit == 0, 2.0**-60, unit)
             first, length = tl.maximum(segment.first - edge, 0), segment.length - edge * CUT.keys
             later = batch.lists[1], sequence, length, first, segment.stop - edge
-            sums = acc * (cache_scale / unit), row_max, row_sum
-            acc, row_max, row_sum = _visit(sums, scorers, batch.extra, unit, later, EXTRA, CUT)
+            sums = row_max, row_sum, acc * (cache_scale / unit)
+            row_max, row_sum, acc = _visit(sums, scorers, batch.extra, unit, later, EXTRA, CUT)
         factor = lowered(reciprocal(row_sum), q.dtype, 1) * unit
         if ENDING.by_token:
             factor *= store_statistics(queries, results, tokens, segment.slot, rows, row_max, row_sum, ENDING)

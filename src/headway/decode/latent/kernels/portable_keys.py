@@ -23,9 +23,10 @@ def _from_e8m0(codes):
 
 @triton.jit
 def _load_tail(cache, pages, keys, dtype: tl.constexpr, FORM: tl.constexpr):
-    """The 64 values that a token keeps in bfloat16, which is the upper half of a float32."""
+    """`[keys, 1, 64]`: what a token keeps in bfloat16, which is the upper half of a float32."""
     rows, live = find_rows(cache, cache.rope, pages, keys, False, FORM)
-    bits = tl.load(rows.to(tl.pointer_type(tl.uint16))[:, None] + tl.arange(0, 64)[None, :], live[:, None], 0)
+    cells = rows.to(tl.pointer_type(tl.uint16))[:, None, None] + tl.arange(0, 64)[None, None, :]
+    bits = tl.load(cells, live[:, None, None], 0)
     if dtype == tl.bfloat16:
         return bits.to(dtype, bitcast=True)
     else:
@@ -47,7 +48,7 @@ def _load_blocks(cache, pages, keys, dtype: tl.constexpr, FORM: tl.constexpr):
         scales = _from_e8m0(tl.load(cells[:, None, None] + blocks, live, 0))
     values = (from_e4m3(codes, FORM.native_fp8).to(tl.float32) * scales).to(dtype)
     if FORM.format == "fp8_v4":
-        values = tl.where(blocks < COUNT - 1, values, _load_tail(cache, pages, keys, dtype, FORM)[:, None, :])
+        values = tl.where(blocks < COUNT - 1, values, _load_tail(cache, pages, keys, dtype, FORM))
     return values.reshape(keys.shape[0], 512)
 
 
@@ -75,7 +76,7 @@ def load_keys(cache, pages, keys, dtype: tl.constexpr, ROTARY: tl.constexpr, FOR
     """Each key's latent or `ROTARY` values, or zeros if the cache lacks it. fp8 is left unscaled."""
     if FORM.block > 0 and FORM.format != "mxfp4":
         if ROTARY:
-            return _load_tail(cache, pages, keys, dtype, FORM)
+            return _load_tail(cache, pages, keys, dtype, FORM).reshape(keys.shape[0], 64)
         else:
             return _load_blocks(cache, pages, keys, dtype, FORM)
     elif ROTARY:
