@@ -27,6 +27,7 @@ _SHORT_FORWARD, _HUGE = "dense/hopper/short/forward.py", "dense/test_huge_bias.p
 _SHORT_Q, _WEIGHTS = "dense/hopper/short/q_backward.py", "dense/test_weights.py"
 _MIXED, _INVARIANT = "paged/test_mixed.py", "paged/test_invariance.py"
 _CUSTOM = "custom/test_attention.py"
+_LATENT, _SPARSE, _PACKED = "decode/latent/kernels/", "latent/test_sparse.py", "latent/test_mixed.py"
 FAULTS = {
     "diagonal": Fault("blocks/tiles.py", "rows + work.high + 1,", "rows + work.high,"),
     "window": Fault("blocks/tiles.py", "work.low - first_row + 1", "work.low - first_row", "dense/test_options.py"),
@@ -97,11 +98,20 @@ FAULTS = {
     "merge-empty": Fault(
         "dense/common/merge_parts.py", "None], 0.0, part)", "None], part, part)", "dense/test_merge.py"
     ),
-    "fp8-scale": Fault("decode/latent/kernels/portable.py", "1) * cache_scale", "1)", "latent"),
+    "fp8-scale": Fault("decode/latent/kernels/portable.py", "1) * unit", "1)", "latent"),
     "mxfp4-nibbles": Fault(
-        "decode/latent/kernels/portable.py", "codes & 15, codes >> 4", "codes >> 4, codes & 15", "latent"
+        "decode/latent/kernels/portable_keys.py", "codes & 15, codes >> 4", "codes >> 4, codes & 15", "latent"
     ),
     "latent-merge": Fault("decode/latent/kernels/portable_merge.py", "row_sum * rescale +", "row_sum +", "latent"),
+    "sparse-gap": Fault(_LATENT + "portable.py", "keys[None, :] >= 0", "keys[None, :] >= 2", _SPARSE),
+    "sparse-beyond": Fault(_LATENT + "portable.py", 's, float("nan"))', "s, 0.0)", _SPARSE),
+    "sparse-extra": Fault(_LATENT + "portable.py", "segment.first - edge, 0)", "segment.first, 0)", _SPARSE),
+    "sparse-units": Fault(_LATENT + "portable.py", "acc * (cache_scale / unit)", "acc", _SPARSE),
+    "split-sink": Fault(_LATENT + "tokens.py", "tl.where(slot < 0, share, 1.0)", "share", _SPARSE),
+    "v4-tail": Fault(_LATENT + "portable_keys.py", "columns < 448", "columns <= 448", _SPARSE),
+    "item-reach": Fault(_LATENT + "schedule.py", "count - first - batch.tokens, 0)", "count - first, 0)", _PACKED),
+    "short-item": Fault(_LATENT + "portable.py", "(queries.count - tokens.count) *", "0 *", _PACKED),
+    "block-scale": Fault(_LATENT + "append_blocks.py", "0x1FFFFF", "0x200000", "latent/test_token_formats.py"),
     "depth-norm": Fault("depth/kernels/backward_single.py", " - (slope * z * rstd / D) * v", "", "depth"),
     "depth-carry": Fault("depth/kernels/merge_backward.py", "dp += later.to(tl.float32)", "pass", "depth"),
 }

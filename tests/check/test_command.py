@@ -22,7 +22,7 @@ def test_every_operator_passes_on_the_reference():
 
 
 def test_every_operator_passes_on_the_portable_kernels():
-    assert "Passed: 5 of 5." in commands.headway(f"check --backend triton --variants 5 --problems 5 {SMALL}").output
+    assert "Passed: 6 of 6." in commands.headway(f"check --backend triton --variants 6 --problems 6 {SMALL}").output
 
 
 def scaled(out, lse):
@@ -71,7 +71,7 @@ def test_a_crash_or_a_hang_fails_only_its_own_job():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--operator dense,sparse", "--operator: 'sparse' is not one of"),
+        ("--operator dense,linear", "--operator: 'linear' is not one of"),
         ("--backend cudnn", "--backend: 'cudnn' is not one of"),
         ("--backend hopper --operator depth", "--backend: hopper"),
         ("--only dense.3", "--only: 'dense.3' is not a problem's name"),

@@ -68,6 +68,11 @@ def test_new_lengths_and_batch_sizes_compile_little():
     assert len({variant._replace(kernel=None) for variant in variants}) == 2
 
 
+def test_a_packed_call_s_scratch_does_not_grow_with_its_tokens():
+    calls = [packed(tokens) for tokens in (512, 2**16)]
+    assert all(2 * scratch_size(call, plan_decode(call, H100, "triton")) < 10 << 20 for call in calls)
+
+
 def launches():
     for name, backend, card, arch, options in [
         ("narrow plain", "hopper", H100, 90, {"page_size": 1}),
@@ -86,6 +91,17 @@ def launches():
         yield name, decode, arch
         if "fp8" not in name:  # the merge does not depend on the format
             yield f"{name} merge", merge, arch
+    for name, call, card, kernels in [
+        ("sparse fp8_blocks", sparse(), H100, 1),
+        ("sparse fp8_v4 twice", sparse(584, 512, 2), RTX_3090, 2),
+        ("packed", packed(), A100, 1),
+    ]:
+        steps = decode_launches(call, plan_decode(call, card, "triton"))[-2:][:kernels]
+        yield from zip((name, f"{name} merge"), steps, [card.arch // 10 * 10] * 2, strict=False)
+    appending = describe_append(
+        (view(torch.uint8, 9, 64, 656),), (view(torch.bfloat16, 5, 576),), view(torch.int64, 5), None
+    )
+    yield "append fp8_blocks", append_launch(appending), 90
     for format, arch in (("fp8", 80), ("mxfp4", 90), ("mxfp4", "gfx942"), ("fp8", "gfx950")):
         cache, scale = storage(format, 9, 64)
         appending = describe_append(cache, (view(torch.bfloat16, 5, 576),), view(torch.int64, 5), scale)
@@ -94,6 +110,7 @@ def launches():
 
 # Known spills, in bytes. The Hopper ones are outside the loop over tiles, and the portable kernel holds all of q.
 SPILLS = {"narrow mxfp4": 64, "wide fp8": 64, "portable plain": 128, "portable fp8": 512}
+SPILLS |= {"sparse fp8_blocks": 160, "sparse fp8_v4 twice": 256, "packed": 128}
 # Those of single Triton releases. The last is inside the loop over tiles.
 SPILLS_UNDER = {
     "3.6": {"narrow plain merge": 4, "wide plain merge": 4},

@@ -41,6 +41,16 @@ def test_quantised_caches(backend, format):
     Case(normal(1, 1, 16, 576), data, ints([3]), [values[0]], {"cache_scale": scale}).check(backend)
 
 
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+@pytest.mark.parametrize("format", ["fp8_blocks", "fp8_v4", "mxfp8"])
+def test_caches_that_hold_their_scales(backend, format):
+    stored = load("token_caches_v1.pt")
+    data, values = stored[format]["data"], stored[format]["values"].float()
+    assert torch.equal(headway.dequantize_latents(data, None, torch.float32), values)
+    assert torch.equal(headway.quantize_latents(stored["latents"][..., : values.shape[-1]], format)[0], data)
+    Case(normal(1, 1, 16, values.shape[-1]), data, ints([2]), [values[0]], {}).check(backend)
+
+
 def test_the_state_dict_of_attention_residuals():
     stored, residuals = load("residuals_v1.pt"), headway.nn.AttentionResiduals(8, 5, 2, device=DEVICE)
     residuals.load_state_dict(stored["state"])

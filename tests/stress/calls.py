@@ -11,6 +11,7 @@ from tests.custom.harness import run
 from tests.dense import harness as dense
 from tests.depth import checks as depth
 from tests.latent import harness as latent
+from tests.latent.lists import Sparse, draw_source
 from tests.paged import harness as paged
 
 # Long enough on a GPU that every ring of tiles wraps round, and that persistent programs take several items.
@@ -62,6 +63,17 @@ def _fp8(backend):
 
 def _latent(backend, format, heads):
     return functools.partial(latent.draw([300 * SIZE, 0, 7, 70 * SIZE], format, heads=heads).decode, backend)
+
+
+def _sparse(backend, format, width):
+    sources = (draw_source((2 * SIZE,), top_k * SIZE, format, width, seed=top_k) for top_k in (13, 200))
+    return functools.partial(Sparse(*sources, heads=16, sinks=latent.normal(16)).attend, backend)
+
+
+def _latent_mixed(backend):
+    case = latent.draw([300 * SIZE, 0, 7, 70 * SIZE], "fp8_blocks")
+    case.q = latent.normal(4 + SIZE, 8, 576)
+    return functools.partial(case.decode, backend, cu_seqlens_q=latent.ints([0, 1, 1, 4, 4 + SIZE]))
 
 
 def _paged(backend):
@@ -123,4 +135,6 @@ ON_HOPPER = {
     },
 }
 CALLS = ON_HOPPER | {"paged": _paged, "mixed": _mixed, "invariant": functools.partial(_mixed, batch_invariant=True)}
+CALLS |= {f"sparse {x}": functools.partial(_sparse, format=x, width=n) for x, n in latent.TOKEN_WIDTHS.items()}
+CALLS |= {"latent mixed": _latent_mixed}
 CALLS |= {f"depth {n}": functools.partial(_depth, queries=n) for n in (1, 8)}

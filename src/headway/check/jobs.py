@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headway.check import dense, depth, latent, paged
+from headway.check import dense, depth, latent, latent_tokens, paged
 from headway.check.dice import Dice, Verdicts, words
 from headway.runtime import private_triton
 from headway.runtime.card import interpreting
@@ -30,7 +30,8 @@ OPERATORS = {
     "dense": Operator(dense.Variant.draw, 3, True),
     "packed": Operator(functools.partial(dense.Variant.draw, packed=True), 2, True),
     "paged": Operator(paged.Variant.draw, 2, False),
-    "latent": Operator(latent.Variant.draw, 1, True),
+    "latent": Operator(latent.draw, 1, True),
+    "sparse": Operator(latent_tokens.Sparse.draw, 1, False),
     "depth": Operator(depth.Variant.draw, 1, False),
 }
 BACKENDS = ("hopper", "triton", "reference")

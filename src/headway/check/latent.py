@@ -10,6 +10,7 @@ import headway
 from headway.check import caches
 from headway.check.definition import Options
 from headway.check.dice import ALIGNED, Dice, Verdicts, bits, calls_for, exactly, untouched_around
+from headway.check.latent_tokens import Mixed
 from headway.testing.accuracy import attention_standards
 
 _FORMATS = ("plain", "fp8", "mxfp4")
@@ -123,3 +124,10 @@ class Variant(NamedTuple):
         if blocks and scale is not None:
             verdicts["appended scales"] = exactly(scale != wanted[1])
         return cache, scale, verdicts | {f"memory around part {i}": untouched_around(x) for i, x in enumerate(parts)}
+
+
+def draw(dice: Dice, index: int) -> Variant | Mixed:
+    """Every fourth variant has packed queries, where the back end takes them."""
+    if dice.backend == "hopper":
+        return Variant.draw(dice, index)
+    return Mixed.draw(dice, index // 4) if index % 4 == 3 else Variant.draw(dice, index - index // 4)

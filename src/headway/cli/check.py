@@ -71,7 +71,8 @@ def check(
         int | None, option(help="How many problems in all. On a GPU, 20 for each variant by default.", min=1, max=10**9)
     ] = None,
     operator: Annotated[
-        str | None, option(help="Only these of dense, packed, paged, latent and depth, with commas.", metavar="NAMES")
+        str | None,
+        option(help="Only these of dense, packed, paged, latent, sparse and depth, with commas.", metavar="NAMES"),
     ] = None,
     backend: Annotated[
         str | None, option(help="Only these of hopper, triton and reference, with commas.", metavar="NAMES")

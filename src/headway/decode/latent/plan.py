@@ -145,7 +145,13 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
     if backend == "triton":
         # A second program on an SM hides the first one's waits, where shared memory holds both.
         resident = 2 if card.roomy else 1
-        cut = Cut(PORTABLE_ROWS, 32, unit="lists" if problem.lists else "item" if problem.bounds else "sequence")
+        # Scaled tokens pass through shared memory three times, which for 32 keys takes up to 101 KB.
+        tight = card.shared_bytes < resident * (102 << 10) and any(storage.token for storage in problem.storages)
+        cut = Cut(
+            PORTABLE_ROWS,
+            16 if tight else 32,
+            unit="lists" if problem.lists else "item" if problem.bounds else "sequence",
+        )
         return Plan("portable", cut, card.sms * resident, native_fp8=card.arch >= 89)
     if problem.rows > 32:
         return Plan("wide", Cut(64, 64), card.sms, registers=128)

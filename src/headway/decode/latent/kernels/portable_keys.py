@@ -23,10 +23,9 @@ def _from_e8m0(codes):
 
 @triton.jit
 def _load_tail(cache, pages, keys, dtype: tl.constexpr, FORM: tl.constexpr):
-    """`[keys, 1, 64]`: what a token keeps in bfloat16, which is the upper half of a float32."""
+    """The 64 values that a token keeps in bfloat16, which is the upper half of a float32."""
     rows, live = find_rows(cache, cache.rope, pages, keys, False, FORM)
-    cells = rows.to(tl.pointer_type(tl.uint16))[:, None, None] + tl.arange(0, 64)[None, None, :]
-    bits = tl.load(cells, live[:, None, None], 0)
+    bits = tl.load(rows.to(tl.pointer_type(tl.uint16))[:, None] + tl.arange(0, 64)[None, :], live[:, None], 0)
     if dtype == tl.bfloat16:
         return bits.to(dtype, bitcast=True)
     else:
@@ -36,20 +35,22 @@ def _load_tail(cache, pages, keys, dtype: tl.constexpr, FORM: tl.constexpr):
 @triton.jit
 def _load_blocks(cache, pages, keys, dtype: tl.constexpr, FORM: tl.constexpr):
     """The first 512 values of tokens that hold their own scales. In fp8_v4 the last block is the tail."""
+    KEYS: tl.constexpr = keys.shape[0]
     COUNT: tl.constexpr = 512 // FORM.block
-    blocks, columns = tl.arange(0, COUNT)[None, :, None], tl.arange(0, FORM.block)[None, None, :]
+    blocks, columns = tl.arange(0, COUNT)[None, :], tl.arange(0, 512)[None, :]
     rows, live = find_rows(cache, cache.latent, pages, keys, False, FORM)
     cells, _ = find_rows(cache, cache.scales, pages, keys, False, FORM)
-    live = live[:, None, None]
-    codes = tl.load(rows[:, None, None] + blocks * FORM.block + columns, live, 0)
+    codes = tl.load(rows[:, None] + columns, live[:, None], 0)
     if FORM.format == "fp8_blocks":
-        scales = tl.load(cells.to(tl.pointer_type(tl.float32))[:, None, None] + blocks, live, 0.0)
+        scales = tl.load(cells.to(tl.pointer_type(tl.float32))[:, None] + blocks, live[:, None], 0.0)
     else:
-        scales = _from_e8m0(tl.load(cells[:, None, None] + blocks, live, 0))
+        scales = _from_e8m0(tl.load(cells[:, None] + blocks, live[:, None], 0))
+    scales = scales[:, :, None].broadcast_to(KEYS, COUNT, FORM.block).reshape(KEYS, 512)
     values = (from_e4m3(codes, FORM.native_fp8).to(tl.float32) * scales).to(dtype)
     if FORM.format == "fp8_v4":
-        values = tl.where(blocks < COUNT - 1, values, _load_tail(cache, pages, keys, dtype, FORM))
-    return values.reshape(keys.shape[0], 512)
+        tail = _load_tail(cache, pages, keys, dtype, FORM)[:, None, :].broadcast_to(KEYS, COUNT, 64)
+        values = tl.where(columns < 448, values, tail.reshape(KEYS, 512))
+    return values
 
 
 @triton.jit
@@ -76,7 +77,7 @@ def load_keys(cache, pages, keys, dtype: tl.constexpr, ROTARY: tl.constexpr, FOR
     """Each key's latent or `ROTARY` values, or zeros if the cache lacks it. fp8 is left unscaled."""
     if FORM.block > 0 and FORM.format != "mxfp4":
         if ROTARY:
-            return _load_tail(cache, pages, keys, dtype, FORM).reshape(keys.shape[0], 64)
+            return _load_tail(cache, pages, keys, dtype, FORM)
         else:
             return _load_blocks(cache, pages, keys, dtype, FORM)
     elif ROTARY:
