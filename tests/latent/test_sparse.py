@@ -50,6 +50,8 @@ def test_the_check_fails_on_zeros_and_on_an_index_that_is_off_by_one():
 def test_a_second_cache_joins_the_softmax(backend, first, second, width):
     window = draw_source((4,), 40, first, width, counts=[40, 0, 32, 5])
     extra = draw_source((4,), 130, second, width, (40, 2), counts=[130, 7, 0, 1], seed=3)
+    if second == "fp8":  # unlike the first cache's scale
+        extra.scale, extra.values = extra.scale * 3, extra.values * 3
     Sparse(window, extra, sinks=sinks_of(4)).check(backend)
 
 

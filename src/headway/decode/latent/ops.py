@@ -71,12 +71,13 @@ def _cache_buffers(cache: Sequence[Tensor], scale: Tensor | None) -> dict[str, T
 
 def _allocate(q: Tensor, v_dim: int, out: Tensor | None = None, keys_only: bool = False) -> Results:
     """The LSE has q's heads before its last axis of tokens."""
-    *tokens, heads, _ = q.shape
-    lse_dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
+    *outer, heads, _ = q.shape
+    dtype, device = q.dtype, q.device
     if out is None:
-        out = torch.empty((*tokens, heads, v_dim), dtype=q.dtype, device=q.device)
-    shape = (*tokens[:-1], heads, *tokens[-1:])
-    return out, torch.empty((2, *shape) if keys_only else shape, dtype=lse_dtype, device=q.device)
+        out = torch.empty((*outer, heads, v_dim), dtype=dtype, device=device)
+    outer.insert(-1, heads)
+    lse = (2, *outer) if keys_only else outer
+    return out, torch.empty(lse, dtype=torch.float64 if dtype == torch.float64 else torch.float32, device=device)
 
 
 def _filled(results: Results, values: Results) -> Results:
@@ -87,7 +88,7 @@ def _launch(call: Prepared, q: Sequence[Tensor], results: Results, buffers: dict
     out, lse = results
     # The allocator keeps each stream's blocks apart, and a graph's in a pool of its own: no two calls share these.
     parts = torch.empty(call.scratch, dtype=out.dtype, device=out.device)
-    buffers.update(q=q[0], q_rope=q[-1], out=out, lse=lse, parts=parts)
+    buffers |= {"q": q[0], "q_rope": q[-1], "out": out, "lse": lse, "parts": parts}
     if call.items:
         buffers["items"] = torch.empty(call.items, dtype=torch.int32, device=out.device)
     for launch in call.launches:
@@ -120,7 +121,7 @@ def _decode(
     if bounds is not None or max_queries is not None or sinks is not None:
         bounds, sinks = _dense(bounds), _dense(sinks)
         options += (view_of(bounds), max_queries, view_of(sinks))
-    views = (tuple(map(view_of, cache)), *map(view_of, (lengths, table, starts, cache_scale)))
+    views = tuple(map(view_of, cache)), view_of(lengths), view_of(table), view_of(starts), view_of(cache_scale)
     call = _prepare(backend, describe, tuple(map(view_of, q)), *views, *options)
     places = starts if table is None else table
     if lengths.is_cpu and call.problem.rows > 0:
@@ -132,7 +133,7 @@ def _decode(
         q = [part.clone(memory_format=torch.contiguous_format) for part in q]
         call = _prepare(backend, describe, tuple(map(view_of, q)), *views, *options)
     buffers = _cache_buffers(cache, cache_scale)
-    buffers.update(kv_lengths=lengths, places=places, cu_seqlens_q=bounds, sinks=sinks)
+    buffers |= {"kv_lengths": lengths, "places": places, "cu_seqlens_q": bounds, "sinks": sinks}
     return _launch(call, q, results, buffers)
 
 
