@@ -63,6 +63,8 @@ def _our_options(inputs: Inputs) -> dict[str, Any]:
         names = ("softcap", "alibi_slopes", "dropout", "deterministic", "window")
         options |= {name: getattr(terms, name) for name in names}
         options["mask"] = terms.prepare() if terms.prepare else terms.key_mask
+    if terms.as_function:
+        options |= {"softcap": None, "alibi_slopes": None, "score_mod": compiled.score_mod(terms, None, torch.tanh)}
     return options
 
 
@@ -88,7 +90,7 @@ def _ours(inputs: Inputs, **more: Any) -> Setup:
     options: dict[str, Any] = _our_options(inputs) | more
     if sequences := _our_sequences(inputs):
         return as_packed(inputs, functools.partial(headway.attention_varlen, **sequences, **options))
-    options["layout"] = w.layout
+    options |= {"layout": w.layout, "return_max_score": inputs.terms.max_score}
     operands = inputs.bhsd if w.layout == "bhsd" else inputs.bshd
     if w.v_transposed:
         operands = operands._replace(v=operands.v.mT.contiguous().mT)
@@ -97,7 +99,8 @@ def _ours(inputs: Inputs, **more: Any) -> Setup:
         return x if w.layout == "bhsd" else x.transpose(1, 2)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **learned: Any) -> Tensor:
-        return swapped(headway.attention(swapped(q), swapped(k), swapped(v), **options, **learned))
+        results = headway.attention(swapped(q), swapped(k), swapped(v), **options, **learned)
+        return swapped(results[0] if inputs.terms.max_score else results)
 
     return Setup(attend, operands, learned=inputs.terms.learned)
 
@@ -113,11 +116,11 @@ def baseline_of(workload: Workload) -> list[Contender]:
 
 _MASKS = ("documents", "window", "prefix-lm", "block-sparse", "key-mask")
 _SDPA = (*_MASKS, "alibi", "dropout", "deterministic")
-_FLEX = (*_MASKS, "bias", "softcap", "alibi", "sinks", "deterministic")
+_FLEX = (*_MASKS, "bias", "softcap", "alibi", "sinks", "deterministic", "softcap-function", "alibi-function")
 _FLASH = ("documents", "window", "softcap", "deterministic")
 _FOR_EACH_SHAPE = functools.partial(Contender, compiles=True, each_shape=True)
 
-HEADWAY = Contender(OURS, _ours, devices=("cuda", "cpu"), compiles=True, features=(*_FLEX, "dropout"))
+HEADWAY = Contender(OURS, _ours, devices=("cuda", "cpu"), compiles=True, features=(*_FLEX, "dropout", "max-score"))
 PEERS = (
     Contender("cudnn", pytorch.cudnn, features=(*_SDPA, "bias")),
     Contender("cudnn-mean", pytorch.cudnn_at_mean_length, "padded rows", stands_in_for="cudnn"),

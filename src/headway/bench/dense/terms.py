@@ -30,6 +30,8 @@ class Terms(NamedTuple):
     softcap: float | None = None
     dropout: float = 0.0
     deterministic: bool = False
+    as_function: bool = False  # headway gets the cap or the slopes as FlexAttention does, in a `score_mod`
+    max_score: bool = False
 
     @property
     def learned(self) -> dict[str, Tensor]:

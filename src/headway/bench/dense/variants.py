@@ -145,6 +145,25 @@ class Alibi(Variant):
         return Terms(alibi_slopes=torch.exp2(torch.arange(1, self.heads + 1, device=device) * (-8 / self.heads)))
 
 
+class _AsFunction(Variant):
+    """Its baseline has the built-in option of its other parent."""
+
+    @property
+    def baseline(self) -> tuple[str, Workload]:
+        return "headway-built-in", type(self).__bases__[1](**dataclasses.asdict(self))
+
+    def terms(self, device: torch.device) -> Terms:
+        return super().terms(device)._replace(as_function=True)
+
+
+class SoftcapFunction(_AsFunction, Softcap):
+    variant = "softcap-function"
+
+
+class AlibiFunction(_AsFunction, Alibi):
+    variant = "alibi-function"
+
+
 class Dropout(Variant):
     variant = "dropout"
 
@@ -152,28 +171,33 @@ class Dropout(Variant):
         return Terms(dropout=0.1)
 
 
-class Sinks(Variant):
-    """Float32, with their gradient."""
-
-    variant = "sinks"
-
+class _BesidePlain(Variant):
     @property
     def baseline(self) -> tuple[str, Workload]:
         return "headway-plain", self.plain
+
+
+class Sinks(_BesidePlain):
+    """Float32, with their gradient."""
+
+    variant = "sinks"
 
     def terms(self, device: torch.device) -> Terms:
         return Terms(sinks=self._normal(device, torch.float32, self.heads))
 
 
-class Deterministic(Variant):
+class Deterministic(_BesidePlain):
     variant = "deterministic"
-
-    @property
-    def baseline(self) -> tuple[str, Workload]:
-        return "headway-plain", self.plain
 
     def terms(self, device: torch.device) -> Terms:
         return Terms(deterministic=True)
+
+
+class MaxScore(_BesidePlain):
+    variant = "max-score"
+
+    def terms(self, device: torch.device) -> Terms:
+        return Terms(max_score=True)
 
 
 def _row(kind: type[Variant], length: int = 4096, head_dim: int = 128, mask: str = "causal") -> Workload:
@@ -190,5 +214,6 @@ VARIANTS: dict[str, Workload] = {
         _row(BlockSparse, 8192),
         _row(Bias, 2048, 64),
         *(_row(kind) for kind in (Softcap, Alibi, Dropout, Sinks, Deterministic)),
+        *(_row(kind, head_dim=dim) for kind in (SoftcapFunction, AlibiFunction, MaxScore) for dim in (64, 128)),
     )
 }
