@@ -18,10 +18,13 @@ SPLIT = {
     "hopper": "hopper_forward:128x64/2+hopper_backward:64x64/2",
     "triton": "portable_forward:64x32/2+portable_dkdv:32x64/2+portable_dq:64x32/2",
 }
+TALL = "portable_forward:128x32/2+portable_dkdv:32x128/2+portable_dq:128x32/2"
 FEW_KEYS = [(128, f"main hopper_lean_forward:{rows}x64") for rows in (128, 192)]
 FEW_KEYS += [(dim, "main hopper_short_forward:256x64") for dim in (64, 128)]
 # Known spills, in bytes. This one is outside the loop: it is what a repeat after an overflow needs.
 SPILLS = {"short rows hopper_short_forward 128": 32}
+# The tall tiles of `mma.sync`, under any release.
+TALL_SPILLS = {"main portable_forward 128": 72, "main portable_dkdv 128": 72, "main portable_dq 128": 204}
 # These kernels take all the registers that they may, and under one Triton release a few more.
 SPILLS_UNDER = {
     "3.7": {"short rows hopper_short_q_backward 128": 4},
@@ -41,6 +44,10 @@ def problem_of(backend, dim, kind):
         options |= {"mask": meta(99, 99, dtype=torch.bool), "bias": meta(99, 99), "dropout_seed": cu[0]}
         options |= {"sinks": meta(8), "alibi_slopes": meta(8), "backend": backend, "plan": SPLIT[backend]}
         return describe(q, q, v, *named_settings(q, options, (cu, cu, None, None)))
+    if kind == "tall":  # with every option that such tiles take
+        q, cu = meta(9000, 8, dim, dtype=torch.float16), meta(4, dtype=torch.int64)
+        options = {"window": (900, 0), "scale": -1.0, "sinks": meta(8), "plan": TALL}
+        return describe(q, q, q, *named_settings(q, options, (cu, cu, None, None)))
     if kind == "main windows":
         q = meta(4096, 49, 4, dim, dtype=torch.bfloat16)
         return describe(q, q, q, *named_settings(q, {"bias": meta(4, 49, 49, dtype=q.dtype)}))
@@ -92,7 +99,7 @@ def launches(backend, arch, cases):
         pytest.param("hopper", 90, [(128, "main deterministic"), (64, "bias"), (128, "bias")], id="hopper pair"),
         pytest.param("hopper", 90, [(128, "e4m3"), (512, "e4m3"), (512, "wide")], id="hopper fp8 and 512"),
         pytest.param("triton", 80, [(64, "main"), (128, "main"), (40, "rare"), (64, "e4m3")], id="sm_80"),
-        pytest.param("triton", 86, [(256, "main"), (256, "float32"), (512, "wide")], id="sm_86"),
+        pytest.param("triton", 86, [(256, "main"), (256, "float32"), (512, "wide"), (128, "tall")], id="sm_86"),
         pytest.param("triton", 90, [(128, "main"), (128, "e4m3"), (32, "main windows")], id="sm_90"),
     ],
 )
@@ -100,5 +107,5 @@ def test_kernels_fit(triton, backend, arch, cases):
     for name, cost in compile_all(launches, triton, backend, arch, cases).items():
         assert cost.shared_bytes <= CARDS[arch].shared_bytes, (name, cost)
         assert not cost.serialised_wgmma, (name, cost)
-        known = (SPILLS | SPILLS_UNDER.get(release_of(triton), {})).get(name, 0)
+        known = (SPILLS | SPILLS_UNDER.get(release_of(triton), {}) | (TALL_SPILLS if arch == 80 else {})).get(name, 0)
         assert not (name.startswith(("main", "short")) and cost.spilled_bytes > known), (name, cost)

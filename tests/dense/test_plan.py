@@ -85,6 +85,16 @@ def test_long_rows_of_a_padded_narrow_head_are_not_fetched_again_for_every_64_qu
     assert planned(H100, 8, dim=40, dtype=torch.float16).forward.rows > 64
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_with_mma_sync_a_long_plain_call_takes_tall_tiles(dim):
+    def sides(card=A100, **change):
+        chosen = planned(card, dim=dim, causal=True, **change)
+        return [x.keys if x.by_keys else x.rows for x in (chosen.forward, *chosen.backward)]
+
+    assert sides() == sides(A100._replace(arch=120)) == [128] * 3
+    assert max(sides(batch=256, length=40) + sides(softcap=9.0)) <= 64
+
+
 def test_the_gradient_of_a_small_shared_bias_fills_the_card():
     def tiling(batch, *shape):
         bias = torch.empty(shape, dtype=torch.bfloat16, device="meta")

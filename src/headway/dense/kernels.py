@@ -164,7 +164,11 @@ def _dbias(problem: Problem, card: Card) -> _Shapes:
 
 
 def _portable_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Shapes:
-    """Large tiles that do not spill. `wgmma` leaves more registers than `mma.sync` does."""
+    """Large tiles that do not spill. `wgmma` leaves more registers than `mma.sync` does.
+
+    With `mma.sync`, plain calls may also take tall tiles, which keep each row in one warp. At width 128 those spill a
+    little, and are still twice as fast.
+    """
     widest, wgmma = max(widths(problem, "triton")), card.arch == 90
     if widest > 256:
         forward, dq, dkdv = (32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)
@@ -187,7 +191,11 @@ def _portable_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Sh
             forward, dq, dkdv = (64, 64, 4, 3), (128, 64, 8, 3), (64, 128, 8, 2)
     else:
         forward, dq, dkdv = (64, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2)
-    return [{OUT: forward, DKDV: dkdv, DQ: dq, DBIAS: square(problem)}[gives]]
+    shapes: _Shapes = [{OUT: forward, DKDV: dkdv, DQ: dq, DBIAS: square(problem)}[gives]]
+    if card.by_warps and plain_width(problem) in (64, 128) and problem.given <= PLAIN:
+        tall = {OUT: (128, 64, 4, 2) if widest == 64 else (128, 32, 4, 3), DQ: (128, 32, 4, 3), DKDV: (32, 128, 8, 3)}
+        shapes += [tall[gives]] if gives in tall else []
+    return shapes
 
 
 def _portable(name: str, gives: frozenset[str], launch: Callable[[Operands, Tiling], Launch]) -> Kernel:

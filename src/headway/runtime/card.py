@@ -20,6 +20,11 @@ class Card(NamedTuple):
         """Whether it has a data-centre card's shared memory. The others have 99 KB."""
         return self.shared_bytes > 160 << 10
 
+    @property
+    def by_warps(self) -> bool:
+        """Whether each warp multiplies by itself, with `mma.sync`, as on all but Hopper and data-centre Blackwell."""
+        return self.arch // 10 in (8, 12)
+
 
 # The interpreter gets few SMs, so that small problems already take several rounds of a persistent grid.
 INTERPRETER = Card(0, 4, 99 << 10, 1 << 20)

@@ -25,6 +25,9 @@ _IN_ROUNDS = 0.98
 _COUNTER = 1.5
 # The share of the memory's speed at which a backward fetches and adds rows that have left L2.
 _SCATTERED = 0.7
+# With `mma.sync`, a tile that is shorter than a head is wide has its columns divided among the warps, and its softmax
+# then goes through shared memory. By width, a block's time in a tile of 128 over that in a shorter one, on an H100.
+_TALL = {64: 0.85, 128: 0.5}
 
 
 class _Work(NamedTuple):
@@ -82,7 +85,7 @@ def _work(problem: Problem, card: Card, tiling: Tiling) -> _Work:
     usual, most = (n * group / tiling.teams * step / 64 for n in (usual / splits, cdiv(max(steps), splits)))
     strips = block / 64
     work_tiles = max(1, problem.sequences * heads) * tiles * tiling.splits
-    if KERNELS[tiling.kernel].gives in (OUT, DQ):  # which pass over empty strips
+    if KERNELS[tiling.kernel].gives in (OUT, DQ) and not card.by_warps:  # which pass over empty strips
         strips = min(strips, max(1, cdiv(own, 64)) / (tiles if _mixes(tiling, card, tiles, work_tiles) else 1))
     return _Work(work_tiles, strips, usual, most, ragged, len(set(steps)) > 1)
 
@@ -142,6 +145,8 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     block = rates.block * (_FLOAT32 if problem.dtype == torch.float32 else 1)
     block *= 1 if tiling.anchored else rates.rescaling
     block *= rates.padded if problem.dim < width else 1
+    side, length = (tiling.keys, keys) if tiling.by_keys else (tiling.rows, rows)
+    block *= _TALL[width] if card.by_warps and side == 128 and length > 64 else 1
     rates = rates._replace(block=block)
     computing, bandwidth, besides = _computing(work, card, tiling, rates), _BYTES_FOR_EACH_SM * card.sms, rates.launch
     if tiling.dynamic_schedule and kernel.gives == OUT:
