@@ -13,6 +13,20 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--as-card", help="On a Hopper GPU, test the code that is built for a100 or l40s.")
+
+
+def pytest_configure(config):
+    if (name := config.getoption("--as-card")) is not None:
+        from headway.testing.environment import stand_in_for
+
+        try:
+            stand_in_for(name.lower())
+        except ValueError as error:
+            raise pytest.UsageError(f"--as-card: {error}") from None
+
+
 @pytest.hookimpl(tryfirst=True)  # ahead of xdist, which reads the groups
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import headway
+from headway.runtime.card import refusal
 from headway.testing.accuracy import attention_standards
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
+HOPPER = GPU and not refusal("hopper", torch.device("cuda"))
 BACKENDS = ["hopper"] * (HOPPER or not GPU) + ["triton", "reference"]
 SHORT = [pytest.param("hopper", id="short", marks=pytest.mark.short)] * (HOPPER or not GPU)
 KERNELS = BACKENDS[:-1]

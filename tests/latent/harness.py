@@ -7,10 +7,11 @@ import torch
 
 import headway
 from headway.bench.latent.standards import sequence_standards
+from headway.runtime.card import refusal
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
+HOPPER = GPU and not refusal("hopper", torch.device("cuda"))
 BACKENDS = ["hopper"] * HOPPER + ["triton", "reference"]
 # Triton's interpreter cannot multiply bf16.
 HALF = torch.bfloat16 if GPU else torch.float16

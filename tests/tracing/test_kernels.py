@@ -8,6 +8,7 @@ from headway.call.arguments import Extras
 from headway.dense.portable import scores
 from headway.runtime.card import INTERPRETER, interpreting
 from headway.tracing import trace_decode, trace_depth
+from tests.dense.harness import HOPPER
 from tests.tracing.spy import Spy
 
 needs_interpreter = pytest.mark.skipif(not interpreting(), reason="loads can be watched only in Triton's interpreter")
@@ -73,7 +74,7 @@ def test_dense(shape, kv_shape, options, monkeypatch):
 def test_nan_reaches_just_the_listed_tiles(backend):
     """A masked score's weight is 0, and 0 times NaN is NaN. So NaN in column `t` of tile `t` shows who visits it."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    if backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+    if backend == "hopper" and not HOPPER:
         pytest.skip("needs sm_90")
     length, window = (1000, (300, 10)) if device == "cuda" else (200, (70, 10))
     q, k, v, dout = (randn(1, length, 1, 64, device=device) for _ in range(4))

@@ -32,6 +32,9 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
     "headway.bench.depth": ("depth",),
 }
 
+# The peers that use none of Hopper's own instructions, and so run on it as they would on an older card.
+_OLDER_PEERS = ("flash2", "efficient", "flashinfer-fa2", "flashinfer-fa2-fp8", "flashinfer-cuda-cores")
+
 
 class Benchmark(Protocol):
     """What a module in `BENCHMARKS` defines."""
@@ -79,6 +82,12 @@ def select(patterns: Sequence[str]) -> dict[str, list[str]]:
         for module, row in matches:
             chosen.setdefault(module, {})[row] = None
     return {module: list(names) for module, names in chosen.items()}
+
+
+def older_peers(modules: Sequence[str]) -> list[str]:
+    """The fair peers of a stand-in. A benchmark that does not time the tensor cores has none, and keeps all its own."""
+    each = ([peer for peer in load(x).PEERS if peer in _OLDER_PEERS] or load(x).PEERS for x in modules)
+    return list(dict.fromkeys(peer for peers in each for peer in peers))
 
 
 def select_peers(text: str, modules: Sequence[str]) -> list[str]:

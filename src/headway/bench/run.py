@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from headway.bench.records import RecordWriter
+from headway.testing.environment import stand_in_notice
 from headway.testing.tables import show_whole
 
 OURS = "headway"
@@ -50,3 +51,5 @@ class Run:
 
     def show(self, table: Table) -> None:
         show_whole(self.console, table)
+        if notice := stand_in_notice():
+            self.say(notice)

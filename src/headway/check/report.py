@@ -9,7 +9,8 @@ from rich.console import Console
 from headway.check.dice import words
 from headway.check.jobs import BACKENDS, Job, Outcome, Setting
 from headway.runtime.card import interpreting, refusal
-from headway.testing.environment import environment
+from headway.runtime.stand_in import older_card
+from headway.testing.environment import environment, stand_in_notice
 from headway.testing.tables import new_table, show_whole
 
 Ended = tuple[Job, list[Outcome]]
@@ -28,6 +29,7 @@ def show_versions(device: torch.device) -> None:
 
 def command_for(job: Job, problem: int, setting: Setting) -> str:
     flags = f"--seed {setting.seed} --longest {setting.longest} --only {job.name(problem)}"
+    flags += f" --as-card {name}" if (name := older_card()) else ""
     return f"{'TRITON_INTERPRET=1 ' * interpreting()}headway check {flags}"
 
 
@@ -53,6 +55,8 @@ def _show_totals(ended: Sequence[Ended]) -> None:
             *pair, *map(str, counts), f"{max(x.share for x in outcomes):.2f}", style="red" if failed else None
         )
     show_whole(Console(markup=False, highlight=False), table)
+    if notice := stand_in_notice():
+        print(notice)
 
 
 def show_run(results: Iterable[Ended], count: int, setting: Setting) -> bool:

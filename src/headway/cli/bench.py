@@ -10,14 +10,14 @@ import typer
 from headway.bench import registry
 from headway.bench.saved import Unreadable
 from headway.cli import outputs, shape
-from headway.cli.flags import blaming, flag_of, integers, option
+from headway.cli.flags import AsCard, blaming, flag_of, integers, option
 
 if TYPE_CHECKING:
     from headway.bench.dense.workloads import Workload
 
 _DENSE, _JAX = "headway.bench.dense", "headway.bench.jax"
 _TORCH_ONLY = ("models", "fp8", "variants", "random")
-_NOT_OF_THE_SHAPE = ("suites", "json", "show_all", "peers", "seed", "inputs", "backend", "plans", "framework", "shapes")
+_OF_THE_RUN = ("suites", "json", "show_all", "peers", "seed", "inputs", "backend", "plans", "framework", "as_card")
 
 
 class Framework(enum.StrEnum):
@@ -114,6 +114,7 @@ def bench(
         Framework,
         typer.Option(case_sensitive=False, help="With jax: dense rows under jit, beside JAX's own attention."),
     ] = Framework.torch,
+    as_card: AsCard = None,
     shapes: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Your own shapes, one to a row of a CSV file.", rich_help_panel="Shape"),
@@ -134,14 +135,19 @@ def bench(
     v_transposed: shape.VTransposed = None,
 ) -> None:
     """Check headway's kernels, and time them beside their peers."""
-    flags = {name: x for name, x in locals().items() if name not in _NOT_OF_THE_SHAPE}
+    flags = {name: x for name, x in locals().items() if name not in (*_OF_THE_RUN, "shapes")}
     import torch
 
     from headway.bench.records import RecordWriter
     from headway.bench.run import Run
     from headway.runtime.card import refusal
-    from headway.testing.environment import default_device
+    from headway.testing.environment import default_device, stand_in_for
 
+    if as_card is not None:
+        if framework is Framework.jax:
+            raise typer.BadParameter("it is for --framework torch.", param_hint="--as-card")
+        with blaming("--as-card", ValueError):
+            stand_in_for(as_card.lower())
     own = _own_workloads(flags, shapes)
     with blaming("SUITE", registry.SelectionError):
         selection = registry.select(suites or []) if suites or not own else {}
@@ -159,10 +165,13 @@ def bench(
         _check_for_jax(set().union(*selection.values()) if suites else set(), own)
         rows = selection[_DENSE] if suites else list(registry.load(_JAX).DEFAULT_ROWS)
         dense, selection = _JAX, {_JAX: rows} if selection else {}
+    modules = [*selection, *[dense] * bool(own)]
+    chosen = registry.older_peers(modules) if as_card else None
     with blaming("--peers", registry.SelectionError):
-        chosen = None if peers is None else registry.select_peers(peers, [*selection, *[dense] * bool(own)])
+        chosen = chosen if peers is None else registry.select_peers(peers, modules)
+    tags = {"peers": chosen and ",".join(chosen), "as_card": as_card and as_card.lower()}
     try:
-        records = RecordWriter(json, device, {} if chosen is None else {"peers": ",".join(chosen)})
+        records = RecordWriter(json, device, {name: x for name, x in tags.items() if x})
     except OSError as error:
         assert json is not None
         raise outputs.refusal(json, "--json", error) from None

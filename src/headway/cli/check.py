@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from headway.cli.flags import one_of, option
+from headway.cli.flags import AsCard, blaming, one_of, option
 from headway.runtime.card import refusal
 
 if TYPE_CHECKING:
@@ -91,13 +91,17 @@ def check(
     timeout: Annotated[
         int, typer.Option(min=1, max=86400, metavar="SECONDS", help="For one problem, compiling included.")
     ] = 180,
+    as_card: AsCard = None,
 ) -> None:
     """Test every operator on this machine, on random problems against float64."""
     from headway.check import jobs, report
-    from headway.testing.environment import default_device
+    from headway.testing.environment import default_device, stand_in_for
     from headway.testing.pool import workers_for
 
     device = default_device()
+    if as_card is not None:
+        with blaming("--as-card", ValueError):
+            stand_in_for(as_card.lower())
     drawing = {"--operator": operator, "--backend": backend, "--variants": variants, "--problems": problems}
     if only and (flag := next((flag for flag, value in drawing.items() if value is not None), None)):
         raise typer.BadParameter("--only names each problem whole.", param_hint=flag)

@@ -2,13 +2,18 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 
 def option(*names: str, help: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, show_default=False, **settings)
+
+
+AsCard = Annotated[
+    str | None, option(metavar="CARD", help="On a Hopper GPU, run the code that is built for a100 or l40s.")
+]
 
 
 def flag_of(parameter: str) -> str:

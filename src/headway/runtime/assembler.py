@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import triton
 
 from headway.runtime.private_triton import cached_beside, ptxas_for, tool_path
+from headway.runtime.stand_in import older_card
 
 # The newest PTX that ptxas 12.9 reads.
 OLDER_PTX = 88
@@ -48,10 +49,10 @@ class _Instruction(NamedTuple):
         return self.operation in _UNIFORM and 0 <= register - self.result <= (self.operation in _WRITE_PAIRS)
 
 
-def assemble(compiled: Any, ptxas: str, *flags: str) -> tuple[bytes, str]:
-    """The binary, and the log."""
+def assemble(compiled: Any, ptxas: str, *flags: str, arch: str | None = None) -> tuple[bytes, str]:
+    """The binary, and the log. It is for the PTX's own target, unless `arch` names a later one."""
     ptx = compiled.asm["ptx"]
-    arch = re.findall(r"\.target (sm_\w+)", ptx)[0]
+    arch = arch or re.findall(r"\.target (sm_\w+)", ptx)[0]
     with tempfile.TemporaryDirectory() as folder:
         source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
@@ -104,6 +105,8 @@ def other_ptxas(compiled: Any) -> str | None:
 
 def sound_binary(compiled: Any) -> bytes:
     """The binary to load. One that is assembled again is kept beside the first, in Triton's cache."""
+    if older_card() and (arch := compiled.metadata.target.arch) < 90:
+        return cached_beside(compiled, "sm_90.cubin", lambda: assemble(compiled, ptxas_for(arch).path, arch="sm_90")[0])
     if (ptxas := other_ptxas(compiled)) is None:
         return bytes(compiled.asm["cubin"])
     return cached_beside(compiled, "reassembled.cubin", lambda: assemble(compiled, ptxas)[0])

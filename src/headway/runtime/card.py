@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from headway.runtime.stand_in import OLDER_CARDS, older_card
+
 
 class Card(NamedTuple):
     """A GPU's limits. `arch` is the compute capability, as in 90, or 0 for Triton's interpreter."""
@@ -46,15 +48,17 @@ def card_of(device: torch.device) -> Card | None:
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return None
     gpu: Any = torch.cuda.get_device_properties(device)
-    arch = gpu.major * 10 + gpu.minor
-    return Card(arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.L2_cache_size)
+    own = gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin
+    arch, shared_bytes = OLDER_CARDS[name] if (name := older_card()) else own
+    return Card(arch, gpu.multi_processor_count, shared_bytes, gpu.L2_cache_size)
 
 
 def refusal(backend: str, device: torch.device) -> str | None:
     """Why a back end cannot run here, if it cannot."""
     card = card_of(device)
     if backend == "hopper" and (card is None or card.arch != 90):
-        return "it needs a Hopper GPU (sm_90)" + " and no TRITON_INTERPRET" * interpreting()
+        obstacle = " and no --as-card" if older_card() else " and no TRITON_INTERPRET" * interpreting()
+        return f"it needs a Hopper GPU (sm_90){obstacle}"
     if backend == "triton" and (card is None or 0 < card.arch < 80):
         return "it needs an NVIDIA GPU from sm_80 on, or TRITON_INTERPRET=1"
     return None
