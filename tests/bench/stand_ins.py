@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
+import headway
 from headway.bench import packages
 
 
@@ -108,7 +109,20 @@ class FlashInferMla:
         return batched(q, k, v, None, None, table, p.kv_len_arr, scale=p.sm_scale, causal=p.causal).flatten(0, 1)
 
 
+def over_lists(q, keys, scale, v_dim):
+    return ((q.float() @ keys.float().mT * scale).softmax(-1) @ keys[..., :v_dim].float()).bfloat16()
+
+
+def flashmla_prefill(q, kv, indices, scale, v_dim, *, use_legacy):
+    assert use_legacy and q.ndim == 3 and kv.shape[1] == indices.shape[1] == 1 and indices.shape[2] % 128 == 0
+    return over_lists(q, kv[indices[:, 0], 0], scale, v_dim), None, None
+
+
 def flashmla(q, cache, table, lengths, v_dim, schedule, *, softmax_scale, causal, use_legacy, **fp8):
+    if "indices" in fp8:
+        assert use_legacy and cache.dtype == torch.float8_e4m3fn and fp8["is_fp8_kvcache"] and not causal
+        keys = headway.dequantize_latents(cache.view(torch.uint8).flatten(0, 2), None, torch.float32)
+        return over_lists(q, keys[fp8["indices"]], softmax_scale, v_dim), None
     assert use_legacy and cache.shape[1:3] == (64, 1) and q.dtype == cache.dtype
     if fp8:
         assert fp8["is_fp8_kvcache"] and schedule.tile_scheduler_metadata == q.shape[1] * q.shape[2]
@@ -127,6 +141,7 @@ MODULES = {
         get_mla_metadata=lambda: (SimpleNamespace(), None),
         get_mla_decoding_metadata=lambda lengths, rows, kv_heads, is_fp8_kvcache, use_legacy: (rows, None),
         flash_mla_with_kvcache=flashmla,
+        flash_mla_sparse_fwd=flashmla_prefill,
     ),
 }
 

@@ -8,7 +8,7 @@ import json
 import pytest
 import torch
 
-from headway.bench import decode, latent, serving
+from headway.bench import decode, latent, serving, sparse
 from headway.bench.crew import Crew
 from headway.bench.decode.workloads import Workload as Paged
 from headway.bench.dense import inductor
@@ -82,6 +82,12 @@ def test_an_invariant_row_faces_flash3_with_one_split(tmp_path, monkeypatch):
 def test_latent_peers_are_given_the_same_problem(queries, tmp_path):
     results = peers_on(latent.measure, Latent("tiny", (70, 5), heads=2, queries=queries), tmp_path)
     assert [result.failure for result in results.values()] == [None] * 12
+
+
+@pytest.mark.parametrize("name", ["sparse_decode_heads128", "sparse_prefill_heads64"])
+def test_flashmla_is_given_the_same_sparse_problem(name, tmp_path):
+    (result,) = peers_on(sparse.measure, sparse.ROWS[name].small(), tmp_path).values()
+    assert result.timing and not result.failure
 
 
 def test_the_standard_for_fp8_weights_fails_a_wrong_output_over_many_keys():

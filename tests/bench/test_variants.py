@@ -26,7 +26,8 @@ KINDS = {workload.variant: workload for workload in VARIANTS.values()}
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
 
-def tiny(variant, length=64, **changes):
+def tiny(variant, length=None, **changes):
+    length = length or (128 if variant == "chosen-blocks" else 64)
     sizes = {"batch": 2, "heads": 2, "kv_heads": 2, "q_len": length, "kv_len": length, "head_dim": 32, "dtype": "fp32"}
     return dataclasses.replace(KINDS[variant], **sizes | changes)
 
@@ -49,7 +50,7 @@ def test_each_variant_is_checked_and_timed_and_a_call_without_it_fails(variant):
     results = measured(workload, [HEADWAY, *contenders.baseline_of(workload), *peers], passes=[BOTH])
     assert [result.failure for result in results.values()] == [None] * len(results)
     assert all(result.timing for result in results.values())
-    learned = {"bias": ["dbias"], "sinks": ["dsinks"]}.get(variant, [])
+    learned = {"bias": ["dbias"], "sinks": ["dsinks"], "relative-table": ["dtable"]}.get(variant, [])
     assert list(results["headway", BOTH].verdicts) == ["out", "dq", "dk", "dv", *learned]
     if variant not in ("deterministic", "max-score"):  # which leave the output as it is
         failure = measured(workload, [on_cpu("plain", ignoring)], passes=[FORWARD])["plain", FORWARD].failure
@@ -70,6 +71,12 @@ def test_flex_is_given_the_same_problem(variant, monkeypatch):
     with torch.compiler.set_stance("force_eager"):
         out = inputs.sample(PEER["flex"].set_up(inputs).run(FORWARD), inputs.workload.lengths)["out"]
     assert inputs.standards(inputs.workload.lengths)["out"].judge(out).ok
+
+
+def test_flex_visits_just_the_chosen_blocks():
+    inputs, at = Inputs(tiny("chosen-blocks", 1024), CPU), torch.arange(0, 1024, 64)
+    mask = compiled._from_lists(inputs.terms.blocks, inputs)
+    assert torch.equal(mask.to_dense()[0, 0].bool(), inputs.seen(0, 0, at[:, None], at)) and mask.sparsity() == 87.5
 
 
 def test_sdpa_is_given_the_bias_and_packed_peers_the_documents():

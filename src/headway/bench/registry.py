@@ -29,6 +29,7 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
     "headway.bench.dense.host": ("host",),
     "headway.bench.decode": ("decode", "serving"),
     "headway.bench.latent": ("mla",),
+    "headway.bench.sparse": ("sparse-mla",),
     "headway.bench.depth": ("depth",),
 }
 
@@ -85,7 +86,7 @@ def select(patterns: Sequence[str]) -> dict[str, list[str]]:
 
 
 def older_peers(modules: Sequence[str]) -> list[str]:
-    """The fair peers of a stand-in. A benchmark that does not time the tensor cores has none, and keeps all its own."""
+    """The fair peers of a stand-in. A benchmark that has none keeps all its own."""
     each = ([peer for peer in load(x).PEERS if peer in _OLDER_PEERS] or load(x).PEERS for x in modules)
     return list(dict.fromkeys(peer for peers in each for peer in peers))
 

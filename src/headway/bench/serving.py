@@ -1,4 +1,4 @@
-"""What the benchmarks of paged and latent decoding share: the check, and the way through the crew's stages."""
+"""What the benchmarks of paged, latent and sparse attention share: the check, and the way through the crew's stages."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ class Measured(NamedTuple):
 
 
 class Operator(Protocol):
-    """What the module `measure` of either benchmark defines."""
+    """What the module `measure` of each of those benchmarks defines."""
 
     def entries(self, workload: Any) -> Sequence[Entry]: ...
 

@@ -7,7 +7,7 @@ tolerance both passes peaked rows and fails an output of zeros over a long seque
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -182,13 +182,14 @@ def attention_standards(
     keep: Callable[[Tensor, Tensor], Tensor] | None = None,
     descales: Sequence[Tensor | None] = (None, None, None),
     out_dtype: torch.dtype | None = None,
+    from_dbias: Mapping[str, Callable[[Tensor], Tensor]] = {},
 ) -> dict[str, Standard]:
     """Standards for "out" and "lse", and with `dout` for "dq", "dk", "dv" and any "dbias" and "dsinks".
 
     Tensors are `[B, H, L, D]`, and k and v may have fewer heads. `seen(rows, keys)` takes indices `[n, 1]` and `[Lk]`,
     and gives bools that broadcast to `[B, H, n, Lk]`. In the same way `alibi` gives what each score loses, and `keep`
-    dropout's factor for each weight. `descales` are those of q, k and v. Rows go in pieces, so memory is linear in
-    length.
+    dropout's factor for each weight. `descales` are those of q, k and v. `from_dbias` adds the gradients of what the
+    bias was made from. Rows go in pieces, so memory is linear in length.
     """
     (batch, heads, q_len, dim), dtype = q.shape, q.dtype
     kv_len, group = k.shape[2], heads // k.shape[1]
@@ -232,7 +233,10 @@ def attention_standards(
                     x = x.unflatten(1, (heads // group, group)).sum(2) if name in ("dk", "dv") else x
                     summed[name] = summed.get(name, 0) + x
         results = {name: torch.cat(parts, 2) for name, parts in pieces.items()} | summed
-        return {name: x.view(bias.shape) if name == "dbias" and bias is not None else x for name, x in results.items()}
+        if "dbias" in results and bias is not None:
+            results["dbias"] = results["dbias"].view(bias.shape)
+            results |= {name: derive(results["dbias"]) for name, derive in from_dbias.items()}
+        return results
 
     with full_precision(), torch.autocast(q.device.type, enabled=False):
         truth, *baselines = map(compute, (_truth, _fused) if dtype.itemsize == 1 else (_truth, _plain, _fused))

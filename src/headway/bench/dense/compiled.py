@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import (
 from headway.bench.dense import inductor
 from headway.bench.dense.calls import Setup
 from headway.bench.dense.inputs import Inputs, Operands
-from headway.bench.dense.terms import Terms
+from headway.bench.dense.terms import CHOSEN_BLOCK, Terms
 from headway.bench.packages import Unavailable
 
 BLOCK = 128
@@ -30,12 +30,16 @@ def attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, **options:
     return (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(q.dtype)  # type: ignore[no-any-return]
 
 
-def score_mod(terms: Terms, bias: Tensor | None, tanh: Callable[[Tensor], Tensor]) -> Callable[..., Tensor] | None:
+def score_mod(
+    terms: Terms, tanh: Callable[[Tensor], Tensor], bias: Tensor | None = None, table: Tensor | None = None
+) -> Callable[..., Tensor] | None:
     """A row has at most one of these. A key mask is among them, since a block mask would be made in every call."""
     softcap, slopes = terms.softcap, terms.alibi_slopes
     if bias is not None:
         by_head = bias.squeeze(0)
         return lambda s, b, h, i, j: s + by_head[h, i, j]
+    if table is not None:
+        return lambda s, b, h, i, j: s + table[(i - j).abs(), h]
     if terms.key_mask is not None:
         shown = terms.key_mask[:, 0, 0]
         return lambda s, b, h, i, j: torch.where(shown[b, j], s, -float("inf"))
@@ -49,10 +53,13 @@ def score_mod(terms: Terms, bias: Tensor | None, tanh: Callable[[Tensor], Tensor
 def _flex(inputs: Inputs, operands: Operands, tanh: Callable[[Tensor], Tensor], **options: Any) -> Setup:
     w, terms = inputs.workload, inputs.terms
     function = inductor.compiled(flex_attention if terms.sinks is None else attend_with_sinks, inductor.TUNED)
-    options |= {"block_mask": block_mask(inputs), "scale": w.scale, "enable_gqa": w.heads != w.kv_heads}
+    options |= {"scale": w.scale, "enable_gqa": w.heads != w.kv_heads}
+    prepared = block_mask(inputs) if terms.blocks is None else None
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, **sinks: Tensor) -> Any:
-        return function(q, k, v, **sinks, score_mod=score_mod(terms, bias, tanh), **options)
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, **read: Tensor) -> Any:
+        mask = prepared if terms.blocks is None else _from_lists(terms.blocks, inputs)
+        tensors = (q, k, v) if sinks is None else (q, k, v, sinks)
+        return function(*tensors, score_mod=score_mod(terms, tanh, **read), block_mask=mask, **options)
 
     return Setup(attend, operands, learned=terms.learned)
 
@@ -111,6 +118,14 @@ def block_mask(inputs: Inputs) -> BlockMask | None:
         mask_mod=causal if w.mask == "causal" else within_length,
         seq_lengths=(w.q_len, w.kv_len),
     )
+
+
+def _from_lists(lists: Tensor, inputs: Inputs) -> BlockMask:
+    """Every listed block is a full one. Its lists must have room for all the blocks of keys."""
+    w, counts = inputs.workload, lists.new_full(lists.shape[:-1], lists.shape[-1])
+    lists = F.pad(lists, (0, w.kv_len // CHOSEN_BLOCK - lists.shape[-1]))
+    partial = torch.zeros_like(counts), torch.zeros_like(lists)
+    return BlockMask.from_kv_blocks(*partial, counts, lists, BLOCK_SIZE=CHOSEN_BLOCK, mask_mod=inputs.seen)
 
 
 def _by_strips(inputs: Inputs) -> BlockMask:

@@ -12,6 +12,7 @@ from headway.bench import packages
 from headway.bench.dense import compiled, flash, pytorch
 from headway.bench.dense.calls import Setup, as_packed
 from headway.bench.dense.inputs import Inputs
+from headway.bench.dense.terms import CHOSEN_BLOCK
 from headway.bench.dense.workloads import DTYPES, Workload
 from headway.bench.run import OURS
 
@@ -64,7 +65,18 @@ def _our_options(inputs: Inputs) -> dict[str, Any]:
         options |= {name: getattr(terms, name) for name in names}
         options["mask"] = terms.prepare() if terms.prepare else terms.key_mask
     if terms.as_function:
-        options |= {"softcap": None, "alibi_slopes": None, "score_mod": compiled.score_mod(terms, None, torch.tanh)}
+        options |= {"softcap": None, "alibi_slopes": None, "score_mod": compiled.score_mod(terms, torch.tanh)}
+    return options
+
+
+def _of_each_call(inputs: Inputs, table: Tensor | None = None, **learned: Tensor) -> dict[str, Any]:
+    """The options that are made anew in the timed call."""
+    w, terms = inputs.workload, inputs.terms
+    options: dict[str, Any] = learned
+    if table is not None:
+        options["score_mod"] = compiled.score_mod(terms, torch.tanh, table=table)
+    if terms.blocks is not None:
+        options["mask"] = headway.Mask.from_blocks(terms.blocks, w.q_len, w.kv_len, block_size=CHOSEN_BLOCK)
     return options
 
 
@@ -79,8 +91,7 @@ def plan_of(inputs: Inputs) -> headway.Plan:
     w = inputs.workload
     shapes = (w.q_len, w.heads, w.head_dim), (w.kv_len, w.kv_heads, w.head_dim), (w.kv_len, w.kv_heads, w.value_dim)
     q, k, v = (torch.empty((), dtype=DTYPES[w.dtype], device=inputs.device).expand(w.batch, *x) for x in shapes)
-    options: dict[str, Any] = _our_options(inputs) | inputs.terms.learned
-    return headway.explain(q, k, v, **options)
+    return headway.explain(q, k, v, **_our_options(inputs) | _of_each_call(inputs, **inputs.terms.learned))
 
 
 def _ours(inputs: Inputs, **more: Any) -> Setup:
@@ -99,7 +110,7 @@ def _ours(inputs: Inputs, **more: Any) -> Setup:
         return x if w.layout == "bhsd" else x.transpose(1, 2)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **learned: Any) -> Tensor:
-        results = headway.attention(swapped(q), swapped(k), swapped(v), **options, **learned)
+        results = headway.attention(swapped(q), swapped(k), swapped(v), **options | _of_each_call(inputs, **learned))
         return swapped(results[0] if inputs.terms.max_score else results)
 
     return Setup(attend, operands, learned=inputs.terms.learned)
@@ -116,7 +127,8 @@ def baseline_of(workload: Workload) -> list[Contender]:
 
 _MASKS = ("documents", "window", "prefix-lm", "block-sparse", "key-mask")
 _SDPA = (*_MASKS, "alibi", "dropout", "deterministic")
-_FLEX = (*_MASKS, "bias", "softcap", "alibi", "sinks", "deterministic", "softcap-function", "alibi-function")
+_FUNCTIONS = ("softcap-function", "alibi-function", "relative-table")
+_FLEX = (*_MASKS, "chosen-blocks", "bias", "softcap", "alibi", "sinks", "deterministic", *_FUNCTIONS)
 _FLASH = ("documents", "window", "softcap", "deterministic")
 _FOR_EACH_SHAPE = functools.partial(Contender, compiles=True, each_shape=True)
 

@@ -41,7 +41,8 @@ class Inputs:
         draw = random.Random(f"{workload.seed} {workload.name} sample")
         entry, kv_head = draw.randrange(workload.batch), draw.randrange(workload.kv_heads)
         # A learned term's gradient is a sum over the batch. A sink's is one number, too few for the accuracy rule.
-        self._entries = range(workload.batch) if workload.variant in ("bias", "sinks") else range(entry, entry + 1)
+        learned = workload.variant in ("bias", "sinks", "relative-table")
+        self._entries = range(workload.batch) if learned else range(entry, entry + 1)
         self._kv_heads = range(workload.kv_heads) if workload.variant == "sinks" else range(kv_head, kv_head + 1)
         self._standards: dict[int, dict[str, Standard]] = {}
 
@@ -157,6 +158,14 @@ class Inputs:
         if terms.alibi_slopes is not None:
             slopes = self.sample({"slopes": terms.alibi_slopes}, lengths)["slopes"].double()
             arguments["alibi"] = lambda i, j: slopes[:, None, None] * (i - j).abs()
+        if (table := arguments.pop("table", None)) is not None:
+            at = torch.arange(w.q_len, device=self.device)
+            distances = (at[:, None] - at).abs()
+
+            def dtable(dbias: Tensor) -> Tensor:
+                return dbias.new_zeros(table.shape).index_add_(0, distances.flatten(), dbias.flatten(1).T)
+
+            arguments |= {"bias": table[distances].permute(2, 0, 1), "from_dbias": {"dtable": dtable}}
         if kept is not None:
             arguments["keep"] = lambda i, j: kept[:, :, i, j] / (1 - terms.dropout)
         return attention_standards(

@@ -8,6 +8,7 @@ from torch import Tensor
 import headway
 from headway.call.arguments import Window
 
+CHOSEN_BLOCK = 64
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -32,8 +33,10 @@ class Terms(NamedTuple):
     deterministic: bool = False
     as_function: bool = False  # headway gets the cap or the slopes as FlexAttention does, in a `score_mod`
     max_score: bool = False
+    table: Tensor | None = None  # `[Lq, H]`: a bias for each distance, which a `score_mod` reads
+    blocks: Tensor | None = None  # `[1, 1, row blocks, n]`: the lists that `seen` stands for, prepared in each call
 
     @property
     def learned(self) -> dict[str, Tensor]:
         """The tensors that get a gradient, besides q, k and v."""
-        return {name: x for name, x in (("bias", self.bias), ("sinks", self.sinks)) if x is not None}
+        return {name: x for name in ("bias", "sinks", "table") if (x := getattr(self, name)) is not None}

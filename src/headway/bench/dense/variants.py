@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import headway
-from headway.bench.dense.terms import Terms
+from headway.bench.dense.terms import CHOSEN_BLOCK, Terms
 from headway.bench.dense.workloads import DTYPES, FORWARD, Workload
 
 
@@ -164,6 +164,15 @@ class AlibiFunction(_AsFunction, Alibi):
     variant = "alibi-function"
 
 
+class RelativeTable(Variant):
+    """In q's dtype, with its gradient."""
+
+    variant = "relative-table"
+
+    def terms(self, device: torch.device) -> Terms:
+        return Terms(table=self._normal(device, DTYPES[self.dtype], self.q_len, self.heads))
+
+
 class Dropout(Variant):
     variant = "dropout"
 
@@ -200,6 +209,26 @@ class MaxScore(_BesidePlain):
         return Terms(max_score=True)
 
 
+class ChosenBlocks(_BesidePlain):
+    """Each block of 64 queries sees a random eighth of the blocks of keys."""
+
+    variant = "chosen-blocks"
+
+    @functools.cached_property
+    def _lists(self) -> list[list[int]]:
+        draw, count = self._draw(), self.q_len // CHOSEN_BLOCK
+        return [sorted(draw.sample(range(count), -(-count // 8))) for _ in range(count)]
+
+    @property
+    def pairs(self) -> float:
+        return self.batch * sum(map(len, self._lists)) * CHOSEN_BLOCK**2
+
+    def terms(self, device: torch.device) -> Terms:
+        lists = torch.tensor(self._lists, device=device)
+        kept = lists.new_zeros((len(lists), len(lists)), dtype=torch.bool).scatter_(1, lists, True)
+        return Terms(lambda b, h, i, j: kept[i // CHOSEN_BLOCK, j // CHOSEN_BLOCK], blocks=lists.int()[None, None])
+
+
 def _row(kind: type[Variant], length: int = 4096, head_dim: int = 128, mask: str = "causal") -> Workload:
     name = f"{kind.variant.replace('-', '_')}_d{head_dim}_t{length}"
     return kind("variants", name, 4, 16, 16, length, length, head_dim, "bf16", mask)
@@ -215,5 +244,7 @@ VARIANTS: dict[str, Workload] = {
         _row(Bias, 2048, 64),
         *(_row(kind) for kind in (Softcap, Alibi, Dropout, Sinks, Deterministic)),
         *(_row(kind, head_dim=dim) for kind in (SoftcapFunction, AlibiFunction, MaxScore) for dim in (64, 128)),
+        *(_row(RelativeTable, head_dim=dim) for dim in (64, 128)),
+        *(_row(ChosenBlocks, 32768, dim, "none") for dim in (64, 128)),
     )
 }

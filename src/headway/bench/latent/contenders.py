@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -51,13 +52,15 @@ def flash_attention3(q: Tensor, cache: Cache, placement: Placement) -> Decode:
     return flash3.paged(q, k, v, placement.lengths, placement.table, q_v=q_v, softmax_scale=SCALE)
 
 
-def flashmla(q: Tensor, cache: Cache, placement: Placement) -> Decode:
-    """Its first call fills in the schedule, and later ones reuse it. Over an fp8 cache q is fp8 too.
+def legacy_options(flash_mla: ModuleType) -> dict[str, Any]:
+    """Releases that keep the Hopper kernels beside newer ones call them legacy."""
+    return {"use_legacy": True} if hasattr(flash_mla, "has_legacy") else {}
 
-    Releases that keep the dense Hopper kernels beside newer ones call them legacy.
-    """
+
+def flashmla(q: Tensor, cache: Cache, placement: Placement) -> Decode:
+    """Its first call fills in the schedule, and later ones reuse it. Over an fp8 cache q is fp8 too."""
     package = packages.load("flash_mla")
-    options: dict[str, Any] = {"use_legacy": True} if hasattr(package, "has_legacy") else {}
+    options = legacy_options(package)
     schedule, _ = package.get_mla_metadata()
     if cache.scale is not None:
         if not hasattr(package, "get_mla_decoding_metadata"):

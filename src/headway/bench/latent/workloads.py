@@ -39,6 +39,9 @@ def _workloads() -> list[Workload]:
     return [
         *(Workload(f"mla_{b}x{k}k", (1024 * k,) * b, scored=True) for b in (4, 32, 64, 256) for k in (1, 8)),
         Workload("mla_heads128", (8192,) * 64, heads=128),
+        Workload("mla_heads128_queries2", (8192,) * 64, heads=128, queries=2),
+        Workload("mla_heads128_8x16k", (16384,) * 8, heads=128),
+        Workload("mla_heads64", (4096,) * 128, heads=64),
         Workload("mla_queries4", (8192,) * 64, queries=4),
         Workload("mla_ragged", (131072, *short)),
     ]
