@@ -1,5 +1,7 @@
 """A platform on which vLLM's wheel runs with no GPU, and with none of its compiled files."""
 
+from unittest import mock
+
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability
 
@@ -20,4 +22,5 @@ class Platform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config):
         vllm_config.parallel_config.worker_cls = f"{__package__}.cpu_worker.Worker"
-        super().check_and_update_config(vllm_config)
+        with mock.patch.object(type(vllm_config.model_config), "use_mla", False):  # or prompts would not be cut
+            super().check_and_update_config(vllm_config)

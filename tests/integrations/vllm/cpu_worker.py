@@ -8,6 +8,9 @@ from triton.runtime import interpreter
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from tests.integrations.vllm import cpu_latent
+
+cpu_latent.install()
 topk_topp_sampler.HAS_TRITON = False  # its kernel does not run in the interpreter
 # Triton 3.6's interpreter takes no bool as a kernel's argument, and vLLM's drafter passes one.
 convert = interpreter._implicit_cvt

@@ -6,6 +6,7 @@ from unittest import mock
 
 import vllm
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.v1.attention import selector
 from vllm.v1.attention.backends import registry
 
 import headway
@@ -34,6 +35,7 @@ def stop():
         engine.llm_engine.engine_core.shutdown()
     engine = None
     vllm.envs.disable_envs_cache()
+    selector._cached_get_attn_backend.cache_clear()
     cleanup_dist_env_and_memory()
     environment.close()
 

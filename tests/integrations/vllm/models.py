@@ -21,6 +21,10 @@ MODELS = {
     ),
     "bloom": ("BloomForCausalLM", {}),
     "granite": ("GraniteSWAForCausalLM", GROUPED | MIXED | {"attention_multiplier": 0.15}),
+    "deepseek": (
+        "DeepseekV3ForCausalLM",
+        GROUPED | {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": 32, "v_head_dim": 32},
+    ),
     "modernbert": (
         "ModernBertModel",
         NO_SPECIALS | {"intermediate_size": 64, "local_attention": 12, "global_attn_every_n_layers": 2},

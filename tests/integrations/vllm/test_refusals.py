@@ -53,5 +53,5 @@ def test_an_option_that_is_off_is_no_error(vllm, llama):
 
 
 def test_another_plugin_keeps_the_name(vllm):
-    assert vllm("engines.path_after_registering", None) == "headway.integrations.vllm.backend.HeadwayBackend"
+    assert vllm("engines.path_after_registering", None) == "headway.integrations.vllm.choice.Backend"
     assert vllm("engines.path_after_registering", "other.Backend") == "other.Backend"

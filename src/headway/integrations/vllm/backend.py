@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
+from headway.integrations.vllm import settings
 from headway.integrations.vllm.builder import HeadwayBuilder
 from headway.integrations.vllm.layer import FP8_CACHES, HeadwayImpl
 
@@ -40,7 +41,7 @@ class HeadwayBackend(AttentionBackend):  # type: ignore[misc]
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
-        return torch.version.hip is None and capability.major >= 8
+        return settings.serves_card(capability)
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:

@@ -9,6 +9,10 @@ def _is_on(name: str, value: Any) -> bool:
     return bool(value >= 0) if name == "chunk_lookback" else value is not None
 
 
+def serves_card(capability: Any) -> bool:
+    return torch.version.hip is None and capability.major >= 8
+
+
 def check(config: Any, kv_cache_dtype: str, layer_options: dict[str, Any]) -> None:
     """`config` is the engine's, and `layer_options` are those that a model gave its layer and headway does not know."""
     model, parallel = config.model_config, config.parallel_config

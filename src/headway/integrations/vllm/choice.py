@@ -1,0 +1,19 @@
+"""vLLM has one name for a plugin's back end, and needs one class for dense attention and another for MLA."""
+
+from typing import Any
+
+from vllm.config import get_current_vllm_config_or_none
+
+
+def __getattr__(name: str) -> Any:
+    """vLLM looks `Backend` up again for each model that it builds, while that model's settings are the current ones."""
+    if name != "Backend":
+        raise AttributeError(name)
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    if model is not None and model.use_mla:
+        from headway.integrations.vllm.latent import HeadwayMlaBackend
+
+        return HeadwayMlaBackend
+    from headway.integrations.vllm.backend import HeadwayBackend
+
+    return HeadwayBackend
