@@ -34,6 +34,9 @@ FAULTS = {
     "full-tile": Fault("blocks/tiles.py", "first + high + 1, 0,", "first + high + 2, 0,", "dense/test_options.py"),
     "full-tile-left": Fault("blocks/tiles.py", "last + low, 0", "last + low - 1, 0", "dense/test_options.py"),
     "rescale": Fault("dense/portable/forward.py", "times(acc, rescale[:, None])", "acc"),
+    "moving-mean": Fault(
+        "dense/portable/tangents.py", " + (mean - moved)[:, None] * acc[0]", "", "dense/test_forward_mode.py"
+    ),
     "hopper-rescale": Fault("dense/hopper/forward/mainloop.py", "acc *= by_row(rescale, acc)", "pass"),
     "anchor-overflow": Fault("dense/hopper/forward/mainloop.py", "row_sum < TOO_LARGE", "row_sum >= 0", _WEIGHTS),
     "anchor-ties": Fault("dense/hopper/forward/anchors.py", "row_sum * per_pair", "tile * per_pair", _WEIGHTS),

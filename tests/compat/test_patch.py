@@ -59,7 +59,6 @@ def nested():
         pytest.param(partial(wide, 1024), id="1024"),
         pytest.param(lambda: [per_sample_gradients(normal(2, 1, 2, 6, 8))], id="vmap of grad"),
         compiled_per_sample_gradients,
-        tangent,
         second_derivative,
         nested,
     ],
@@ -73,6 +72,13 @@ def test_what_headway_cannot_serve_goes_to_pytorch_with_one_warning(model):
             assert_close(model(), expected)
             assert_close(model(), expected)
     assert sum("leaves a call to PyTorch" in str(x.message) for x in caught) == 1
+
+
+def test_a_dual_tensor_is_served():
+    expected = tangent()
+    with patch(), mock.patch.object(passes, "tangents", wraps=passes.tangents) as tangents:
+        assert_close(tangent(), expected)
+    assert tangents.call_count == 1
 
 
 def test_bad_input_gets_pytorchs_error():

@@ -9,7 +9,7 @@ from headway.call.problem import describe
 from headway.dense import sequence
 from headway.dense.launch.operands import Operands
 from headway.dense.launch.scores import BiasLayout
-from headway.dense.plan.planner import plan
+from headway.dense.plan.planner import plan, tangent_plan
 from headway.runtime.card import A100, H100, RTX_3090
 from tests.compiling import TRITONS, compile_all, release_of
 
@@ -109,3 +109,27 @@ def test_kernels_fit(triton, backend, arch, cases):
         assert not cost.serialised_wgmma, (name, cost)
         known = (SPILLS | SPILLS_UNDER.get(release_of(triton), {}) | (TALL_SPILLS if arch == 80 else {})).get(name, 0)
         assert not (name.startswith(("main", "short")) and cost.spilled_bytes > known), (name, cost)
+
+
+def tangent_launches(arch, cases):
+    for dim, kind in cases:
+        problem = problem_of("triton", dim, kind)
+        names = ("q", "k", "v", "out", "tq", "tk", "tv", "tout")
+        strides = {name: meta(*problem.shape_of(name)).stride() for name in names}
+        bias = BiasLayout((99, 1), False) if kind == "rare" else None
+        (launch,) = sequence.forward(Operands(problem, tangent_plan(problem, CARDS[arch]), strides, bias))
+        yield f"{kind} {dim}", launch, arch
+
+
+@pytest.mark.parametrize("triton", TRITONS)
+@pytest.mark.parametrize(("arch", "dim"), [(80, 64), (90, 128)])
+def test_the_tangent_kernel_fits(triton, arch, dim):
+    (cost,) = compile_all(tangent_launches, triton, arch, [(dim, "main")]).values()
+    assert cost.shared_bytes <= CARDS[arch].shared_bytes and not cost.spilled_bytes and not cost.serialised_wgmma, cost
+
+
+def test_tangents_that_do_not_fit_go_to_the_reference():
+    problem = problem_of(None, 512, "float32")
+    assert [tangent_plan(problem, card).backend for card in (A100, H100)] == ["reference", "triton"]
+    with pytest.raises(ValueError, match="their tangents do not fit"):
+        tangent_plan(problem_of("triton", 512, "float32"), A100)

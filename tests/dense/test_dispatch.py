@@ -11,13 +11,6 @@ import headway
 from headway.compat.sdpa import scaled_dot_product_attention as sdpa
 from tests.dense.harness import DEVICE, assert_accurate, draw, every_backend, ints
 
-CALLS = {
-    "dense": lambda x: headway.attention(x, x, x),
-    "packed": lambda x: headway.attention_varlen(x[0], x[0], x[0], *[torch.arange(2, device=x.device) * 6] * 2),
-    "functional": lambda x: headway.functional.forward(x, x, x)[0],
-    "sdpa": lambda x: sdpa(x, x, x),
-}
-
 
 def compiled(function, **options):
     torch.compiler.reset()
@@ -47,19 +40,12 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("call", CALLS)
-def test_a_tangent_is_an_error_and_not_zero(call, way):
+def test_a_tangent_without_autograd_is_an_error_and_not_zero(way):
+    def call(x):
+        return headway.functional.forward(x, x, x)[0]
+
     with pytest.raises(RuntimeError, match="no forward-mode derivative"):
-        WAYS[way](CALLS[call], draw(1, 6, dim=16)[0])
-
-
-def test_a_tangent_of_the_outputs_gradient_is_an_error():
-    q, k, v, dout = draw(1, 6, dim=16)
-    with forward_ad.dual_level():
-        out = headway.attention(q.requires_grad_(), k, v)
-        assert_accurate({"dq": torch.autograd.grad(out, q, dout, retain_graph=True)[0]}, q, k, v, dout)
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            torch.autograd.grad(out, q, forward_ad.make_dual(dout, dout))
+        WAYS[way](call, draw(1, 6, dim=16)[0])
 
 
 def on_its_way(x):

@@ -173,13 +173,12 @@ def test_autograd_sees_that_a_callers_buffer_was_overwritten():
         loss.backward()
 
 
-def test_forward_mode_is_an_error_and_not_zero():
+def test_a_subclass_keeps_the_tangent():
     q, k, v, dout = draw(1, 20)
-    for keys in (k, k.as_subclass(type("Subclass", (torch.Tensor,), {}))):
-        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-            headway.attention(forward_ad.make_dual(q, dout), keys, v)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda q: headway.attention(q, k, v), (q,), (dout,))
+    expected = torch.func.jvp(lambda q: headway.attention(q, k, v), (q,), (dout,))[1]
+    with forward_ad.dual_level():
+        out = headway.attention(forward_ad.make_dual(q, dout), k.as_subclass(type("Subclass", (torch.Tensor,), {})), v)
+        assert expected.any() and torch.equal(forward_ad.unpack_dual(out).tangent, expected)
 
 
 def test_a_ring_sums_the_gradients_of_its_parts():

@@ -132,7 +132,7 @@ class Problem(NamedTuple):
 
     def dtype_of(self, name: str) -> torch.dtype:
         """As the kernels take it: they get `dout` in q's dtype, whatever the output's is."""
-        if name != "out":
+        if name not in ("out", "tout"):
             return self.dtype
         return self.options.out_dtype or (torch.bfloat16 if self.dtype in FP8 else self.dtype)
 

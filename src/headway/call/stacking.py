@@ -7,7 +7,7 @@ from headway.call.problem import DESCALES, Problem
 
 # The options that treat every row, and every head of a group, alike. So do a mask and a bias with no axis of heads.
 _ALIKE = frozenset({"causal", "scale", "softcap", "kv_lengths", "out_dtype", *DESCALES})
-_WITH_QUERY_HEADS = ("q", "out", "dout", "dq")
+_WITH_QUERY_HEADS = ("q", "out", "dout", "dq", "tq", "tout")
 
 
 def stacks(problem: Problem) -> bool:

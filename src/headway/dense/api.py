@@ -10,7 +10,7 @@ from headway.call.arguments import named_settings, settings
 from headway.call.checks import check_flag
 from headway.call.custom.calls import with_function
 from headway.call.problem import FP8, describe
-from headway.dense import custom_ops, ops, passes
+from headway.dense import custom_ops, forward_mode, ops, passes  # noqa: F401 (forward_mode registers its rules)
 from headway.dense.plan.planner import with_candidates
 from headway.dense.tilings import Plan
 from headway.runtime.card import card_of

@@ -15,8 +15,6 @@ from headway.dense.launch.portable import sums_dtype, units_of
 from headway.runtime.operator import define_operator, save, saved
 from headway.runtime.tensors import materialised
 
-_TITLE = "headway's attention with score_mod or return_max_score"
-
 
 def _described(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Problem, Extras, list[Tensor]]:
     (extras, options), captured = ops.split(rest[:-2]), [*map(materialised, rest[-1])]
@@ -86,7 +84,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -
 
 
 def _refuse(*_: Any) -> None:
-    raise NotImplementedError(f"{_TITLE} has no second derivative")
+    raise NotImplementedError(f"{ops.CUSTOM_TITLE} has no second derivative")
 
 
 _forward_operator = define_operator(
@@ -94,7 +92,7 @@ _forward_operator = define_operator(
     " -> (Tensor, Tensor, Tensor)",
     _forward,
     _fake_forward,
-    title=_TITLE,
+    title=ops.CUSTOM_TITLE,
     flops=lambda *arguments: ops.flops(1, 1, *arguments[:-3]),
     save=_save,
     backward=_differentiate,
@@ -104,7 +102,7 @@ _backward_operator = define_operator(
     f" bool[] wanted, {schema_of(FIELDS)}, {SCHEMA}) -> Tensor[]",
     _backward,
     _fake_backward,
-    title=_TITLE,
+    title=ops.CUSTOM_TITLE,
     flops=lambda dout, q, k, v, *rest: ops.flops(3, 2, q, k, v, *rest[4:-2]),
     backward=_refuse,
 ).registered

@@ -92,6 +92,10 @@ def forward(samples: Samples) -> list[Tensor] | None:
     return _fold(samples, ("q", "k", "v"), ("out", "lse"))
 
 
+def tangents(samples: Samples) -> list[Tensor] | None:
+    return _fold(samples, ("q", "k", "v") * 2, ("out", "lse") * 2)
+
+
 def backward(samples: Samples) -> list[Tensor] | None:
     leading = ("dout", "q", "k", "v", "out", "lse", "dlse", "wanted")
     return _fold(samples, leading, ("q", "k", "v", *_wanted(LEARNED, samples.arguments[len(leading) - 1])))

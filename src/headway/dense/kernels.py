@@ -198,6 +198,20 @@ def _portable_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Sh
     return shapes
 
 
+def _tangent_shapes(problem: Problem, card: Card) -> _Shapes:
+    """Beside the forward's, it holds a second tile of each input, and a second sum for each output."""
+    widest, wgmma = max(widths(problem, "triton")), card.arch == 90
+    if problem.dtype == torch.float32:
+        if widest > 256 and card.arch and card.shared_bytes < 200 * 1024:
+            return []
+        return [(32, 16, 8, 2) if widest <= 64 else (16, 16, 8, 1)]
+    if widest <= 64:
+        return [(64, 64 if wgmma else 32, 4, 2)]
+    if widest <= 128:
+        return [(128, 32, 8, 2) if wgmma else (32, 32, 4, 2)]
+    return [(32, 16, 8, 1) if widest <= 256 else (16, 16, 8, 1)]
+
+
 def _portable(name: str, gives: frozenset[str], launch: Callable[[Operands, Tiling], Launch]) -> Kernel:
     return Kernel(name, gives, partial(_portable_shapes, gives), launch, takes=None, by_keys=gives == DKDV)
 
@@ -223,7 +237,9 @@ _TABLE = (
     _portable("portable_dq", DQ, portable.dq),
     PORTABLE_DBIAS := _portable("bias_gradient", DBIAS, portable.dbias),
 )
-KERNELS = {kernel.name: kernel for kernel in _TABLE}
+# It alone serves a forward with tangents, and so is never weighed against the others.
+TANGENTS = Kernel("portable_tangents", OUT | {"tout"}, _tangent_shapes, portable.tangents, takes=None, splits=False)
+KERNELS = {kernel.name: kernel for kernel in (*_TABLE, TANGENTS)}
 
 
 def shapes_for(problem: Problem, card: Card, backend: str) -> list[Shape]:

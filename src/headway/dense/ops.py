@@ -12,14 +12,15 @@ from headway.call.arguments import FIELDS, LEARNED, NO_EXTRAS, Extras, Options, 
 from headway.call.problem import FP8, Problem, describe
 from headway.dense import folding, higher, passes
 from headway.runtime.derivatives import define_derivative
-from headway.runtime.operator import define_operator, intercepted, refuse_tangents, save, saved
+from headway.runtime.operator import define_operator, intercepted, refuse_tangents, refuse_unseen_tangents, save, saved
 from headway.runtime.private_torch import dual_level, old_vmap_active
 from headway.runtime.vmap import define_vmap
 
 _EXTRAS = len(Extras._fields)
 learned_of = operator.itemgetter(*map(Extras._fields.index, LEARNED))
 _CONSTANTS = [name for name in Extras._fields if FIELDS[name].changes_scores and name not in LEARNED]
-_TITLE = "headway's attention"
+TITLE = "headway's attention"
+CUSTOM_TITLE = f"{TITLE} with score_mod or return_max_score"
 NO_FP8_BACKWARD = "there is no backward for fp8 inputs: use torch.no_grad(), or 16-bit q, k and v"
 
 
@@ -77,7 +78,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) ->
     q, k, v, out, lse, *given = saved(ctx)
     (problem, options, wanted), dout = ctx.call, torch.zeros_like(out) if dout is None else dout
     extras = Extras(*given) if given else NO_EXTRAS
-    # The operator has a gradient of its own, refuses a tangent, and takes batched gradients. An unpack hook may have
+    # The operator has a gradient of its own, and takes tangents and batched gradients. An unpack hook may have
     # turned any saved tensor into a wrapper.
     again = torch.is_grad_enabled() or dual_level() >= 0 or old_vmap_active()
     if problem is None or again or intercepted(dout, q, k, v, out, lse, dlse, *given):
@@ -140,45 +141,59 @@ def _save_backward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 def _differentiate_backward(ctx: Any, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
     """The output and the LSE count as functions of q, k and v, so what would be their gradients is within those."""
     dout, q, k, v, dlse, *given = saved(ctx)
-    extras = Extras(*given)
-    point, constants = [q, k, v, *learned_of(extras), dout, dlse], extras._replace(**dict.fromkeys(LEARNED))
     direction = [x if found else None for x, found in zip(directions, (True, True, True, *ctx.wanted), strict=True)]
     wanted = [*ctx.needs[1:4], *learned_of(ctx.needs[8:]), ctx.needs[0], ctx.needs[6]]
-    results = _derivative(point, [[*direction, None, None]], wanted, (*constants, *ctx.options))
+    results = derivative(q, k, v, dout, dlse, Extras(*given), ctx.options, [*direction, None, None], wanted)
     dq, dk, dv, *learned, ddout, ddlse = results
     return ddout, dq, dk, dv, None, None, ddlse, None, *by_field(learned)
 
 
-_forward_operator = define_operator(
+forward_operator = define_operator(
     f"attention_forward(Tensor q, Tensor k, Tensor v, {schema_of(FIELDS)}) -> (Tensor, Tensor)",
     _forward,
     lambda q, *rest: traced_problem(q, *rest).fake_results(q),
-    title=_TITLE,
+    title=TITLE,
     flops=functools.partial(flops, 1, 1),
     save=_save,
     backward=_differentiate_operator,
 )
-_backward_operator = define_operator(
+backward_operator = define_operator(
     "attention_backward(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, bool[] wanted,"
     f" {schema_of(FIELDS)}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _fake_backward,
-    title=_TITLE,
+    title=TITLE,
     # The scores again, dQ and dK are as wide as q. dP and dV are as wide as v.
     flops=lambda dout, q, k, v, *rest: flops(3, 2, q, k, v, *rest[4:]),
     save=_save_backward,
     backward=_differentiate_backward,
 )
-attention_forward, attention_backward = _forward_operator.registered, _backward_operator.registered
-define_vmap(_forward_operator, folding.forward)
-define_vmap(_backward_operator, folding.backward)
+attention_forward, attention_backward = forward_operator.registered, backward_operator.registered
+define_vmap(forward_operator, folding.forward)
+define_vmap(backward_operator, folding.backward)
 _derivative = define_derivative(
     "attention_derivative",
     schema_of(FIELDS),
     lambda point, directions, *settings: higher.terms(point, directions, *split(settings)),
-    title=_TITLE,
+    title=f"a second derivative of {TITLE}",
     fold=folding.derivative,
 )
+
+
+def derivative(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    extras: Extras,
+    options: Options,
+    direction: Sequence[Tensor | None],
+    wanted: list[bool],
+) -> list[Tensor | None]:
+    """`D` along one direction. That, `wanted` and the results are in the order of `higher.POINT`."""
+    point, constants = [q, k, v, *learned_of(extras), dout, dlse], extras._replace(**dict.fromkeys(LEARNED))
+    return _derivative(point, [direction], wanted, (*constants, *options))
 
 
 def check_differentiable(q: Tensor, extras: Extras) -> None:
@@ -208,7 +223,12 @@ def attend(
     tensors = (q, k, v) if extras is NO_EXTRAS else (q, k, v, *[x for x in extras if x is not None])
     traced = intercepted(*tensors) or dual_level() >= 0 or through is not None
     if traced:
-        refuse_tangents(_TITLE, *tensors)
+        if through is not None:
+            refuse_tangents(CUSTOM_TITLE, *tensors)
+        elif transposed:  # the operator's results are contiguous
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+            return attend(q, k, v, extras, options._replace(layout="bshd"), False).transpose(1, 2)
+        refuse_unseen_tangents(TITLE, *tensors)
     problem = describe(q, k, v, extras, options, symbolic=traced)
     differentiable = torch.is_grad_enabled() and (q.requires_grad or any(x.requires_grad for x in tensors))
     if differentiable and (extras is not NO_EXTRAS or problem.dtype in FP8):
@@ -219,7 +239,7 @@ def attend(
     if options.dropout and extras.dropout_seed is None:
         extras = extras._replace(dropout_seed=torch.randint(2**63 - 1, (1,), device=q.device))
         problem = describe(q, k, v, extras, options, symbolic=traced)
-    if transposed and not traced:
+    if transposed:
         problem = _transposed(problem)
     if traced:
         results = (through or attention_forward)(q, k, v, *extras, *options)

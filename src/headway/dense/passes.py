@@ -16,7 +16,7 @@ from headway.call.strides import addressable, padded_like
 from headway.dense import ahead, reference, sequence
 from headway.dense.launch.operands import Operands, Strides
 from headway.dense.launch.scores import BiasLayout
-from headway.dense.plan.planner import plan
+from headway.dense.plan.planner import plan, tangent_plan
 from headway.dense.tilings import Plan
 from headway.runtime.backends import warn_once
 from headway.runtime.card import card_of
@@ -25,6 +25,7 @@ from headway.runtime.tensors import Blank, is_lazy, materialised
 
 _FORWARD = ("q", "k", "v", "out")
 _BACKWARD = (*_FORWARD, "dout", "dq", "dk", "dv")
+_TANGENTS = (*_FORWARD, "tq", "tk", "tv", "tout")
 _Allocate = Callable[[], Tensor]
 _Run = Callable[[list[Tensor], list[int]], None]
 
@@ -49,6 +50,8 @@ def _launches(call: Operands, others: tuple[str, ...]) -> list[Launch]:
 
 def _operands(problem: Problem, strides: Strides, bias: BiasLayout | None, others: tuple[str, ...]) -> Operands:
     """For the plan, or for the portable kernels if the caller leaves the choice to us and Hopper's do not compile."""
+    if "tout" in strides:
+        return Operands(problem, tangent_plan(problem, card_of(problem.device)), strides, bias)
     call, options = Operands(problem, plan_for(problem), strides, bias), problem.options
     free = call.plan.backend == "hopper" and not (options.backend or options.plan)
     if not free or can_build(lambda: _launches(call, others)):
@@ -68,7 +71,7 @@ def _scratch(call: Operands, backward: bool, given: tuple[str, ...] = ()) -> dic
 
 
 def _chain(call: Operands, others: tuple[str, ...], names: tuple[str, ...]) -> Chain:
-    if "dout" in call.strides:
+    if "dout" in call.strides or "tout" in call.strides:
         return Chain(_launches(call, others), names)
     resized = functools.partial(ahead.resized, call, plan_for)
     return Chain(_launches(call, others), names, resized, functools.partial(ahead.backward, call))
@@ -106,8 +109,8 @@ def _prepare(problem: Problem, others: tuple[str, ...], bias: BiasLayout | None,
 
     It takes the tensors that have a head axis, the `others`, and the extras that are given.
     """
-    chosen, backward = plan_for(problem), len(strides) == len(_BACKWARD)
-    by_name = dict(zip(_BACKWARD, strides, strict=False))
+    by_name = dict(zip(_TANGENTS if "tlse" in others else _BACKWARD, strides, strict=False))
+    chosen = tangent_plan(problem, card_of(problem.device)) if "tout" in by_name else plan_for(problem)
     names = (*by_name, *others, *(name for name, _ in problem.extras))
     if chosen.backend == "reference":
         if problem.device.type == "cuda" and problem.options.backend is None:
@@ -116,7 +119,7 @@ def _prepare(problem: Problem, others: tuple[str, ...], bias: BiasLayout | None,
         if not all(addressable(problem, name, stride) for name, stride in by_name.items()):
             return None
         return _translated(_operands(problem, by_name, bias, others), names)
-    define = reference.backward if backward else reference.forward
+    define = reference.backward if "dout" in by_name else reference.forward
     return lambda tensors, _: define(problem, dict(zip(names, tensors, strict=True)))
 
 
@@ -179,14 +182,15 @@ def _run(
     if run is not None and in_memory and not overruns and math.gcd(16, *addresses) == 16:
         return run([*tensors, *others.values(), *given], addresses)
 
-    written, copies = _BACKWARD[5:] if len(tensors) == len(_BACKWARD) else ("out",), []
-    for name, x in zip(_BACKWARD, tensors, strict=False):
+    names, copies = (_TANGENTS if "tlse" in others else _BACKWARD)[: len(tensors)], []
+    written = _BACKWARD[5:] if "dout" in names else ("out", "tout")
+    for name, x in zip(names, tensors, strict=True):
         overrun = overruns and name in written and x.shape[-1] % 8
         if overrun or is_lazy(x) or x.data_ptr() % 16 or not addressable(problem, name, x.stride()):
             x = padded_like(x) if name in written else padded_like(x).copy_(x)
         copies.append(x)
     _run(problem, copies, others, extras, staged=True)
-    for name, x, copy in zip(_BACKWARD, tensors, copies, strict=False):
+    for name, x, copy in zip(names, tensors, copies, strict=True):
         if name in written and copy is not x:
             x.copy_(copy)
     return None
@@ -214,6 +218,15 @@ def forward(
         return out, lse.copy_(forward(problem, q, k, v, extras, out, None, more)[1])
     _run(problem, [q, k, v, out], {"lse": lse, **(more or {})}, extras)
     return out, lse
+
+
+def tangents(
+    problem: Problem, q: Tensor, k: Tensor, v: Tensor, tq: Tensor, tk: Tensor, tv: Tensor, extras: Extras
+) -> tuple[Tensor, ...]:
+    """The output and the LSE, and then their tangents along those of q, k and v."""
+    out, lse, tout, tlse = (_blanks(problem)[name].allocate() for name in ("out", "lse") * 2)
+    _run(problem, [q, k, v, out, tq, tk, tv, tout], {"lse": lse, "tlse": tlse}, extras)
+    return out, lse, tout, tlse
 
 
 def backward(

@@ -173,6 +173,7 @@ def _weighted_sum(weights: Tensor, seen: Tensor, x: Tensor) -> Tensor:
 
 
 def forward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
+    """Given buffers for the results' tangents, "tout" and "tlse", it finds those from "tq", "tk" and "tv"."""
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
         q, k, v = (grouped(problem, buffers[name]).to(problem.lse_dtype) for name in ("q", "k", "v"))
         out, lse = grouped(problem, buffers["out"]).zero_(), by_row(problem, buffers["lse"]).fill_(-torch.inf)
@@ -180,17 +181,27 @@ def forward(problem: Problem, buffers: Mapping[str, Tensor]) -> None:
             lse.copy_(sinks_of(problem, buffers))
         if "max_score" in buffers:
             max_score = by_row(problem, buffers["max_score"]).fill_(-torch.inf)
+        if "tout" in buffers:
+            tq, tk, tv = (grouped(problem, buffers[name]).to(problem.lse_dtype) for name in ("tq", "tk", "tv"))
+            tout, tlse = grouped(problem, buffers["tout"]).zero_(), by_row(problem, buffers["tlse"]).zero_()
         for piece in pieces(problem, buffers):
-            rows, keys = piece.rows, piece.keys
-            s, seen, _ = scores_of(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
+            rows, keys, drop = piece.rows, piece.keys, dropper(problem, buffers, piece)
+            s, seen, slope = scores_of(problem, buffers, piece, q[..., rows, :] @ k[..., keys, :].mT)
             s, seen, _ = _modified(problem, buffers, piece, s, seen)
             if "max_score" in buffers and keys.start < keys.stop:
                 max_score[..., rows, :] = s.amax(-1, keepdim=True)
             if "sinks" in buffers:
                 s = torch.cat([s, lse[..., rows, :]], -1)
-            p = dropper(problem, buffers, piece)(s.softmax(-1)[..., : keys.stop - keys.start].where(seen, 0))
+            whole = s.softmax(-1)[..., : keys.stop - keys.start].where(seen, 0)
+            p = drop(whole)
             out[..., rows, :] = _weighted_sum(p, seen, v[..., keys, :]) * _descale(problem, buffers, "v_descale", piece)
             lse[..., rows, :] = s.logsumexp(-1, keepdim=True)
+            if "tout" in buffers:
+                ts = tq[..., rows, :] @ k[..., keys, :].mT + q[..., rows, :] @ tk[..., keys, :].mT
+                ts = (ts * slope).where(seen, 0)
+                tlse[..., rows, :] = (whole * ts).sum(-1, keepdim=True)
+                by_weights = _weighted_sum(p * (ts - tlse[..., rows, :]), seen, v[..., keys, :])
+                tout[..., rows, :] = by_weights + _weighted_sum(p, seen, tv[..., keys, :])
 
 
 def _weights(s: Tensor, lse: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ would double its host time.
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from headway.runtime.private_torch import (
     disable_dynamo,
     dispatch_modes,
     dual_level,
+    graph_began_in_dual_level,
+    in_dual_level,
     is_batched,
     jit_tracing,
     one_level_function,
@@ -32,6 +34,8 @@ from headway.runtime.private_torch import (
 
 _library = torch.library.Library("headway", "FRAGMENT")
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None), bool, int, float, str))
+# One for each argument or result. None stands for zeros.
+Tangents = Sequence[Tensor | None]
 
 
 def intercepted(*arguments: Any) -> bool:
@@ -50,10 +54,14 @@ class Operator:
     The registered one's gradient is `save(ctx, arguments, results)` and `backward(ctx, *gradients)`. That gives a
     gradient for each argument, or a list for a list. It may give None for a list, and leave out the last ones.
     `ctx.needs` tells in the same form which need one. A saved tensor's views do not, once its transform has ended.
+
+    `forward_mode(arguments, tangents)` gives the results and their tangents, from operators that have gradients.
+    Without it a tangent is an error.
     """
 
     save: Callable[..., None] | None = None
     backward: Callable[..., Any] | None = None
+    forward_mode: Callable[[Sequence[Any], Tangents], tuple[Sequence[Tensor], Tangents]] | None = None
 
     def __init__(self, registered: Any, run: Callable[..., Any], title: str) -> None:
         self.registered, self.run, self.title = registered, run, title
@@ -78,14 +86,25 @@ def _define(schema: str, capturable: bool = True) -> Any:
     return getattr(torch.ops.headway, _library.define(schema, tags=tags))
 
 
+class _Found(NamedTuple):
+    """What `forward_mode` gave."""
+
+    results: Sequence[Tensor]
+    tangents: Tangents
+
+
 def _autograd_kernel(operator: Operator) -> Callable[..., Any]:
     """That of `torch.library.register_autograd` fails under `torch.func.grad`, and lets a tangent pass by."""
     overload = operator.registered
 
-    def forward(ctx: Any, keyset: Any, nesting: Nesting, *flat: Any) -> Any:
+    def forward(ctx: Any, source: Any, nesting: Nesting, *flat: Any) -> Any:
+        """The results are `_Found` already, or else their `source` is the dispatcher's set of keys."""
         arguments, ctx.needs, ctx.nesting = nesting.rebuild(flat), nesting.rebuild(ctx.needs_input_grad[2:]), nesting
-        with outer_transforms_recording() if transforms_active() else contextlib.nullcontext():
-            results = below_autograd(overload, keyset, arguments)
+        if type(source) is _Found:
+            results, ctx.tangents = source
+        else:
+            with outer_transforms_recording() if transforms_active() else contextlib.nullcontext():
+                results = below_autograd(overload, source, arguments)
         if operator.save is not None:
             operator.save(ctx, arguments, results)
         return tuple(results) if isinstance(results, list) else results
@@ -98,16 +117,36 @@ def _autograd_kernel(operator: Operator) -> Callable[..., Any]:
             flat += [x] if length is None else x or [None] * length
         return tuple(flat)
 
-    apply = one_level_function(f"headway_{overload.__name__.partition('.')[0]}", forward, backward)
+    def jvp(ctx: Any, *_: Tensor | None) -> Tangents:
+        tangents, ctx.tangents = tuple(ctx.tangents), None
+        return tangents
+
+    name = f"headway_{overload.__name__.partition('.')[0]}"
+    apply = one_level_function(name, forward=forward, backward=backward, jvp=jvp)
 
     def kernel(keyset: Any, *arguments: Any) -> Any:
-        refuse_tangents(operator.title, *arguments)  # a traced or exported graph has no check before its call
         flat, nesting = flatten(operator.with_defaults(arguments))
+        found = _forward_mode(operator, flat, nesting) if in_dual_level() else None
         if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in flat):
-            return apply(keyset, nesting, *flat)
-        return below_autograd(overload, keyset, arguments)
+            # It saves the arguments with their tangents, which a backward within the dual level must see.
+            return apply(found or keyset, nesting, *flat)
+        if found is None:
+            return below_autograd(overload, keyset, arguments)
+        return tuple(x if tx is None else forward_ad.make_dual(x, tx, level=0) for x, tx in zip(*found, strict=True))
 
     return kernel
+
+
+def _forward_mode(operator: Operator, flat: Sequence[Any], nesting: Nesting) -> _Found | None:
+    """None if no argument has a tangent."""
+    refuse_unseen_tangents(operator.title)  # a traced or exported graph has no check before its call
+    pairs = [forward_ad.unpack_dual(x, level=0) if isinstance(x, Tensor) else (x, None) for x in flat]
+    if all(tx is None for _, tx in pairs):
+        return None
+    if operator.forward_mode is None:
+        raise NotImplementedError(f"{operator.title} has no forward-mode derivative")
+    primals, tangents = zip(*pairs, strict=True)
+    return _Found(*operator.forward_mode(nesting.rebuild(primals), nesting.rebuild(tangents)))
 
 
 def define_operator(
@@ -164,6 +203,20 @@ def refuse_tangents(title: str, *arguments: Any) -> None:
     """A forward-mode derivative would pass the call by, and come out as zero."""
     if dual_level() >= 0 and _has_tangent(*arguments):
         raise NotImplementedError(f"{title} has no forward-mode derivative")
+
+
+def _tangents_unseen(*tensors: Tensor) -> bool:
+    """Where its caller raises, Dynamo runs that eagerly but still compiles this, if it is given a tensor."""
+    return torch.compiler.is_compiling() and graph_began_in_dual_level()
+
+
+def refuse_unseen_tangents(title: str, *tensors: Tensor) -> None:
+    """The compiler sees the tangents that are made within a graph, and drops those of its inputs."""
+    if dual_level() >= 0 and _tangents_unseen(*tensors):
+        raise NotImplementedError(
+            f"{title} has no forward-mode derivative in compiled code that is called within jvp or a dual level: "
+            "compile the function that calls jvp, or that opens the level"
+        )
 
 
 def refuse_gradients(title: str, tensors: Iterable[tuple[str, Tensor]], advice: str = "") -> None:

@@ -83,6 +83,32 @@ def mark_constant(function: Any) -> None:
     function._dynamo_marked_constant = True
 
 
+# Each step opens a level and closes it. No Python runs in between, so no other thread finds it open.
+_level_trials: Iterator[None] = map(torch._C._exit_dual_level, iter(torch._C._enter_dual_level, None))  # type: ignore
+
+
+def in_dual_level() -> bool:
+    """A graph opens its level without telling `dual_level`. There is only ever level 0, so opening another fails."""
+    if dual_level() >= 0:
+        return True
+    try:
+        next(_level_trials)
+    except RuntimeError:
+        return True
+    return False
+
+
+def graph_began_in_dual_level() -> bool:
+    """Whether the code being compiled may have been called within one. Dynamo runs this, and does not trace it."""
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    return tracer is None or bool(tracer.output.dual_level >= 0)
+
+
+mark_constant(graph_began_in_dual_level)
+
+
 def schema_arguments(overload: Any) -> Any:
     return overload._schema.arguments
 
@@ -98,12 +124,11 @@ def below_autograd(overload: Any, keyset: Any, arguments: Sequence[Any]) -> Any:
         return overload.redispatch(keyset & torch._C._after_autograd_keyset, *arguments)
 
 
-def one_level_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+def one_level_function(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
     """The `apply` of an autograd function for an operator's kernel, which `torch.func` calls once for each transform.
 
     `torch.autograd.Function` would go through all of the transforms again.
     """
-    methods = {"forward": forward, "backward": backward}
     methods["_compiled_autograd_key"] = torch.autograd.Function._compiled_autograd_key
     base = torch.autograd.function._SingleLevelFunction
     function: Any = type(name, (base,), {key: staticmethod(x) for key, x in methods.items()})

@@ -16,6 +16,7 @@ from headway.dense.portable.dkdv import portable_dkdv
 from headway.dense.portable.dq import portable_dq
 from headway.dense.portable.forward import portable_forward
 from headway.dense.portable.max_score import max_scores
+from headway.dense.portable.tangents import portable_tangents
 from headway.dense.tilings import Shape, Tiling, over_heads, square
 from headway.runtime.arguments import Pointer
 from headway.runtime.launch import Launch
@@ -31,6 +32,11 @@ def tiled(call: Operands, kernel: Any, tiling: Tiling, *args: Any, own_gain: boo
 
 def forward(call: Operands, tiling: Tiling) -> Launch:
     return tiled(call, portable_forward, tiling, *call.views("q", "k", "v", "out"), lse_of(tiling), *call.work(tiling))
+
+
+def tangents(call: Operands, tiling: Tiling) -> Launch:
+    views, tlse = call.views("q", "k", "v", "out", "tq", "tk", "tv", "tout"), Pointer("tlse", torch.float32, 4)
+    return tiled(call, portable_tangents, tiling, *views, LSE, tlse, *call.work(tiling))
 
 
 def max_score(call: Operands) -> Launch:

@@ -16,6 +16,7 @@ from headway.dense.kernels import (
     GRADIENTS,
     KERNELS,
     OUT,
+    TANGENTS,
     plain_width,
     portable_bias_tiling,
     shapes_for,
@@ -211,6 +212,20 @@ def plan(problem: Problem, card: Card | None) -> Plan:
     if problem.options.plan:
         raise ValueError(f"plan names kernels, and this call runs the reference: {dict(passed_over)['triton']}")
     return Plan(chosen, passed_over)
+
+
+def tangent_plan(problem: Problem, card: Card | None) -> Plan:
+    """For a forward with tangents. It has one kernel, whichever back end's serve the backward."""
+    chosen, own = plan(problem, card), stacked(problem) if stacks(problem) else problem
+    if card is None or chosen.backend == "reference":
+        return chosen
+    if not (shapes := TANGENTS.shapes(own, card)):
+        reason = "float32 heads of over 256 and their tangents do not fit this GPU's shared memory"
+        if problem.options.backend is not None:
+            raise ValueError(f"backend={problem.options.backend!r} cannot serve this call: {reason}")
+        return Plan("reference", (("triton", reason),))
+    tiling = whole_tiling(own, card, Shape(TANGENTS.name, *shapes[0]))
+    return Plan("triton", (), tiling, (), *widths(own, "triton"), overlap=card.arch >= 90, stacked=stacks(problem))
 
 
 def with_candidates(chosen: Plan, problem: Problem, card: Card | None) -> Plan:
