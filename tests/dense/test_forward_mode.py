@@ -226,6 +226,17 @@ def test_compiled_programs(compiler, program):
     assert_accurate(run, function, defined(causal=True), inputs)
 
 
+def test_pytorchs_own_checks():
+    def function(*qkv):
+        return headway.attention(*qkv, causal=True, return_lse=True)
+
+    inputs = [x.requires_grad_() for x in problem(1, torch.float64, 2).values()]
+    assert torch.autograd.gradcheck(
+        function, inputs, check_forward_ad=True, check_batched_forward_grad=True, fast_mode=True
+    )
+    assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
+
+
 def test_the_check_fails_on_zeros_and_on_a_mask_that_is_off_by_one():
     def zeros(function, inputs):
         return tree_map(lambda x: x * (function is definition), by_jvp(function, inputs))

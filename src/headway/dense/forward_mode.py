@@ -14,6 +14,7 @@ from headway.call.arguments import FIELDS, LEARNED, Extras, schema_of
 from headway.call.problem import FP8, describe
 from headway.dense import folding, ops, passes
 from headway.runtime.operator import Tangents, define_operator, save, saved
+from headway.runtime.private_torch import old_vmap_active
 from headway.runtime.vmap import define_vmap
 
 
@@ -91,7 +92,8 @@ def _through_forward(arguments: Sequence[Any], tangents: Tangents) -> tuple[Sequ
     else:
         given = [torch.zeros_like(x) if tx is None else tx.to(x.dtype) for x, tx in pairs]
         out, lse, *found = _operator.registered(q, k, v, *given, *settings)
-        results = out, lse
+        # The older vmap would map these along with the tangents, and cannot make a dual of a mapped tensor.
+        results = ops.attention_forward(*arguments) if old_vmap_active() else (out, lse)
     if any(x is not None for x in learned):
         direction, wanted = [None, None, None, *learned, None, None], [False] * (3 + len(LEARNED)) + [True, True]
         dout, dlse = map(torch.zeros_like, results)

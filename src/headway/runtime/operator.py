@@ -90,7 +90,7 @@ class _Found(NamedTuple):
     """What `forward_mode` gave."""
 
     results: Sequence[Tensor]
-    tangents: Tangents
+    tangents: Sequence[Tensor]
 
 
 def _autograd_kernel(operator: Operator) -> Callable[..., Any]:
@@ -132,7 +132,7 @@ def _autograd_kernel(operator: Operator) -> Callable[..., Any]:
             return apply(found or keyset, nesting, *flat)
         if found is None:
             return below_autograd(overload, keyset, arguments)
-        return tuple(x if tx is None else forward_ad.make_dual(x, tx, level=0) for x, tx in zip(*found, strict=True))
+        return tuple(forward_ad.make_dual(x, tx, level=0) for x, tx in zip(*found, strict=True))
 
     return kernel
 
@@ -146,7 +146,8 @@ def _forward_mode(operator: Operator, flat: Sequence[Any], nesting: Nesting) -> 
     if operator.forward_mode is None:
         raise NotImplementedError(f"{operator.title} has no forward-mode derivative")
     primals, tangents = zip(*pairs, strict=True)
-    return _Found(*operator.forward_mode(nesting.rebuild(primals), nesting.rebuild(tangents)))
+    results, found = operator.forward_mode(nesting.rebuild(primals), nesting.rebuild(tangents))
+    return _Found(results, [torch.zeros_like(x) if tx is None else tx for x, tx in zip(results, found, strict=True)])
 
 
 def define_operator(
