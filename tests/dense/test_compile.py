@@ -122,7 +122,7 @@ def tangent_launches(arch, cases):
 
 
 @pytest.mark.parametrize("triton", TRITONS)
-@pytest.mark.parametrize(("arch", "dim"), [(80, 64), (90, 128)])
+@pytest.mark.parametrize(("arch", "dim"), [(80, 128), (90, 128)])
 def test_the_tangent_kernel_fits(triton, arch, dim):
     (cost,) = compile_all(tangent_launches, triton, arch, [(dim, "main")]).values()
     assert cost.shared_bytes <= CARDS[arch].shared_bytes and not cost.spilled_bytes and not cost.serialised_wgmma, cost

@@ -39,7 +39,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [way for way in WAYS if "traced" not in way])  # that holds attention's own operator
 def test_a_tangent_without_autograd_is_an_error_and_not_zero(way):
     def call(x):
         return headway.functional.forward(x, x, x)[0]

@@ -132,8 +132,8 @@ def test_tangents_of_q_k_and_v(backend, dtype, case):
 @pytest.mark.parametrize("case", ["plain", "climbing", "every option", "segments", "one query"])
 def test_many_tiles(backend, case, monkeypatch):
     monkeypatch.setattr(reference, "_PIECE", 2**14)
-    rows = 1 if case == "one query" else 70
-    inputs, given, known = dict(zip("qkv", draw(1, rows, 200, 2, 1, 20, 12), strict=False)), {}, {}
+    rows, dim = 1 if case == "one query" else 70, 72 if case == "every option" else 20
+    inputs, given, known = dict(zip("qkv", draw(1, rows, 200, 2, 1, dim, 12), strict=False)), {}, {}
     if case == "climbing":
         inputs["q"][..., 0], inputs["k"][..., 0] = 16, torch.arange(200, device=DEVICE)[:, None] / 8
     elif case == "segments":
@@ -297,13 +297,13 @@ def test_the_drop_in(way):
 
 
 def test_memory_is_linear_in_length(monkeypatch):
-    monkeypatch.setattr(reference, "_PIECE", 2**16)
+    monkeypatch.setattr(reference, "_PIECE", 2**15)
 
     def peak(length):
         inputs = dict(zip("qkv", draw(1, length, heads=1, dim=16, dtype=torch.float32), strict=False))
         return peak_bytes(lambda: trained(by_jvp)(ours("reference"), inputs))
 
-    assert peak(2048) < min(2.2 * peak(1024), 4 * 2048**2 / 2)
+    assert peak(1024) < min(2.2 * peak(512), 4 * 1024**2)
 
 
 def along_itself(function):

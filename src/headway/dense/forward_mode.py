@@ -51,7 +51,8 @@ def _differentiate(ctx: Any, dout: Any, dlse: Any, dtout: Any, dtlse: Any) -> tu
         results = ops.attention_backward(dout, q, k, v, out, lse, dlse, wanted, *extras, *ctx.options)
         return [x if want else None for x, want in zip(results, (True, True, True, *wanted), strict=True)]
 
-    gradients, of_tangents = backward(dout, dlse, learned), [None, None, None, *none]
+    gradients = backward(dout, dlse, learned)
+    of_tangents: Tangents = [None, None, None]
     if dtout is not None or dtlse is not None:
         dtout, wanted = torch.zeros_like(out) if dtout is None else dtout, [*ctx.needs[:3], *learned, False, False]
         more = ops.derivative(q, k, v, dtout, dtlse, extras, ctx.options, [tq, tk, tv, *none, None, None], wanted)
@@ -87,8 +88,9 @@ def _through_forward(arguments: Sequence[Any], tangents: Tangents) -> tuple[Sequ
     if q.dtype in FP8:
         raise NotImplementedError(f"{ops.TITLE} has no forward-mode derivative for fp8 inputs")
     learned, pairs = _of_learned(tangents[3:]), zip((q, k, v), tangents, strict=False)
+    found: list[Tensor | None] = [None, None]
     if all(x is None for x in tangents[:3]):
-        results, found = ops.attention_forward(*arguments), [None, None]
+        results = ops.attention_forward(*arguments)
     else:
         given = [torch.zeros_like(x) if tx is None else tx.to(x.dtype) for x, tx in pairs]
         out, lse, *found = _operator.registered(q, k, v, *given, *settings)

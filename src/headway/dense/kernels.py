@@ -208,7 +208,7 @@ def _tangent_shapes(problem: Problem, card: Card) -> _Shapes:
     if widest <= 64:
         return [(64, 64 if wgmma else 32, 4, 2)]
     if widest <= 128:
-        return [(128, 32, 8, 2) if wgmma else (32, 32, 4, 2)]
+        return [(128, 32 if wgmma else 16, 8, 2)]
     return [(32, 16, 8, 1) if widest <= 256 else (16, 16, 8, 1)]
 
 

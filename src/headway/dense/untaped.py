@@ -9,8 +9,11 @@ from headway.call.arguments import LEARNED, PACKING, Extras, Options, named_sett
 from headway.call.checks import check_apart, check_tensor, check_unexpanded
 from headway.call.problem import FP8, Problem, describe
 from headway.dense import ops, passes
-from headway.runtime.operator import intercepted, refuse_tangents
+from headway.runtime.operator import define_operator, intercepted, refuse_tangents
+from headway.runtime.private_torch import dual_level, transforms_active
+from headway.runtime.vmap import define_vmap
 
+_TITLE = "headway.functional"
 _GRADIENTS = tuple(f"d{name}" for name in ("q", "k", "v", *LEARNED))
 
 
@@ -42,8 +45,21 @@ def _check(problem: Problem, name: str, x: Any) -> None:
         check_tensor(name, x, problem.shape_of(name), problem.dtype_of(name.removeprefix("d")), problem.device)
 
 
+def _nothing(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensors[0].new_empty(0)]
+
+
+# Within nested transforms, only an operator meets every level's tangents. Attention's own would serve them, and take
+# the caller's `out` and `lse` for functions of q, k and v.
+_no_tangents = define_operator("no_tangents(Tensor[] tensors) -> Tensor[]", _nothing, _nothing, title=_TITLE)
+define_vmap(_no_tangents)
+
+
 def _traced(*tensors: Any) -> bool:
-    refuse_tangents("headway.functional", *tensors)
+    if dual_level() >= 0:
+        refuse_tangents(_TITLE, *tensors)
+        if transforms_active():
+            _no_tangents.registered([x for x in tensors if isinstance(x, Tensor)])
     return intercepted(*tensors)
 
 

@@ -84,7 +84,7 @@ def mark_constant(function: Any) -> None:
 
 
 # Each step opens a level and closes it. No Python runs in between, so no other thread finds it open.
-_level_trials: Iterator[None] = map(torch._C._exit_dual_level, iter(torch._C._enter_dual_level, None))  # type: ignore
+_level_trials: Iterator[None] = map(torch._C._exit_dual_level, iter(torch._C._enter_dual_level, None))
 
 
 def in_dual_level() -> bool:
