@@ -13,7 +13,7 @@ from headway.decode.paged.problem import describe
 from headway.runtime.build import build
 from headway.runtime.card import A100, H100, RTX_3090
 from headway.runtime.tensors import Meta
-from tests.compiling import TRITONS, compile_all
+from tests.compiling import TRITONS, compile_all, release_of
 
 
 def meta(dtype, *shape):
@@ -82,18 +82,19 @@ def test_keys_are_split_where_that_fills_the_card_or_evens_the_work(shape, split
     assert not split or 0.95 * H100.sms <= plan.strips * plan.runs <= plan.resident * H100.sms
 
 
-# Each with the most bytes that it may spill.
 KERNELS = {
-    "bf16": (H100, {}, 0),
-    "fp8": (H100, {"cache": torch.float8_e4m3fn, "page_size": 1}, 0),
-    "many queries": (H100, {"queries": 2048, "page_size": None}, 0),
-    "every option": (A100, {"options": True, "dim": 64}, 0),
-    "mixed": (H100, {"batch": 64, "tokens": 2048}, 0),
-    "mixed fp8": (A100, {"batch": 64, "tokens": 2048, "cache": torch.float8_e4m3fn}, 0),
-    "drafts": (H100, {"tokens": 16, "hint": 4, "drafts": 4, "options": True}, 0),
-    "invariant": (H100, {"tokens": 4, "invariant": True}, 0),
-    "head size 512": (RTX_3090, {"dim": 512}, 0),
+    "bf16": (H100, {}),
+    "fp8": (H100, {"cache": torch.float8_e4m3fn, "page_size": 1}),
+    "many queries": (H100, {"queries": 2048, "page_size": None}),
+    "every option": (A100, {"options": True, "dim": 64}),
+    "mixed": (H100, {"batch": 64, "tokens": 2048}),
+    "mixed fp8": (A100, {"batch": 64, "tokens": 2048, "cache": torch.float8_e4m3fn}),
+    "drafts": (H100, {"tokens": 16, "hint": 4, "drafts": 4, "options": True}),
+    "invariant": (H100, {"tokens": 4, "invariant": True}),
+    "head size 512": (RTX_3090, {"dim": 512}),
 }
+# No kernel spills under Triton 3.6 or 3.7. These take every register, and spill so many bytes under later releases.
+SPILLS = {"3.8": {"mixed": 4, "mixed fp8": 80}, "3.9": {"mixed": 16, "mixed fp8": 12, "drafts": 4}}
 
 
 def launches():
@@ -101,7 +102,7 @@ def launches():
     calls = [problem(batch=batch, length=length) for batch in (1, 3, 64, 999) for length in (16, 1024, 2**20)]
     variants = {launch.variant for call in calls for launch in launches_for(call, plan_for(call, H100))}
     assert len(variants) == 6, "new lengths and batch sizes compile more than three decoding kernels and three merges"
-    for name, (card, shape, _) in KERNELS.items():
+    for name, (card, shape) in KERNELS.items():
         call = problem(**shape)
         steps = launches_for(call, plan_for(call, card))
         decode, *merge = steps[call.packed :]
@@ -120,7 +121,7 @@ def launches():
 @pytest.mark.parametrize("triton", TRITONS)
 def test_kernels_compile_and_fit(triton):
     for name, cost in compile_all(launches, triton).items():
-        card, shape, spills = KERNELS[name.partition(":")[0]]
+        (card, shape), spills = KERNELS[name.partition(":")[0]], SPILLS.get(release_of(triton), {}).get(name, 0)
         resident = plan_for(problem(**shape), card).resident
         assert resident * (cost.shared_bytes + 1024) <= card.shared_bytes + 1024, (name, cost)
         assert not cost.serialised_wgmma and cost.spilled_bytes <= spills, (name, cost)

@@ -145,8 +145,9 @@ def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
     merged = MergeForm(*(getattr(form, name) for name in MergeForm._fields))
     merging = (batch, results, merged, cut._replace(stages=0), plan.merge_rows, plan.merge_depth)
     grid = programs, cdiv(plan.split_rows, 4 * plan.merge_rows)
-    # So few registers leave it room beside the decoding kernel.
-    overlap = {"launch_pdl": True, "maxnreg": 96} if cut.overlap else {}
+    # So few registers leave it room beside the decoding kernel, unless that has prompts' tiles, which take them all.
+    beside = {} if problem.packed and cut.rows == 64 else {"maxnreg": 96}
+    overlap = {"launch_pdl": True, **beside} if cut.overlap else {}
     return [*launches, Launch(paged_merge, device, grid, merging, num_stages=1, **overlap)]
 
 

@@ -137,8 +137,8 @@ def attend(
         tensors |= present(extras)
     refuse_gradients(_TITLE, tensors.items(), ", or train with headway.attention")
     out = tensors.get("out")
-    copied = out is not None and (out.stride()[-1:] != (1,) or is_lazy(out))
-    if intercepted(*tensors.values()) or copied or score_mod is not None:
+    by_operator = intercepted(*tensors.values()) or score_mod is not None
+    if by_operator or (out is not None and (out.stride()[-1:] != (1,) or is_lazy(out))):
         given = *[tensors.get(name) for name in _TENSORS], *[getattr(options, x) for x in _OPTIONS], batch_invariant
         results = _operator(*given, None, []) if score_mod is None else call_with(score_mod, _TITLE, True, *given)
         if out is not None:

@@ -12,10 +12,11 @@ from headway.decode.paged.kernels.tiles import load_rows, locate_rows, store_row
 def _write(cache, new, descale, page, row, heads, live, FORMATS: tl.constexpr):
     CACHE: tl.constexpr = FORMATS.cache
     NEW: tl.constexpr = FORMATS.new
+    KIND: tl.constexpr = CACHE.kind
     x = load_rows(new, locate_rows(new, 0, tl.program_id(0), heads), live, NEW)
-    if CACHE.kind != "plain":
+    if KIND != "plain":
         factors = read(descale, 0, tl.where(live, heads, 0))[:, None] if CACHE.descale else 1.0
-        x = quantised(x.to(tl.float32), factors, CACHE.kind)
+        x = quantised(x.to(tl.float32), factors, KIND)
     store_rows(cache, locate_rows(cache, page, row, heads), x, live, CACHE)
 
 
