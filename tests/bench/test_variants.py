@@ -52,7 +52,7 @@ def test_each_variant_is_checked_and_timed_and_a_call_without_it_fails(variant):
     assert all(result.timing for result in results.values())
     learned = {"bias": ["dbias"], "sinks": ["dsinks"], "relative-table": ["dtable"]}.get(variant, [])
     assert list(results["headway", BOTH].verdicts) == ["out", "dq", "dk", "dv", *learned]
-    if variant not in ("deterministic", "max-score"):  # which leave the output as it is
+    if variant not in ("deterministic", "max-score", "tangents"):  # which leave the output as it is
         failure = measured(workload, [on_cpu("plain", ignoring)], passes=[FORWARD])["plain", FORWARD].failure
         assert "out is off by" in failure.reason or "it dropped 0.0000" in failure.reason
 

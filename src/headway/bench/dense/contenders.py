@@ -113,7 +113,11 @@ def _ours(inputs: Inputs, **more: Any) -> Setup:
         results = headway.attention(swapped(q), swapped(k), swapped(v), **options | _of_each_call(inputs, **learned))
         return swapped(results[0] if inputs.terms.max_score else results)
 
-    return Setup(attend, operands, learned=inputs.terms.learned)
+    def with_tangents(*qkv: Tensor) -> Tensor:
+        out: Tensor = torch.func.jvp(attend, qkv, tuple(x.detach() for x in qkv))[0]
+        return out
+
+    return Setup(with_tangents if inputs.terms.tangents else attend, operands, learned=inputs.terms.learned)
 
 
 def _our_baseline(inputs: Inputs) -> Setup:
@@ -130,9 +134,10 @@ _SDPA = (*_MASKS, "alibi", "dropout", "deterministic")
 _FUNCTIONS = ("softcap-function", "alibi-function", "relative-table")
 _FLEX = (*_MASKS, "chosen-blocks", "bias", "softcap", "alibi", "sinks", "deterministic", *_FUNCTIONS)
 _FLASH = ("documents", "window", "softcap", "deterministic")
+_OURS = (*_FLEX, "dropout", "max-score", "tangents")
 _FOR_EACH_SHAPE = functools.partial(Contender, compiles=True, each_shape=True)
 
-HEADWAY = Contender(OURS, _ours, devices=("cuda", "cpu"), compiles=True, features=(*_FLEX, "dropout", "max-score"))
+HEADWAY = Contender(OURS, _ours, devices=("cuda", "cpu"), compiles=True, features=_OURS)
 PEERS = (
     Contender("cudnn", pytorch.cudnn, features=(*_SDPA, "bias")),
     Contender("cudnn-mean", pytorch.cudnn_at_mean_length, "padded rows", stands_in_for="cudnn"),

@@ -33,6 +33,7 @@ class Terms(NamedTuple):
     deterministic: bool = False
     as_function: bool = False  # headway gets the cap or the slopes as FlexAttention does, in a `score_mod`
     max_score: bool = False
+    tangents: bool = False  # the call is one of `torch.func.jvp`, with q, k and v as their own tangents
     table: Tensor | None = None  # `[Lq, H]`: a bias for each distance, which a `score_mod` reads
     blocks: Tensor | None = None  # `[1, 1, row blocks, n]`: the lists that `seen` stands for, prepared in each call
 

@@ -209,6 +209,13 @@ class MaxScore(_BesidePlain):
         return Terms(max_score=True)
 
 
+class Tangents(_BesidePlain):
+    variant = "tangents"
+
+    def terms(self, device: torch.device) -> Terms:
+        return Terms(tangents=True)
+
+
 class ChosenBlocks(_BesidePlain):
     """Each block of 64 queries sees a random eighth of the blocks of keys."""
 
@@ -244,7 +251,7 @@ VARIANTS: dict[str, Workload] = {
         _row(Bias, 2048, 64),
         *(_row(kind) for kind in (Softcap, Alibi, Dropout, Sinks, Deterministic)),
         *(_row(kind, head_dim=dim) for kind in (SoftcapFunction, AlibiFunction, MaxScore) for dim in (64, 128)),
-        *(_row(RelativeTable, head_dim=dim) for dim in (64, 128)),
+        *(_row(kind, head_dim=dim) for kind in (RelativeTable, Tangents) for dim in (64, 128)),
         *(_row(ChosenBlocks, 32768, dim, "none") for dim in (64, 128)),
     )
 }
