@@ -1,7 +1,7 @@
 """Dense attention without autograd, for callers that keep their own tape, such as rings and other frameworks.
 
-Both passes take the options of `headway.attention`. With `cu_seqlens_q` and `cu_seqlens_k` they are packed calls, as
-`headway.attention_varlen` is. Neither follows autocast.
+Both passes take the options of `headway.attention`, but for `score_mod` and `return_max_score`. With `cu_seqlens_q` and
+`cu_seqlens_k` they are packed calls, as `headway.attention_varlen` is. Neither follows autocast.
 """
 
 from typing import Any

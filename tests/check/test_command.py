@@ -22,7 +22,7 @@ def test_every_operator_passes_on_the_reference():
 
 
 def test_every_operator_passes_on_the_portable_kernels():
-    assert "Passed: 6 of 6." in commands.headway(f"check --backend triton --variants 6 --problems 6 {SMALL}").output
+    assert "Passed: 8 of 8." in commands.headway(f"check --backend triton --variants 8 --problems 8 {SMALL}").output
 
 
 def scaled(out, lse):
@@ -45,6 +45,18 @@ def test_a_failure_prints_the_command_that_repeats_it(monkeypatch, fault, words)
         again = commands.headway(command, status=1).output
     assert words in reason and reason in again and facts in again
     assert "Passed: 1 of 1." in commands.headway(command).output
+
+
+def test_a_token_that_is_not_appended_and_a_part_that_is_not_merged_are_found(monkeypatch):
+    append, merge = headway.append_kv, headway.merge_attention
+    monkeypatch.setattr(
+        headway, "append_kv", lambda *x, **options: append(*x[:4], x[4].where(x[4] % 2 > 0, -1), **options)
+    )
+    monkeypatch.setattr(headway, "merge_attention", lambda outs, lses, **options: merge(outs[1:], lses[1:], **options))
+    output = commands.headway(
+        f"check --backend reference --operator append,merge --variants 2 --problems 6 {SMALL}", status=1
+    ).output
+    assert re.search(r"k_cache: \d+ wrong", output) and "out is off by" in output
 
 
 def test_a_nan_in_any_call_fails_the_problem():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headway.check import dense, depth, latent, latent_tokens, paged
+from headway.check import append, dense, depth, latent, latent_tokens, merge, paged
 from headway.check.dice import Dice, Verdicts, words
 from headway.runtime import private_triton
 from headway.runtime.card import interpreting
@@ -33,6 +33,8 @@ OPERATORS = {
     "latent": Operator(latent.draw, 1, True),
     "sparse": Operator(latent_tokens.Sparse.draw, 1, False),
     "depth": Operator(depth.Variant.draw, 1, False),
+    "append": Operator(append.Variant.draw, 1, False),
+    "merge": Operator(merge.Variant.draw, 1, False),
 }
 BACKENDS = ("hopper", "triton", "reference")
 # A variant that has failed so often has shown its fault.

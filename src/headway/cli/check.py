@@ -72,7 +72,9 @@ def check(
     ] = None,
     operator: Annotated[
         str | None,
-        option(help="Only these of dense, packed, paged, latent, sparse and depth, with commas.", metavar="NAMES"),
+        option(
+            help="Only these, with commas: dense, packed, paged, latent, sparse, depth, append, merge.", metavar="NAMES"
+        ),
     ] = None,
     backend: Annotated[
         str | None, option(help="Only these of hopper, triton and reference, with commas.", metavar="NAMES")

@@ -52,7 +52,7 @@ def trace(
         tile: `(queries, keys)`, to trace the portable kernel with any tile in place of the plan's. For "delta" the
             rows alone will do.
         card: "h100", "a100" or "rtx3090". By default the tensors' own GPU, and an H100 if they are on none.
-        options: those of `attention`.
+        options: those of `attention`, but for `score_mod` and `return_max_score`.
     """
     _check_pass(pass_name, ("forward", "delta", "dkdv", "dq"), "attention")
     check_flag("return_lse", return_lse)
