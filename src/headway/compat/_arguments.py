@@ -7,9 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headway.runtime.operator import refuse_tangents
 from headway.runtime.symbolic import surely
 
 WindowSize = Sequence[int | None] | Tensor
+
+
+def constant(name: str, x: Any) -> float:
+    """A number may come as a tensor, whose derivative would be lost here."""
+    if isinstance(x, Tensor):
+        refuse_tangents(name, x)
+        if x.requires_grad and torch.is_grad_enabled():
+            raise TypeError(f"{name} gets no gradient: detach it, or multiply q by it to learn a scale")
+    return float(x)
 
 
 def _side(size: Any) -> int | None:
@@ -33,16 +43,17 @@ def scoring(
     if isinstance(alibi_slopes, Tensor) and not torch.compiler.is_compiling() and alibi_slopes.is_inference():
         alibi_slopes = alibi_slopes.clone() if torch.is_grad_enabled() else alibi_slopes
     if softmax_scale is not None:
-        softmax_scale = float(softmax_scale)
+        softmax_scale = constant("softmax_scale", softmax_scale)
         if not -1e38 < softmax_scale < 1e38:
             raise ValueError(f"softmax_scale must be finite in float32, got {softmax_scale}")
+    softcap = None if softcap is None else constant("softcap", softcap)
     if softcap and not 1e-37 < softcap < 1e38:
         raise ValueError(f"softcap must be positive and finite in float32, or 0 for none, got {softcap}")
     return {
         "scale": softmax_scale,
         "causal": bool(causal),
         "window": _window(window_size),
-        "softcap": float(softcap) if softcap else None,
+        "softcap": softcap or None,
         "alibi_slopes": alibi_slopes,
     }
 

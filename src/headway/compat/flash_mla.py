@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headway.call.arguments import INTS
 from headway.call.checks import check_meta, check_types, fill, meta
+from headway.compat._arguments import constant
 from headway.decode.latent.api import attend_to_lists, mla_decode
 from headway.decode.latent.storage import view_as_fp8
 from headway.decode.latent.token_formats import format_of
@@ -113,7 +114,7 @@ def flash_mla_with_kvcache(
     out `attn_sink`, and is +inf in a row that sees no key.
     """
     _check(q, k_cache, is_fp8_kvcache)
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale)
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else constant("softmax_scale", softmax_scale)
     second: dict[str, Any] = {
         "extra_k_cache": extra_k_cache,
         "extra_indices_in_kvcache": extra_indices_in_kvcache,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headway.call.checks import broadcasts, check_types
 from headway.compat import _patch
+from headway.compat._arguments import constant
 from headway.dense.api import attend, attention_transposed
 from headway.runtime.symbolic import surely
 
@@ -82,7 +83,7 @@ def _number(name: str, x: Any) -> Any:
         return x
     if x.ndim or x.requires_grad:
         raise TypeError(f"{name} must be a float, or a tensor with no axes that needs no gradient")
-    return float(x)
+    return constant(name, x)
 
 
 def _copy(x: Tensor) -> Tensor:
