@@ -42,6 +42,7 @@ def h100(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.current_device", lambda: 0)
+    monkeypatch.setattr("torch.backends.cudnn.version", lambda: None)
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: gpu)
     card_of.cache_clear()
     yield gpu
