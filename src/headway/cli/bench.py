@@ -17,7 +17,19 @@ if TYPE_CHECKING:
 
 _DENSE, _JAX = "headway.bench.dense", "headway.bench.jax"
 _TORCH_ONLY = ("models", "fp8", "variants", "random")
-_OF_THE_RUN = ("suites", "json", "show_all", "peers", "seed", "inputs", "backend", "plans", "framework", "as_card")
+_NOT_OF_THE_SHAPE = (
+    "suites",
+    "json",
+    "show_all",
+    "peers",
+    "seed",
+    "inputs",
+    "backend",
+    "plans",
+    "framework",
+    "as_card",
+    "shapes",
+)
 
 
 class Framework(enum.StrEnum):
@@ -135,7 +147,7 @@ def bench(
     v_transposed: shape.VTransposed = None,
 ) -> None:
     """Check headway's kernels, and time them beside their peers."""
-    flags = {name: x for name, x in locals().items() if name not in (*_OF_THE_RUN, "shapes")}
+    flags = {name: x for name, x in locals().items() if name not in _NOT_OF_THE_SHAPE}
     import torch
 
     from headway.bench.records import RecordWriter

@@ -12,7 +12,7 @@ from headway.call.checks import check_meta, check_types, check_unexpanded, fill
 from headway.call.problem import DTYPES, MAX_DIM, MAX_ROWS, as_bshd
 from headway.dense.common.merge_parts import merge_parts
 from headway.runtime.arguments import Long, Pointer
-from headway.runtime.card import card_of
+from headway.runtime.card import card_of, card_refusal
 from headway.runtime.launch import Chain, Launch
 from headway.runtime.operator import intercepted
 from headway.runtime.private_torch import dual_level
@@ -80,8 +80,8 @@ def _prepare(layout: str, names: tuple[str, ...], *metas: Any) -> tuple[Chain, l
     """The launch, and the results that it needs allocated. None where the kernel cannot serve the call."""
     tensors = {name: Meta(*x) for name, x in zip(names, metas, strict=True)}
     _check(tensors, layout)
-    (shape, dtype, device), card = tensors["outs[0]"][:3], card_of(tensors["outs[0]"].device)
-    if card is None or 0 < card.arch < 80 or dtype == torch.float64 or (card.arch == 0 and dtype == torch.bfloat16):
+    shape, dtype, device = tensors["outs[0]"][:3]
+    if card_refusal(card_of(device), device, [dtype]):
         return None
     lse_shape, rows = tensors["lses[0]"].shape, [x for name, x in tensors.items() if name.startswith("out")]
     fits = len(tensors) // 2 <= _MOST_PARTS and 0 < shape[-1] <= MAX_DIM and 0 < math.prod(lse_shape) <= MAX_ROWS
@@ -128,7 +128,7 @@ def merge_attention(
     given = list(tensors.values())
     taped = dual_level() >= 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in given))
     if taped or intercepted(*given) or any(map(is_lazy, given)) or (out is not None and _overlaps(out, given)):
-        _check({name: Meta(x.shape, x.dtype, x.device, (), True) for name, x in tensors.items()}, layout)
+        _check({name: Meta.traced(x) for name, x in tensors.items()}, layout)
     elif prepared := _prepare(layout, tuple(tensors), *metas_of(given)):
         given += [blank.allocate() for blank in prepared[1]]
         if out is not None:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,4 +62,17 @@ def refusal(backend: str, device: torch.device) -> str | None:
         return f"it needs a Hopper GPU (sm_90){obstacle}"
     if backend == "triton" and (card is None or 0 < card.arch < 80):
         return "it needs an NVIDIA GPU from sm_80 on, or TRITON_INTERPRET=1"
+    return None
+
+
+def card_refusal(card: Card | None, device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
+    """Why no portable kernel can run there, on tensors of these dtypes."""
+    if card is None:
+        return f"the tensors are on {device}, and it needs an NVIDIA GPU or TRITON_INTERPRET=1"
+    if 0 < card.arch < 80:
+        return f"it needs sm_80 or later, and this GPU is sm_{card.arch}"
+    if torch.float64 in dtypes:
+        return "it takes no float64"
+    if card.arch == 0 and torch.bfloat16 in dtypes:
+        return "Triton's interpreter cannot compute in bfloat16"
     return None

@@ -29,6 +29,11 @@ class Meta(NamedTuple):
     strides: tuple[int, ...]
     aligned: bool
 
+    @classmethod
+    def traced(cls, x: Tensor) -> "Meta":
+        """Enough to check a tensor that may have no memory, but not to launch on it."""
+        return cls(x.shape, x.dtype, x.device, (), True)
+
     @property
     def steps(self) -> tuple[int, ...]:
         """The strides, but 0 for an axis of one element: it then broadcasts, and cannot count against alignment."""

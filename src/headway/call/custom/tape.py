@@ -151,7 +151,7 @@ class Recorder:
             if x.recorder is not self:
                 raise _refuse("uses a value that was kept from an earlier call")
             if x.pending is not None:
-                shape = tuple(x.pending[0].shape[len(x.pending[1]) :])
+                shape = _pending_shape(x)
                 raise _refuse(f"computes with a slice of shape {shape}. It works on one score, and single elements")
             return x
         if isinstance(x, Tensor):

@@ -12,6 +12,7 @@ from headway.call.checks import check_apart, check_tensor, check_types, check_un
 from headway.decode.latent import formats, ops, token_formats
 from headway.decode.latent.storage import check_block_scales, check_fp8_scale, view_as_fp8
 from headway.decode.latent.token_formats import TOKENS
+from headway.runtime.nesting import flatten
 from headway.runtime.operator import Operator, intercepted, refuse_gradients
 from headway.runtime.tensors import is_lazy
 
@@ -56,7 +57,7 @@ def _into(out: Tensor, v_dim: int, operator: Operator, *arguments: Any) -> Any:
     _check_floats(out=out)
     check_tensor("out", out, (*q.shape[:-1], v_dim), q.dtype, q.device)
     check_unexpanded("out", out.shape, out.stride())
-    flat = [x for each in arguments for x in (each if isinstance(each, list) else [each])]
+    flat = flatten(arguments)[0]
     if not intercepted(out, *flat):
         for x in flat:
             check_apart("out", out, {"an input": x if isinstance(x, Tensor) else None})

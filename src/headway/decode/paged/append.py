@@ -11,10 +11,10 @@ from headway.call.checks import broadcasts, check_kind, check_meta, check_types,
 from headway.call.problem import DTYPES, FP8, MAX_DIM, as_bshd
 from headway.decode.paged.kernels.append import append_heads
 from headway.decode.paged.operands import Format, format_of, table_of, values_of
-from headway.decode.paged.plan import MOST, card_refusal
+from headway.decode.paged.plan import MOST
 from headway.decode.paged.problem import check_caches
 from headway.runtime.backends import choose
-from headway.runtime.card import Card
+from headway.runtime.card import Card, card_refusal
 from headway.runtime.launch import Chain, Launch
 from headway.runtime.operator import define_operator, refuse_gradients
 from headway.runtime.private_torch import assert_on_device
@@ -122,7 +122,7 @@ def _append(*arguments: Any) -> None:
 
 def _trace(*arguments: Any) -> None:
     named = zip(_NAMES, arguments, strict=False)
-    check({name: Meta(x.shape, x.dtype, x.device, (), True) for name, x in named if x is not None}, arguments[-2])
+    check({name: Meta.traced(x) for name, x in named if x is not None}, arguments[-2])
 
 
 _operator = define_operator(

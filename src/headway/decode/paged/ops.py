@@ -92,7 +92,7 @@ def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Options, bool
 def _traced(arguments: tuple[Any, ...]) -> Problem:
     tensors, options, _, score_mod = _split(arguments)
     return describe(
-        {name: Meta(x.shape, x.dtype, x.device, (), True) for name, x in tensors.items()},
+        {name: Meta.traced(x) for name, x in tensors.items()},
         options,
         False,
         score_mod or None,

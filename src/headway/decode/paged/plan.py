@@ -1,13 +1,12 @@
 """From a problem and a card to tiles and a grid. The split itself is made on the device."""
 
 import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from headway.decode.paged.problem import Problem
-from headway.runtime.card import Card
+from headway.runtime.card import Card, card_refusal
 from headway.runtime.sizes import cdiv, even_runs, width_of
 
 # Kernels count a sequence's keys, a KV head's rows and the programs in 32 bits.
@@ -48,19 +47,6 @@ class Plan(NamedTuple):
     merge_rows: int
     merge_depth: int
     native_fp8: bool
-
-
-def card_refusal(card: Card | None, device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
-    """Why no portable kernel can run there, on tensors of these dtypes."""
-    if card is None:
-        return f"the tensors are on {device}, and it needs an NVIDIA GPU or TRITON_INTERPRET=1"
-    if 0 < card.arch < 80:
-        return f"it needs sm_80 or later, and this GPU is sm_{card.arch}"
-    if torch.float64 in dtypes:
-        return "it takes no float64"
-    if card.arch == 0 and torch.bfloat16 in dtypes:
-        return "Triton's interpreter cannot compute in bfloat16"
-    return None
 
 
 def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
