@@ -1,12 +1,22 @@
 """The portable kernels' tiles for cards with `mma.sync`, whatever card is here."""
 
 import pytest
+import torch
 
+import headway
 from headway.dense import passes
 from headway.dense.plan.planner import plan
-from headway.runtime.card import card_of
+from headway.runtime.card import A100, card_of
 from tests.dense.conftest import forget_plans
 from tests.dense.harness import assert_accurate, draw, ints, run
+
+
+@pytest.mark.parametrize("dims", [(8, 64), (32, 64), (32, 128), (64, 128), (128, 32)])
+def test_keys_and_values_may_differ_in_width(monkeypatch, dims):
+    monkeypatch.setattr(passes, "plan_for", lambda x: plan(x, A100))
+    q, v = (torch.empty(2, 4096, 4, dim, dtype=torch.bfloat16, device="meta") for dim in dims)
+    chosen = headway.explain(q, q, v, causal=True, backend="triton")
+    assert (chosen.backend, max(chosen.width, chosen.v_width)) == ("triton", max(dims))
 
 
 @pytest.mark.parametrize(("dim", "keys"), [(64, 64), (128, 32)])
