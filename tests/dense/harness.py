@@ -113,6 +113,7 @@ def standards_for(q, k, v, dout, dlse=None, *, mask=None, alibi_slopes=None, kee
         options["keep"] = lambda rows, keys: keep[:, :, rows[:, 0]]
     options["descales"] = [options.pop(f"{name}_descale", None) for name in "qkv"]
     options.pop("deterministic", None)
+    options.pop("plan", None)
     q, k, v, dout = (None if x is None else x.transpose(1, 2) for x in (q, k, v, dout))
     return attention_standards(q, k, v, seen, dout=dout, dlse=dlse, **options)
 

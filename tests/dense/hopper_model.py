@@ -6,8 +6,10 @@ later. Products finish at once, a partition's warps are one, and layouts mean no
 missing fence, a wrong layout or a race between warps.
 """
 
+import functools
 import math
 import random
+import re
 import types
 
 import torch
@@ -15,9 +17,11 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 
 from headway.blocks import hopper, pipeline
+from headway.decode.paged import ops as paged
 from headway.dense import api, passes
 from headway.dense.hopper.backward import dq_sums
 from headway.dense.plan.planner import plan
+from headway.runtime import backends
 from headway.runtime.arguments import Tiles
 from headway.runtime.card import H100
 from headway.runtime.launch import Launch
@@ -25,7 +29,9 @@ from headway.tracing.blocks import FLOATS, Block, data_of
 from headway.tracing.machine import Machine
 
 CARD = H100._replace(sms=2)
-FROM_TRITON = {ours.name: theirs for theirs, ours in FLOATS.items()} | {"int32": torch.int32, "int64": torch.int64}
+FROM_TRITON = {ours.name: theirs for theirs, ours in FLOATS.items()} | {
+    x: getattr(torch, x) for x in ("uint8", "int32", "int64")
+}
 
 
 class Memory:
@@ -54,15 +60,17 @@ class Memory:
 
 class Descriptor:
     def __init__(self, tiles, buffer):
-        self.tiles, self.dtype, self.block_shape = tiles, FLOATS[tiles.dtype], tiles.block
+        self.tiles, self.dtype, self.block_shape = tiles, FLOATS.get(tiles.dtype, tl.uint8), tiles.block
         self.buffer = buffer.view(tiles.dtype)
         self.block_type = types.SimpleNamespace(nbytes=math.prod(tiles.block) * tiles.dtype.itemsize)
 
     def window(self, at):
         """The part of the tile at these coordinates that is in bounds. Addresses wrap at 64 bits."""
         at, tiles = [int(x) for x in at], self.tiles
+        above, at[2] = max(0, -at[2]), max(0, at[2])  # only a load's rows may begin below 0
         assert all(0 <= x < 2**31 for x in at)
         shape = [max(0, min(size, whole - x)) for size, whole, x in zip(tiles.block, tiles.shape, at, strict=True)]
+        shape[2] = max(0, shape[2] - above)
         if not all(shape):
             return self.buffer.new_empty(0, 0)
         offset = sum(x * stride for x, stride in zip(at, tiles.strides, strict=True)) % (2**64 // tiles.dtype.itemsize)
@@ -79,8 +87,7 @@ class Hopper(Machine):
         super().__init__(
             {name: flat(x.view(torch.uint8) if name == "v_transposed" else x) for name, x in buffers.items()}
         )
-        self.buffers |= {name: x.view(torch.int32) for name, x in self.buffers.items() if name == "taken"}
-        self.counts, self.changes, self.delays, self.loads = {}, 0, delays, []
+        self.counts, self.changes, self.delays, self.loads, self.copies = {}, 0, delays, [], []
         self.scheduler = types.SimpleNamespace(switch=self._land_one)  # for a kernel of one partition
 
     def __getattr__(self, name):
@@ -101,8 +108,8 @@ class Hopper(Machine):
 
     # Gluon's language, without layouts.
     constexpr = convert_layout = staticmethod(lambda x, *args, **kwargs: x)
-    barrier = fence_async_shared = tma_store_wait = num_warps = staticmethod(lambda *args: None)
-    to_tensor = Block
+    barrier = debug_barrier = fence_async_shared = tma_store_wait = num_warps = staticmethod(lambda *args: None)
+    to_tensor, tuple = Block, tuple
 
     def static_assert(self, condition):
         assert condition
@@ -132,16 +139,23 @@ class Hopper(Machine):
             buffer.index_add_(0, offsets, values[lanes].to(buffer.dtype))
         return before
 
+    def associative_scan(self, x, axis, larger):
+        return Block(x.data.cummax(axis).values)
+
     def atomic_max(self, pointer, value, sem):
         self.store(pointer, self.maximum(self.load(pointer), value))
 
     def inline_asm_elementwise(self, text, constraints, args, dtype, is_pure, pack):
+        if (kind := re.search("e4m3|e5m2", text)) is not None:
+            return args[0].to(tl.float8e4nv if kind[0] == "e4m3" else tl.float8e5, bitcast=True).to(dtype)
         if text.startswith("cvt.rn."):
             return args[0].to(tl.bfloat16 if "bf16" in text else tl.float16)
         if text.startswith("add.rm"):
             exact = args[0].data.double() + args[1].data.double()
             near = exact.float()
             return Block(near.where(near <= exact, near.nextafter(torch.tensor(-math.inf))))
+        if "mul.f32" in text:
+            return args[0] * args[1]
         if "max.s32" in text:
             return self.maximum(args[0], self.maximum(*args[1:]))
         if function := {"tanh": torch.tanh, "rcp": torch.reciprocal, "lg2": torch.log2}.get(text.split(".")[0]):
@@ -162,18 +176,34 @@ class Hopper(Machine):
         return Memory(torch.full(shape, math.nan if dtype.is_floating() else -99).to(FROM_TRITON[dtype.name]), dtype)
 
     def tma_load(self, descriptor, at, arrived, tile):
-        tile.data.fill_(math.nan)
-        self.loads.append((descriptor.window(at), tile, arrived))
+        tile.data.fill_(math.nan if tile.dtype.is_floating() else 255)
+        window, above = descriptor.window(at), max(0, -int(at[2]))
 
-    def _land(self, window, tile, arrived):
-        tile.data.zero_()[: window.shape[0], : window.shape[1]] = window
-        self._settle(arrived, 0, -tile.data.numel() * window.itemsize)
+        def land():
+            tile.data.zero_()[above : above + window.shape[0], : window.shape[1]] = window
+            self._settle(arrived, 0, -tile.data.numel() * window.itemsize)
+
+        self.loads.append(land)
+
+    def start_copy(self, tile, pointers, mask):
+        tile.data.fill_(math.nan)
+        self.copies.append((tile, self.load(pointers, mask)))
+
+    def arrive_after_copies(self, arrived):
+        copies, self.copies = self.copies, []
+
+        def land():
+            for tile, value in copies:
+                tile.store(value)
+            self._settle(arrived, 128, 0)
+
+        self.loads.append(land)
 
     def _land_one(self):
         self.idle = 0 if self.loads else self.idle + 1
         assert self.idle < 10_000, "a wait for what no one has sent: a GPU would hang"
         if self.loads and self.delays.random() < 0.05:
-            self._land(*self.loads.pop(self.delays.randrange(len(self.loads))))
+            self.loads.pop(self.delays.randrange(len(self.loads)))()
 
     def tma_store(self, descriptor, at, tile):
         window = descriptor.window(at)
@@ -183,7 +213,7 @@ class Hopper(Machine):
         return Block(data_of(a.data) @ data_of(b.data) + (acc.data if use_acc else 0))
 
     def warpgroup_mma_wait(self, pending, deps):
-        return deps[0] if len(deps) == 1 else deps
+        return deps[0] if len(deps) == 1 else tuple(deps)
 
     # Barriers.
     def init(self, barrier, count):
@@ -228,14 +258,14 @@ class Hopper(Machine):
                 partition.switch()
             running = [partition for partition in running if not partition.dead]
             if self.loads and (self.changes == before[0] or self.delays.random() < 0.2):
-                self._land(*self.loads.pop(self.delays.randrange(len(self.loads))))
+                self.loads.pop(self.delays.randrange(len(self.loads)))()
             assert (self.changes, len(running)) != before, "every partition waits for another: a GPU would hang"
         self.scheduler = alone
 
 
 def install(monkeypatch, seed=0):
     """Let `backend="hopper"` serve CPU tensors. Until `monkeypatch` is undone, the model runs every kernel."""
-    plan_for, to, delays = passes.plan_for, Block.to, random.Random(seed)
+    plan_for, delays = passes.plan_for, random.Random(seed)
 
     def run(launch, buffers):
         machine = Hopper(buffers, delays)
@@ -243,13 +273,9 @@ def install(monkeypatch, seed=0):
             machine.run(launch, program)
             assert not machine.loads, "a program ended with a load in flight"
 
-    def convert(x, dtype, bitcast=False):
-        if bitcast and dtype.primitive_bitwidth == 32:
-            return Block(x.data.view(torch.int32) if dtype == tl.int32 else x.data.int().view(torch.float32))
-        return to(x, dtype, bitcast)
-
-    monkeypatch.setattr(Block, "to", convert)
     monkeypatch.setattr(Block, "type", types.SimpleNamespace(layout=None), raising=False)
     monkeypatch.setattr(api, "card_of", lambda device: CARD)
     monkeypatch.setattr(Launch, "__call__", run)
+    monkeypatch.setattr(backends, "card_of", lambda device: CARD)
+    monkeypatch.setattr(paged, "_prepare", functools.lru_cache(paged._prepare.__wrapped__))
     monkeypatch.setattr(passes, "plan_for", lambda p: plan(p, CARD) if p.options.backend == "hopper" else plan_for(p))

@@ -17,7 +17,7 @@ from tests.dense.harness import (
     run,
     visibility,
 )
-from tests.dense.test_scores import normal, not_hopper
+from tests.dense.test_scores import normal
 
 ROWS, KEYS, HUGE = 70, 300, slice(3, 67)
 
@@ -87,13 +87,13 @@ def test_a_sink_as_low_counts_as_one_more_key(backend, splits):
     assert_as_defined(run(backend, *problem, causal=True, plan=plan, **learned), problem, causal(), **learned)
 
 
-@not_hopper
+@every_backend
 def test_float32_inputs_under_a_mask(backend):
     problem, bias, seen = problem_of(dtype=torch.float32), huge_rows(-1e9), normal(ROWS, KEYS, seed=4) > 0
     assert_as_defined(run(backend, *problem, bias=bias, mask=seen), problem, seen, bias=bias)
 
 
-@not_hopper
+@every_backend
 def test_a_large_lse_that_was_merged_over_more_keys_is_kept(backend):
     (q, k, v, dout), bias = draw(1, 20, 40, dim=16, dtype=torch.float32), normal(20, 40) - 2.0**17
     out, lse = headway.functional.forward(q, k, v, bias=bias, backend=backend)

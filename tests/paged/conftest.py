@@ -2,6 +2,16 @@ import pytest
 
 from headway.decode.paged import ops
 from headway.decode.paged.plan import plan_for
+from tests.dense.harness import GPU
+
+
+@pytest.fixture(autouse=True)
+def modelled_hopper(request, monkeypatch):
+    """Without a GPU, tests of the Hopper back end run its kernels on the model of Hopper."""
+    if not GPU and getattr(getattr(request.node, "callspec", None), "params", {}).get("backend") == "hopper":
+        from tests.dense import hopper_model
+
+        hopper_model.install(monkeypatch)
 
 
 @pytest.fixture

@@ -7,10 +7,12 @@ import torch
 
 import headway
 from headway.testing.accuracy import Standard, full_precision
-from tests.dense.harness import DEVICE, HALF, visibility
+from tests.dense.harness import DEVICE, GPU, HALF, HOPPER, visibility
 
 E4M3, E5M2 = FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 BACKENDS = ["triton", "reference"]
+# For calls in a 16-bit dtype, on pages of 16 or more.
+WITH_HOPPER = ["hopper"] * (HOPPER or not GPU) + BACKENDS
 POSITIONS = ("causal", "window", "q_offset", "q_lengths")
 
 

@@ -82,7 +82,7 @@ F32, F64 = torch.float32, torch.float64
         ({"out": zeros(1, 1, 4, 16).expand(3, -1, -1, -1)}, ValueError, "out must not be an expanded tensor"),
         ({"layout": "thd"}, ValueError, "layout must be"),
         ({"backend": "cuda"}, ValueError, "backend must be"),
-        ({"backend": "hopper"}, ValueError, "no paged kernel, and backend='triton' serves Hopper"),
+        ({"backend": "hopper"}, ValueError, "backend='hopper' cannot serve"),
         ({"backend": "triton", "out_dtype": F64}, ValueError, "backend='triton' cannot serve.*float64"),
     ],
 )
@@ -93,9 +93,9 @@ def test_bad_input_is_named(changes, error, message):
 
 
 def test_the_kernel_says_what_it_cannot_serve():
-    assert "sm_80 or later" in refusal(problem(), A100._replace(arch=75), "triton")
-    assert "NVIDIA GPU" in refusal(problem(), None, "triton")
-    assert "2 ** 30" in refusal(problem(length=2**31), A100, "triton")
+    assert "sm_80 or later" in refusal(problem(), A100._replace(arch=75))
+    assert "NVIDIA GPU" in refusal(problem(), None)
+    assert "2 ** 30" in refusal(problem(length=2**31), A100)
 
 
 def test_a_gpu_call_that_falls_to_the_reference_warns_once(monkeypatch):

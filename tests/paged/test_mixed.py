@@ -35,16 +35,16 @@ def test_items_are_split_among_any_number_of_runs(split, runs):
 
 def test_more_sequences_than_the_listing_reads_at_once():
     counts = [0] * 300
-    counts[5], counts[126], counts[127], counts[128], counts[299] = 2, 1, 20, 3, 1
+    counts[5], counts[254], counts[255], counts[256], counts[299] = 2, 1, 20, 3, 1
     draw([3 * n for n in counts], queries=counts, heads=1, kv_heads=1).check("triton", max_seqlen_q=1)
 
 
 @pytest.mark.usefixtures("unread_indices")
 def test_a_bound_that_falls_is_seen_across_the_listings_rounds():
-    case = draw([5] * 130, queries=[3] + [0] * 128 + [2], heads=1, kv_heads=1)
+    case = draw([5] * 258, queries=[3] + [0] * 256 + [2], heads=1, kv_heads=1)
     q, bounds = case.packed()
     clean = attend(case, q, bounds, "triton")[0]
-    bounds[100:130] = 0
+    bounds[100:258] = 0
     out = attend(case, q, bounds, "triton")[0]
     assert torch.equal(out[:3], clean[:3]) and out[3:].isnan().all()
 

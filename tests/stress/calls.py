@@ -100,7 +100,8 @@ _SHORT = "hopper_short_forward:{}+hopper_short_{}_backward:{}"
 # Each takes a back end, and returns the call.
 ON_HOPPER = {
     **{f"dense {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, causal=True) for dim in (32, 64, 128, 512)},
-    "dense 256": _dense_of(70 * SIZE, 70 * SIZE, 256, pinned="hopper_backward:64x64/1", causal=True),
+    "dense 256": _dense_of(70 * SIZE, 70 * SIZE, 256, pinned="hopper_dkdv:64x64/1", causal=True),
+    **{f"dense chunks {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, causal=True) for dim in (40, 80, 96, 160)},
     "dense deterministic": _dense_of(70 * SIZE, 70 * SIZE, 128, window=(200, 0), deterministic=True),
     "dense few queries": _dense_of(9, 200 * SIZE**2, 64, 1),
     "dense few keys": _dense_of(200 * SIZE**2, 9, 64, 1),
@@ -134,7 +135,8 @@ ON_HOPPER = {
         for heads in (16, 32, 128)
     },
 }
-CALLS = ON_HOPPER | {"paged": _paged, "mixed": _mixed, "invariant": functools.partial(_mixed, batch_invariant=True)}
+ON_HOPPER |= {"mixed": _mixed, "invariant": functools.partial(_mixed, batch_invariant=True)}
+CALLS = ON_HOPPER | {"paged": _paged}
 CALLS |= {f"sparse {x}": functools.partial(_sparse, format=x, width=n) for x, n in latent.TOKEN_WIDTHS.items()}
 CALLS |= {"latent mixed": _latent_mixed}
 CALLS |= {f"depth {n}": functools.partial(_depth, queries=n) for n in (1, 8)}

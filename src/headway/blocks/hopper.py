@@ -1,7 +1,9 @@
 """Gluon's Hopper instructions under one set of names, for Triton 3.6 to 3.9."""
 
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
     fence_async_shared,
     mbarrier,
     tma,
@@ -10,9 +12,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 __all__ = [
+    "arrive_after_copies",
     "barrier",
     "fence_async_shared",
     "mbarrier",
+    "start_copy",
     "tma_load",
     "tma_store",
     "tma_store_wait",
@@ -25,3 +29,10 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
+start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+
+@gluon.jit
+def arrive_after_copies(arrived):
+    """Each thread arrives on the barrier, when all that it has begun by `start_copy` has landed."""
+    async_copy.mbarrier_arrive(arrived, increment_count=False)

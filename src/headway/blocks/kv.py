@@ -7,10 +7,10 @@ tile's bytes must arrive on the barrier `arrived`. The warpgroups see only the r
 
 from triton.experimental import gluon
 
-from headway.blocks.tma import load_rows
+from headway.blocks.chunks import load_chunks
 
 
 @gluon.jit
 def contiguous(tensor, work, kv_head, key, arrived, tile):
-    """A sequence's keys lie one after another in a `Bounded` tensor, so that one TMA load fetches a tile."""
-    load_rows(tensor, work, work.kv, kv_head, key, 0, arrived, tile)
+    """A sequence's keys lie one after another in a `Bounded` tensor, so that one TMA load fetches a chunk."""
+    load_chunks(tensor, work, work.kv, kv_head, key, arrived, tile)

@@ -57,7 +57,7 @@ def allocate_ring(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.const
 
 
 @gluon.jit
-def keep_barriers(shared):
+def keep_barriers(shared, DEPTH: gl.constexpr = 0):
     """Every kernel ends with this, on nested tuples that hold all its barriers.
 
     Triton would give a barrier's bytes to something else after its last use. PTX leaves that undefined, and it shows
@@ -65,7 +65,7 @@ def keep_barriers(shared):
     """
     if isinstance(shared, gl.tuple):
         for i in gl.static_range(gl.constexpr(len(shared))):
-            keep_barriers(shared[i])
+            keep_barriers(shared[i], DEPTH + 1)  # or Triton would take a tuple of one for its member
     elif shared.dtype == gl.int64:
         shared._keep_alive()
 
@@ -170,6 +170,29 @@ def start_product(a, b):
     COLUMNS: gl.constexpr = b.shape[1]
     blank = gl.zeros([64, COLUMNS], gl.float32, accumulator_layout(COLUMNS, b.dtype.primitive_bitwidth))
     return warpgroup_mma(a, b, blank, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def round_in_pairs(p, dtype: gl.constexpr):
+    """Round weights into pairs, a pair to an int32. Carried round a loop, 16-bit values are split and joined again."""
+    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32"
+    return gl.inline_asm_elementwise(ROUND + " $0, $3, $2;", "=r,=r,f,f", [p], gl.int32, True, 2)
+
+
+@gluon.jit
+def as_operand(pairs, tile):
+    """The left operand of a product with that `tile`."""
+    p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pairs], tile.dtype, True, 2)
+    return gl.convert_layout(p, operand_layout(tile.shape[1]))
+
+
+@gluon.jit
+def times_pairs(x, pairs, dtype: gl.constexpr):
+    """`x` times the rounded weights, which are widened only as they are used."""
+    HALVES: gl.constexpr = "mov.b32 {l, h}, $4; cvt.f32.f16 a, l; cvt.f32.f16 b, h;"
+    WIDEN: gl.constexpr = "shl.b32 a, $4, 16; and.b32 b, $4, 0xffff0000;" if dtype == gl.bfloat16 else HALVES
+    CODE: gl.constexpr = "{ .reg .b16 l, h; .reg .b32 a, b; " + WIDEN + " mul.f32 $0, $2, a; mul.f32 $1, $3, b; }"
+    return gl.inline_asm_elementwise(CODE, "=f,=f,f,f,r,r", [x, pairs], gl.float32, True, 2)
 
 
 @gluon.jit

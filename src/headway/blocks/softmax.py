@@ -21,16 +21,21 @@ def decay(s, row_max, scale, SCALED: tl.constexpr):
 
 
 @triton.jit
-def softmax_step(s, row_max, scale, SCALED: tl.constexpr, MASKED: tl.constexpr):
+def softmax_step(s, row_max, scale, SCALED: tl.constexpr, MASKED: tl.constexpr, LIFT: tl.constexpr = 0):
     """Take in a tile `[rows, keys]`: its weights, the new `row_max`, and the `rescale` of all earlier sums.
 
     `row_max` starts at -inf. Only a `MASKED` tile, with -inf for its hidden scores, may leave it there.
+    The weights are raised by `2 ** LIFT`.
     """
     new_max = tl.maximum(row_max, tl.max(s, 1))
     finite = new_max
     if MASKED:
         finite = tl.where(new_max == float("-inf"), 0.0, new_max)
-    return decay(s, finite[:, None], scale, SCALED), new_max, decay(row_max, finite, scale, SCALED)
+    if LIFT > 0:
+        p = tl.exp2(tl.fma(s - finite[:, None], LOG2E if SCALED else scale * LOG2E, LIFT * 1.0))
+    else:
+        p = decay(s, finite[:, None], scale, SCALED)
+    return p, new_max, decay(row_max, finite, scale, SCALED)
 
 
 @triton.jit

@@ -32,6 +32,8 @@ class Features(NamedTuple):
     overlap: bool = False  # see `headway.blocks.overlap`
     custom_gain: bool = False  # a user's score function has a derivative other than 1
     paged: bool = False
+    group: int = 1  # a tile's rows are so many heads at each query
+    lift: int = 0  # weights and their sums are raised by this power of two: see `headway.blocks.weights`
 
 
 class ScoreArgs(NamedTuple):
@@ -211,7 +213,7 @@ def locate(work_tile, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, 
 
 
 @triton.jit
-def _span(first, last, low, high, limit, STEP: tl.constexpr):
+def span_between(first, last, low, high, limit, STEP: tl.constexpr):
     """Tiles of `STEP` that cover `i + low` to `i + high`, below `limit`, for `i` from `first` to `last`."""
     some_from, some_to = tl.maximum(first + low, 0), tl.minimum(last + high + 1, limit)
     all_from, all_to = tl.maximum(last + low, 0), clamp(first + high + 1, 0, limit)
@@ -225,14 +227,14 @@ def _span(first, last, low, high, limit, STEP: tl.constexpr):
 def key_span(work, first, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """The key tiles for `ROWS` rows from `first`."""
     last = tl.minimum(first + ROWS, work.q.length) - 1
-    return _span(first, last, work.low, work.high, work.kv.length, KEYS)
+    return span_between(first, last, work.low, work.high, work.kv.length, KEYS)
 
 
 @triton.jit
 def row_span(work, first, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """The row tiles for `KEYS` keys from `first`. If some of those keys are hidden, every tile needs the mask."""
     last = tl.minimum(first + KEYS, work.kv.length) - 1
-    span = _span(first, last, -work.high, -work.low, work.q.length, ROWS)
+    span = span_between(first, last, -work.high, -work.low, work.q.length, ROWS)
     full_end = tl.where(first + KEYS <= work.kv.length, span.full_end, span.full_start)
     return Span(span.start, span.full_start, full_end, span.end)
 

@@ -52,6 +52,24 @@ def load_rows(tensor, work, extent, head, row, column, arrived, tile):
 
 
 @gluon.jit
+def place_between(steps, box):
+    """The two middle coordinates of a tile from `row` on, that has zeros outside its own rows `start` to `end`.
+
+    It may be cut at either end, but not at both. A negative row is out of bounds too, and then needs no way `back`.
+    """
+    entry, head, row, start, end = box
+    edge = gl.where(start > 0, start, end)
+    return entry * steps.entry + head * steps.head + (row + edge) * steps.row, gl.where(start > 0, 0, ROWS) - edge
+
+
+@gluon.jit
+def load_between(tensor, place, arrived, tile, LEFT: gl.constexpr):
+    """Only if `LEFT` may the tile be cut at its start."""
+    back = gl.where(place[1] < 0, 0, ROWS) if LEFT else ROWS
+    tma_load(tensor.descriptor, (back, place[0], place[1], 0), arrived, tile)
+
+
+@gluon.jit
 def store_rows(tensor, work, extent, row, column, tile):
     """Start to store a published `tile`, hidden rows too. It stays busy until `tma_store_wait`."""
     at = _coordinates(tensor.steps, work.entry, work.head, extent.start, extent.size, row, column)

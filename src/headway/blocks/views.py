@@ -32,26 +32,12 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class Widths:
-    """The head sizes of q and v, and the `columns` that hold each: chunks whose sizes are powers of two.
-
-    A head of 80 would be `(64, 16)`, with a product for each chunk. Kernels hold a head in one tile, whose `width` is
-    defined only for a single chunk.
-    """
+    """The head sizes of q and v, and the powers of two that hold them."""
 
     dim: int
-    columns: tuple[int, ...]
+    width: int
     v_dim: int
-    v_columns: tuple[int, ...]
-
-    @property
-    def width(self) -> int:
-        (width,) = self.columns
-        return width
-
-    @property
-    def v_width(self) -> int:
-        (width,) = self.v_columns
-        return width
+    v_width: int
 
 
 @triton.jit

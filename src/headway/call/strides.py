@@ -1,6 +1,7 @@
 """Which tensors the kernels can address in place."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,18 +18,21 @@ def outer_strides(problem: Problem, name: str, strides: tuple[int, ...]) -> tupl
     return tuple(stride * (size > 1) for size, stride in zip(sizes, as_bshd(strides, layout, 0), strict=False))
 
 
+def within_reach(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether so many entries, rows and heads have distinct rows, and suit the descriptors of `blocks.tma`."""
+    (entries, size, heads), (entry, row, head), unit = sizes, strides, math.gcd(*strides)
+    reach = (entries - 1) * entry + size * row + (heads - 1) * head
+    return (size <= 1 or row > 0) and max(row, unit) < 2**33 and reach <= (MAX_ROWS + 2**19) * unit
+
+
 def addressable(problem: Problem, name: str, strides: tuple[int, ...]) -> bool:
     """Whether rows are contiguous, distinct, a multiple of 16 bytes apart, and within reach of a 32-bit coordinate."""
     if stacks(problem):
         problem, strides = stacked(problem), stacked_strides(problem, name, strides)
-    entries, size, heads, dim = as_bshd(problem.shape_of(name), problem.options.layout, 1)
-    entry, row, head = outer_strides(problem, name, strides)
-    unit = math.gcd(entry, row, head)
-    if (dim > 1 and strides[-1] != 1) or (size > 1 and row == 0) or unit * problem.dtype_of(name).itemsize % 16:
-        return False
-    return (
-        max(row, unit) < 2**33 and (entries - 1) * entry + size * row + (heads - 1) * head <= (MAX_ROWS + 2**19) * unit
-    )
+    *sizes, dim = as_bshd(problem.shape_of(name), problem.options.layout, 1)
+    outer = outer_strides(problem, name, strides)
+    in_vectors = (dim <= 1 or strides[-1] == 1) and math.gcd(*outer) * problem.dtype_of(name).itemsize % 16 == 0
+    return in_vectors and within_reach(sizes, outer)
 
 
 def padded_row(dim: int, dtype: torch.dtype) -> int:

@@ -29,7 +29,7 @@ class Operator(NamedTuple):
 OPERATORS = {
     "dense": Operator(dense.Variant.draw, 3, True),
     "packed": Operator(functools.partial(dense.Variant.draw, packed=True), 2, True),
-    "paged": Operator(paged.Variant.draw, 2, False),
+    "paged": Operator(paged.Variant.draw, 2, True),
     "latent": Operator(latent.draw, 1, True),
     "sparse": Operator(latent_tokens.Sparse.draw, 1, False),
     "depth": Operator(depth.Variant.draw, 1, False),

@@ -36,6 +36,10 @@ def _drafted(drafts: Tensor, offset: Tensor, keys: int) -> Tensor:
     return (picked | (columns < 0))[:, None]
 
 
+def _suit_hopper(sizes: tuple[int, int], fp8: bool) -> bool:
+    return sizes[0] % 16 == 0 and max(sizes) <= 128 if fp8 else sizes[0] % 8 == 0
+
+
 class Variant(NamedTuple):
     """A KV head has up to `rows` rows. `offset` is the type of `q_offset`, and `terms` that of slopes and sinks."""
 
@@ -51,9 +55,12 @@ class Variant(NamedTuple):
     offset: str | None
     terms: torch.dtype
     indices: torch.dtype
+    group: int | None = None  # if it is compiled for
 
     @classmethod
     def draw(cls, dice: Dice, index: int) -> "Variant":
+        if dice.backend == "hopper":
+            return cls._for_hopper(dice, index)
         features, half = dice.features(_FEATURES + _SERVING, index), dice.choice(dice.halves)
         dtype = dice.choice(FP8) if "fp8 q" in features else torch.float32 if "fp32" in features else half
         cache_dtype = dice.choice(FP8) if "fp8 cache" in features else half if dtype in FP8 else dtype
@@ -73,12 +80,33 @@ class Variant(NamedTuple):
             indices=torch.int64 if dice.chance(0.2) else torch.int32,
         )
 
+    @classmethod
+    def _for_hopper(cls, dice: Dice, index: int) -> "Variant":
+        features = dice.features((*_FEATURES[:5], "packed", "invariant", "window"), index)
+        dtype, fp8 = dice.choice(dice.halves), "fp8 cache" in features
+        return cls(
+            *(dtype, dice.choice(FP8) if fp8 else dtype, dtype),
+            *dice.choice([sizes for sizes in definition.HEAD_SIZES if _suit_hopper(sizes, fp8)]),
+            rows=1024,
+            addressing=dice.maybe(0.85, 16, 16, 64, 256, 480) or "contiguous",
+            storage=dice.choice(ALIGNED),
+            features=features + ("descales",) * fp8,
+            offset=dice.maybe(0.3 * ("window" not in features), "int", "tensor"),
+            terms=dice.choice([torch.float32, dtype]),
+            indices=torch.int64 if dice.chance(0.2) else torch.int32,
+            group=dice.choice([1, 2, 4, 7, 16]),
+        )
+
     def run(self, dice: Dice) -> Iterator[Verdicts]:
         (queries, group), kv_heads = caches.draw_rows(dice, self.rows), dice.count(dice.widest // 2)
+        if self.group is not None:
+            queries, group = dice.count(self.rows // self.group), self.group
         queries = min(queries, MOST_DRAFTS) if "drafts" in self.features else queries
         batch = dice.count(dice.widest * (8 if dice.chance(0.1) else 1))
         lengths = caches.draw_lengths(dice, batch, kv_heads * max(self.dim, self.v_dim, queries) * group // 4 + 1)
-        options = definition.draw_band(dice, dice.chance(0.3), max(lengths))
+        options = definition.draw_band(dice, dice.chance(0.3) and self.group is None, max(lengths))
+        if "window" in self.features and "q_lengths" not in self.features:  # a shorter one would change the kernel
+            options["window"] = 126 + dice.length(max(lengths)), dice.choice([None, 0, 9])
         options["causal"] |= dice.chance(0.5) or self.offset is not None
         options["scale"] = dice.maybe(0.3, self.dim**-0.5 * dice.choice([-1, 0.5, 2]))
         options["softcap"] = dice.maybe("softcap" in self.features, 1.0, 5.0, 50.0)

@@ -6,24 +6,27 @@ from headway.dense.tilings import Plan
 
 
 def _keeps_an_axis(name: str) -> bool:
-    """That axis must be short, and the axes of a packed call are those of all its sequences together."""
+    """Which must then be short."""
     kernel = kernel_in(name)
     return kernel.short and (kernel.gives == GRADIENTS or ":64x" not in name)
 
 
-def pick(plan: Plan, number: int | None, packed: bool) -> list[str]:
-    """A forward and a backward among the plan's candidates, without their splits. With no `number`, its own."""
+def pick(plan: Plan, number: int | None, reshaped: bool) -> list[str]:
+    """A forward and a backward among the plan's candidates, without their splits. With no `number`, its own.
+
+    A `reshaped` call may have other axes than the plan was made for: it is packed, or an option may unstack its heads.
+    """
     own = [name.partition("/")[0] for name in plan.name.split("+")]
-    if number is None and not (packed and any(map(_keeps_an_axis, own))):
+    if number is None and not (reshaped and any(map(_keeps_an_axis, own))):
         return own
     names = dict.fromkeys(name.partition("/")[0] for name in plan.candidates)
 
     def of(gives: frozenset[str]) -> list[str]:
-        every = [name for name in names if kernel_in(name).gives == gives and not (packed and _keeps_an_axis(name))]
+        every = [name for name in names if kernel_in(name).gives == gives and not (reshaped and _keeps_an_axis(name))]
         return [name for name in every if kernel_in(name).on_hopper] or every
 
     # A kernel that few problems can take comes last, and is taken whenever it can be.
-    forwards, backwards = of(OUT), [of(DKDV) + of(DQ), *([name] for name in of(GRADIENTS))]
+    forwards, backwards = of(OUT), [of(DKDV)[:1] + of(DQ)[:1], *([name] for name in of(GRADIENTS))]
     forward, backward = forwards[(number or 0) % len(forwards)], backwards[(number or 0) // 5 % len(backwards)]
     rare = _keeps_an_axis(forwards[-1]), _keeps_an_axis(backwards[-1][0])
     return [forwards[-1] if rare[0] else forward, *(backwards[-1] if rare[1] else backward)]

@@ -18,7 +18,8 @@ def backward(call: Operands) -> list[Launch]:
     problem = call.problem
     if problem.dtype in FP8:
         return []
-    strides = {f"d{name}": padded_strides(problem, name) for name in call.strides} | call.strides
+    strides = {f"d{name}": padded_strides(problem, name) for name in "qkv"} | call.strides
+    strides["dout"] = padded_strides(problem, "out")
     return sequence.backward(Operands(problem, call.plan, strides, call.bias), ["dsinks"] * problem.has("sinks"))
 
 

@@ -9,12 +9,10 @@ from functools import partial
 
 import torch
 
-from headway.blocks.score_mod import steady_mods
-from headway.call.arguments import INDICES
 from headway.call.problem import FP8, Problem
 from headway.dense.launch import hopper, portable
 from headway.dense.launch.operands import Operands
-from headway.dense.tilings import Shape, Tiling, over_bias, square, tiles_bias, widths
+from headway.dense.tilings import PLAIN, STEADY, Shape, Tiling, chunked_widths, over_bias, square, tiles_bias, widths
 from headway.runtime.card import Card
 from headway.runtime.launch import Launch
 from headway.runtime.sizes import padded
@@ -22,13 +20,6 @@ from headway.runtime.sizes import padded
 # What a kernel may give. The forward's LSE goes with its output.
 OUT, DQ, DKDV, DBIAS = map(frozenset, (["out"], ["dq"], ["dk", "dv"], ["dbias"]))
 GRADIENTS = DQ | DKDV
-
-# These are allow-lists, so an option that is new to the library stays off every shortcut until it is entered here.
-# The plain options leave each score that is seen a scaled product, and hide keys by their position alone.
-PLAIN = frozenset({*INDICES, "causal", "window", "scale", "sinks", "out_dtype", "dropout_seed"})
-# An anchor needs first scores that are like the rest, and all of whose weights reach the output. Of masks, the
-# planner admits only those of ranges.
-STEADY = PLAIN | steady_mods() | {"mask"}
 
 # A program of the bias's gradient waits for each load, so an SM takes several. Each needs enough sequences to repay its
 # share of the last sum.
@@ -50,6 +41,7 @@ class Kernel:
         persistent: one program runs on each SM, and takes one work tile after another.
         by_keys: a program owns a tile of keys, and not one of rows.
         sums_dq: it adds dQ to a float32 buffer, in no fixed order.
+        float32: it is a Hopper kernel for that dtype, which the others do not take.
         splits: a tile's block range may be split among programs.
     """
 
@@ -64,12 +56,13 @@ class Kernel:
     persistent: bool = False
     by_keys: bool = False
     sums_dq: bool = False
+    float32: bool = False
     splits: bool = True
 
     @property
     def short(self) -> bool:
         """Whether a program is one warpgroup, and several share an SM."""
-        return self.on_hopper and not self.persistent
+        return self.on_hopper and not (self.persistent or self.float32)
 
 
 def plain_width(problem: Problem) -> int:
@@ -80,7 +73,9 @@ def plain_width(problem: Problem) -> int:
 
 # By width, for plain calls. More groups hide more of the exponentials, and narrow tiles make less code.
 _PLAIN_FORWARD: dict[int, _Shapes] = {32: [(192, 128, 12, 3)], 64: [(256, 64, 16, 4)], 256: [(128, 64, 8, 2)]}
-_PLAIN_FORWARD[128] = [(128, 64, 8, 4), (128, 128, 8, 2)]
+_PLAIN_FORWARD |= {48: [(256, 64, 16, 4), (192, 128, 12, 3)], 128: [(128, 64, 8, 4), (128, 128, 8, 2)]}
+_PLAIN_FORWARD |= {width: [(128, 64, 8, 4), (128, 128, 8, 3), (192, 64, 12, 4)] for width in (80, 96)}
+_PLAIN_FORWARD |= {width: [(128, 64, 8, 3)] for width in (144, 160, 192)}
 # Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
 _SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
 # Rows, stages and residents, where there is a slot for every tile of keys.
@@ -89,8 +84,9 @@ _KEYS_STAY = {32: (512, 4, 5), 64: (256, 2, 4), 128: (256, 1, 3)}
 
 def _forward(problem: Problem, card: Card) -> _Shapes:
     widest, fp8 = max(widths(problem, "hopper")), problem.dtype in FP8
-    if plain_width(problem) and problem.given <= PLAIN:
-        return _PLAIN_FORWARD[widest]
+    width, v_width = chunked_widths(problem)
+    if not fp8 and problem.given <= PLAIN and (width == v_width <= 256 or (width, v_width) == (192, 128)):
+        return _PLAIN_FORWARD[width]
     if widest == 512:  # two groups share 64 rows, and divide the output's columns
         return [(64, 64 if fp8 else 32, 8, 2)]
     keys, stages = (128 if widest <= 128 else 64), (4 if fp8 else 3 if widest <= 64 else 2)
@@ -110,7 +106,8 @@ def _forward(problem: Problem, card: Card) -> _Shapes:
 
 def _lean_forward(problem: Problem, card: Card) -> _Shapes:
     """At the other widths the short kernel, or the one for long block ranges, is about as quick."""
-    return [(128, 64, 8, 4), (192, 64, 12, 3)] if plain_width(problem) == 128 else []
+    stages = 3 if chunked_widths(problem)[0] == 128 else 4
+    return [(128, 64, 8, 4), (192, 64, 12, stages)] if plain_width(problem) == 128 else []
 
 
 def _dkdv(problem: Problem, card: Card) -> _Shapes:
@@ -118,19 +115,23 @@ def _dkdv(problem: Problem, card: Card) -> _Shapes:
     widest = max(widths(problem, "hopper"))
     if widest == 512 or problem.dtype in FP8:
         return []
-    stages = 3 if widest <= 128 and not tiles_bias(problem) else 2
-    return [(128 if widest <= 64 else 64, 128 if widest <= 128 else 64, 8, stages)]
+    if widest == 256:
+        width, v_width = chunked_widths(problem)
+        return [(64, 128 if width + v_width <= 320 and problem.given <= PLAIN else 64, 8, 2)]
+    return [(128 if widest <= 64 else 64, 128, 8, 2 if tiles_bias(problem) else 3)]
 
 
 def _dq(problem: Problem, card: Card) -> _Shapes:
-    keys = min(128, 8192 // max(widths(problem, "hopper")))
+    width, v_width = chunked_widths(problem)
+    keys = 128 if width <= 64 else 64 if width + v_width <= 320 else 32
     return [(128, keys, warps, stages) for _, _, warps, stages in _dkdv(problem, card)]
 
 
 def _backward(problem: Problem, card: Card) -> _Shapes:
-    if tiles_bias(problem) and max(widths(problem, "hopper")) <= 64:  # dS would leave the bias no room
+    widest = max(chunked_widths(problem))
+    if widest > 128 or (tiles_bias(problem) and widest <= 64):  # dS would leave the bias no room
         return []
-    stages = 3 if plain_width(problem) == 32 and problem.given <= PLAIN else 2
+    stages = 3 if widest in (32, 80, 96) and problem.given <= PLAIN else 2
     return [(rows, keys, warps, stages) for rows, keys, warps, _ in _dkdv(problem, card)]
 
 
@@ -154,6 +155,12 @@ def _few_rows(problem: Problem, card: Card) -> _Shapes:
 
 def _few_keys(problem: Problem, card: Card) -> _Shapes:
     return _short_backward(problem, 64, max(64, padded(problem.kv_size)))
+
+
+def _float32_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Shapes:
+    """A value's three pieces take six bytes of shared memory."""
+    step, stages = (32, 2) if widths(problem, "hopper")[0] == 128 else (64, 3)
+    return [(step, 64, 8, stages) if gives == DKDV else (128 if gives == OUT else 64, step, 8, stages)]
 
 
 def _dbias(problem: Problem, card: Card) -> _Shapes:
@@ -216,6 +223,11 @@ def _portable(name: str, gives: frozenset[str], launch: Callable[[Operands, Tili
     return Kernel(name, gives, partial(_portable_shapes, gives), launch, takes=None, by_keys=gives == DKDV)
 
 
+def _float32(name: str, gives: frozenset[str], job: str) -> Kernel:
+    shapes, launch = partial(_float32_shapes, gives), partial(hopper.float32, job=job)
+    return Kernel(name, gives, shapes, launch, takes=None, on_hopper=True, by_keys=gives == DKDV, float32=True)
+
+
 _persistent = partial(Kernel, takes=None, on_hopper=True, persistent=True)
 _short = partial(Kernel, takes=PLAIN, on_hopper=True)
 _lean = partial(_persistent, takes=PLAIN, splits=False)  # it is for block ranges too short to split
@@ -232,6 +244,9 @@ _TABLE = (
     _short("hopper_short_forward", OUT, _short_forward, hopper.short_forward, anchors=STEADY),
     _short("hopper_short_q_backward", GRADIENTS, _few_rows, hopper.short_backward, folds=PLAIN),
     _short("hopper_short_kv_backward", GRADIENTS, _few_keys, hopper.short_backward, folds=PLAIN, by_keys=True),
+    _float32("hopper_float32_forward", OUT, "out"),
+    _float32("hopper_float32_dkdv", DKDV, "dkdv"),
+    _float32("hopper_float32_dq", DQ, "dq"),
     _portable("portable_forward", OUT, portable.forward),
     _portable("portable_dkdv", DKDV, portable.dkdv),
     _portable("portable_dq", DQ, portable.dq),
@@ -246,6 +261,7 @@ def shapes_for(problem: Problem, card: Card, backend: str) -> list[Shape]:
     """Of every kernel that may serve."""
     given, deterministic = problem.given, problem.deterministic
     kernels = [x for x in _TABLE if (backend == "hopper" or not x.on_hopper) and not (deterministic and x.sums_dq)]
+    kernels = [x for x in kernels if not x.on_hopper or x.float32 == (problem.dtype == torch.float32)]
     kernels = [x for x in kernels if x.takes is None or given <= x.takes]
     return [Shape(kernel.name, *numbers) for kernel in kernels for numbers in kernel.shapes(problem, card)]
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from headway.call.arguments import NO_EXTRAS, Extras
-from headway.call.mask_tables import tile_tables
 from headway.call.problem import FP8, Problem
 from headway.call.strides import addressable, padded_like
 from headway.dense import ahead, reference, sequence
@@ -61,8 +60,9 @@ def _operands(problem: Problem, strides: Strides, bias: BiasLayout | None, other
 
 def _scratch(call: Operands, backward: bool, given: tuple[str, ...] = ()) -> dict[str, _Allocate]:
     device, forward = call.problem.device, call.plan.forward
+    dtypes = {"dout": call.problem.dtype, "taken": torch.int32, "mask": torch.int32}  # by a name's first word
     scratch: dict[str, _Allocate] = {
-        name: Blank.of([n], call.problem.dtype if name == "dout" else torch.float32, device).allocate
+        name: Blank.of([n], dtypes.get(name.partition("_")[0], torch.float32), device).allocate
         for name, n in sequence.scratch(call, backward, given).items()
     }
     if not backward and forward is not None and forward.dynamic_schedule:
@@ -88,26 +88,23 @@ def _kernels(call: Operands, names: tuple[str, ...]) -> _Run:
 
 
 def _translated(call: Operands, names: tuple[str, ...]) -> _Run:
-    """Kernels take fp8 as bytes, and a mask of plain bools, which is the last extra, as tables."""
-    problem, backward = call.problem, "dout" in names
-    if problem.has("mask"):
-        names = (*names[:-1], "mask_by_rows", *["mask_by_keys"] * backward, "mask_bits")
-    run = _kernels(call, names)
+    """Kernels take fp8 and bools as bytes."""
+    run, as_bytes = _kernels(call, names), (*FP8, torch.bool)
 
     def translate(tensors: list[Tensor], addresses: list[int]) -> None:
-        if problem.has("mask"):
-            tables = tile_tables(tensors.pop().view(problem.axes("mask")), *problem.limits, by_keys=backward)
-            tensors += [x for x in tables if x is not None]
-        run([x.view(torch.uint8) if x.dtype in FP8 else x for x in tensors], addresses)
+        run([x.view(torch.uint8) if x.dtype in as_bytes else x for x in tensors], addresses)
 
-    return translate if problem.has("mask") or problem.dtype in FP8 else run
+    return translate if call.problem.has("mask") or call.problem.dtype in FP8 else run
 
 
 @functools.lru_cache(1024)
-def _prepare(problem: Problem, others: tuple[str, ...], bias: BiasLayout | None, *strides: Any) -> _Run | None:
+def _prepare(
+    problem: Problem, others: tuple[str, ...], bias: BiasLayout | None, mask: tuple[int, ...] | None, *strides: Any
+) -> _Run | None:
     """What runs a pass, or None if no kernel can address a tensor with these strides.
 
-    It takes the tensors that have a head axis, the `others`, and the extras that are given.
+    It takes the tensors that have a head axis, the `others`, and the extras that are given. `mask` is the strides
+    of one of plain bools.
     """
     by_name = dict(zip(_TANGENTS if "tlse" in others else _BACKWARD, strides, strict=False))
     chosen = tangent_plan(problem, card_of(problem.device)) if "tout" in by_name else plan_for(problem)
@@ -118,7 +115,7 @@ def _prepare(problem: Problem, others: tuple[str, ...], bias: BiasLayout | None,
     elif 0 not in (problem.sequences, problem.heads, *problem.limits):  # else there is nothing to launch for
         if not all(addressable(problem, name, stride) for name, stride in by_name.items()):
             return None
-        return _translated(_operands(problem, by_name, bias, others), names)
+        return _translated(_operands(problem, by_name | ({} if mask is None else {"mask": mask}), bias, others), names)
     define = reference.backward if "dout" in by_name else reference.forward
     return lambda tensors, _: define(problem, dict(zip(names, tensors, strict=True)))
 
@@ -174,7 +171,8 @@ def _run(
 ) -> None:
     """Run a pass. `tensors` are those with a head axis: any that a kernel cannot address goes through a copy."""
     given, bias = ((), None) if extras is NO_EXTRAS else _readable(extras)
-    run = _prepare(problem, tuple(others), bias, *map(Tensor.stride, tensors))
+    mask = None if extras.mask is None else given[-1].stride()  # it is the last extra
+    run = _prepare(problem, tuple(others), bias, mask, *map(Tensor.stride, tensors))
     addresses = [*map(Tensor.data_ptr, tensors)]
     # TMA stores whole pieces of 16 bytes, and so would write past the end of such a row.
     overruns = (problem.dim | problem.v_dim) % 8 and not staged and plan_for(problem).backend == "hopper"

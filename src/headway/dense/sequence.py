@@ -14,7 +14,7 @@ from headway.dense.common.dsinks import sink_gradient
 from headway.dense.common.preprocess import delta_rows
 from headway.dense.common.sum_splits import sum_bias_splits, sum_splits
 from headway.dense.kernels import KERNELS, PORTABLE_DBIAS
-from headway.dense.launch import hopper, portable
+from headway.dense.launch import hopper, masks, portable
 from headway.dense.launch.operands import BIAS_SPLITS, DELTA, LSE, SUMS, Operands, taken
 from headway.dense.launch.scores import pointer
 from headway.dense.portable.large_bias import Upstream, level_rows
@@ -39,13 +39,14 @@ def scratch(call: Operands, backward: bool, given: Collection[str] = ()) -> dict
     """How many values a pass needs in each buffer of its own. They have 32 bits, but those of "dout"."""
     problem, plan = call.problem, call.plan
     assert plan.forward is not None
-    rows, sizes = problem.entries * problem.heads * problem.q_size, {}
+    rows = problem.entries * problem.heads * problem.q_size
+    sizes = masks.scratch(problem, call.strides["mask"], backward) if "mask" in call.strides else {}
     if backward:
         sizes["delta"] = rows
         if levelled(call):
             sizes |= {"dout": rows * padded_row(problem.v_dim, problem.dtype), "lse": rows, "dlse": rows}
         if KERNELS[plan.backward[0].kernel].sums_dq:  # the last tile may overhang
-            sizes["sums"] = cdiv((rows + plan.backward[0].rows) * plan.width, _ROW_TILE) * _ROW_TILE
+            sizes["sums"] = (rows + plan.backward[0].rows + _ROW_TILE // plan.width) * plan.backward[0].width
         if any(tiling.dynamic_schedule for tiling in plan.backward):
             sizes["taken"] = 2
         if "dbias" in given and (splits := _bias_tiling(call).splits) > 1:
@@ -59,11 +60,17 @@ def scratch(call: Operands, backward: bool, given: Collection[str] = ()) -> dict
     return sizes
 
 
+def _mask_tables(call: Operands, backward: bool) -> list[Launch]:
+    """A backward makes them again. That takes a small share of its time, and spares keeping them."""
+    strides = call.strides.get("mask")
+    return [] if strides is None else masks.launches(call.problem, strides, backward, call.plan.overlap)
+
+
 def forward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
     """`given` may name the buffer "max_score"."""
     tiling, copy = call.plan.forward, hopper.transposed_tiles(call)
     assert tiling is not None
-    steps = [hopper.transpose(call, copy)] if copy else []
+    steps = _mask_tables(call, False) + ([hopper.transpose(call, copy)] if copy else [])
     steps.append(KERNELS[tiling.kernel].launch(call, tiling))
     if tiling.splits > 1:
         steps.append(_combine_splits(call, tiling))
@@ -72,7 +79,7 @@ def forward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
 
 def backward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
     """`given` names the buffers that a call may lack: "dlse", "dbias", "dsinks", and captured tensors' sums."""
-    problem, plan, steps = call.problem, call.plan, []
+    problem, plan, steps = call.problem, call.plan, _mask_tables(call, True)
     if levelled(call):
         dout = call.views("dout")[0]._replace(base=Pointer("given_dout", problem.dtype))
         call = Operands(problem, plan, call.strides | {"dout": padded_strides(problem, "dout")}, call.bias)
@@ -82,7 +89,7 @@ def backward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
     if KERNELS[plan.backward[0].kernel].sums_dq:
         from headway.dense.hopper.backward.dq_sums import dq_from_sums  # which imports Gluon
 
-        steps.append(_by_rows(call, dq_from_sums, SUMS, *call.views("dq"), problem.scale))
+        steps.append(_by_rows(call, dq_from_sums, SUMS, *call.views("dq"), problem.scale, plan.backward[0].width))
     steps += [_sum_splits(call, tiling) for tiling in plan.backward if tiling.splits > 1]
     if "dbias" in given:
         steps += _dbias(call)
@@ -100,6 +107,7 @@ def preprocess(call: Operands, has_dlse: bool) -> Launch:
     buffers, dlse = scratch(call, backward=True), Pointer("dlse" if has_dlse else None, torch.float32, 4)
     sums, (counters, dynamic_schedule) = SUMS if "sums" in buffers else None, taken("taken" in buffers)
     args = (dlse, DELTA, sums, counters, int(has_dlse), dynamic_schedule, call.features.sinks)
+    args += (call.plan.backward[0].width if sums else 0,)
     return _by_rows(call, delta_rows, *call.views("out", "dout"), *args)
 
 

@@ -4,8 +4,17 @@ from typing import NamedTuple
 
 import torch
 
-from headway.call.problem import Problem
+from headway.blocks.score_mod import steady_mods
+from headway.call.arguments import INDICES
+from headway.call.problem import FP8, Problem
 from headway.runtime.sizes import cdiv, width_of
+
+# These are allow-lists, so an option that is new to the library stays off every shortcut until it is entered here.
+# The plain options leave each score that is seen a scaled product, and hide keys by their position alone.
+PLAIN = frozenset({*INDICES, "causal", "window", "scale", "sinks", "out_dtype", "dropout_seed"})
+# An anchor needs first scores that are like the rest, and all of whose weights reach the output. Of masks, the
+# planner admits only those of ranges.
+STEADY = PLAIN | steady_mods() | {"mask"}
 
 
 class Tiling(NamedTuple):
@@ -15,7 +24,8 @@ class Tiling(NamedTuple):
     tile makes `splits` work tiles, which `programs` programs share: in turn, or under a `dynamic_schedule` as they come
     free. A kernel with `bias_tiles` has room for the bias in shared memory. The splits of a tile of keys first divide
     its query heads, in `teams`. Those of a tile of rows may come in `rounds` that halve in size. A `folded` backward
-    may take the rows' statistics through its products.
+    may take the rows' statistics through its products. A Hopper kernel holds a head of q in `width` columns, and one of v
+    in `v_width`. The backward's `pairs` of tiles are in each of its first `paired_heads`: see `hopper.backward.order`.
     """
 
     kernel: str
@@ -37,6 +47,10 @@ class Tiling(NamedTuple):
     rounds: int = 1
     folded: bool = False
     on_hopper: bool = False
+    width: int = 0
+    v_width: int = 0
+    pairs: int = 0
+    paired_heads: int = 0
 
     @property
     def work_tiles(self) -> int:
@@ -70,7 +84,7 @@ class Shape(NamedTuple):
 class Plan(NamedTuple):
     """The back end that serves a call, its kernels, and why each other back end does not.
 
-    The kernels hold a head of q in `width` columns, and one of v in `v_width`. With `overlap`, each begins while the
+    A head of q pads to a power of two in `width` columns, and one of v in `v_width`. With `overlap`, each begins while the
     one before ends. In a plan from `explain`, `candidates` name the tilings worth trying, each of which `plan=` takes.
     A `stacked` plan serves one query's grouped heads as the rows of their KV head.
     """
@@ -106,6 +120,21 @@ def widths(problem: Problem, backend: str) -> tuple[int, int]:
     width, v_width = width_of(problem.dim), width_of(problem.v_dim)
     least = min(max(width, v_width, 32), 128) if backend == "hopper" else 16
     return max(width, least), max(v_width, least)
+
+
+def _in_two_chunks(dim: int) -> int:
+    half = width_of(dim) // 2
+    return half + width_of(dim - half) if half >= 32 else 32
+
+
+def chunked_widths(problem: Problem) -> tuple[int, int]:
+    """The columns of a Hopper kernel that may hold each head as two powers of two: see `blocks.chunks`."""
+    width, v_width = widths(problem, "hopper")
+    if problem.dtype in FP8 or max(width, v_width) > 256:
+        return width, v_width
+    if width == v_width:
+        return (_in_two_chunks(max(problem.dim, problem.v_dim)),) * 2
+    return 192 if 128 < problem.dim <= 192 else width, v_width
 
 
 def tiles_bias(problem: Problem) -> bool:

@@ -101,7 +101,7 @@ def ordered_products() -> Iterator[None]:
     """Have Triton's interpreter sum products in an order that does not depend on the operands' shapes.
 
     BLAS sums `q @ k.T` and `k @ q.T` in different orders, and the backward would then not find the forward's scores.
-    As on a GPU, float32 takes one FMA after another. fp16 products are summed in float64, where no order shows.
+    As on a GPU, "ieee" float32 takes one FMA after another. Others are summed in float64, where no order shows.
     """
     from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
@@ -111,7 +111,7 @@ def ordered_products() -> Iterator[None]:
         if not (a.dtype.is_fp32() or a.dtype.is_fp16()):
             return by_blas(a, b, start, *options)
         left, right, sums = a.data.astype("float64"), b.data.astype("float64"), start.data
-        if a.dtype.is_fp16():
+        if a.dtype.is_fp16() or options[0].name != "IEEE":
             return TensorHandle((sums + left @ right).astype(sums.dtype), start.dtype.scalar)
         for i in range(left.shape[-1]):
             sums = (sums + left[..., i, None] * right[..., None, i, :]).astype("float32")

@@ -90,10 +90,9 @@ class DenseTrace(Trace):
         self._alike = 1 if self._features.listed else self._heads
         # Each warpgroup of a Hopper kernel that owns rows has its own strip of them, and its own span.
         self._strip = args["Q"].block[2] if self._hopper and not self._by_keys else self._own
-        # A Hopper backward whose groups divide the columns finds P and dS in each.
-        self._repeats = call.plan.width // args["K"].block[3] if self._hopper and self._by_keys else 1
-        if self._hopper and not self._by_keys:  # and so does the forward, at head size 512
-            self._repeats = cdiv(tiling.warps * 16, tiling.rows)
+        # At head size 512 the Hopper forward's groups divide the columns, and each finds all the scores.
+        self._repeats = cdiv(tiling.warps * 16, tiling.rows) if self._hopper and not self._by_keys else 1
+        self._widths = (tiling.width, tiling.v_width) if self._hopper else (call.plan.width, call.plan.v_width)
         self._sums_dq = kernel.sums_dq
         if kernel.short and kernel.gives == GRADIENTS:  # all that stays on chip visits every tile
             self._traffic, self._strip = _TRAFFIC["few keys" if self._by_keys else "few rows"], self._own
@@ -198,7 +197,7 @@ class DenseTrace(Trace):
                 program, start, _ = self._every_tile(block_range)
                 end, length = start + 1, _take(other.length, program).data
             count += int(((end * self._step).minimum(length) - start * self._step).clamp(min=0).sum())
-        sums = 4 * self._call.plan.width * self._sums_dq
+        sums = 4 * self._widths[0] * self._sums_dq
         streamed = count * self._alike * (self._row_bytes(traffic.streams) + sums)
         out = self._row_bytes(traffic.writes)
         if self._features.split:
@@ -219,7 +218,7 @@ class DenseTrace(Trace):
 
     def _totals(self) -> Totals:
         """Heads are alike but for a listed mask, and so are batch entries with no lengths, offsets or mask."""
-        problem, plan, tiling = self._call.problem, self._call.plan, self._call.tiling
+        problem, tiling = self._call.problem, self._call.tiling
         entries = problem.entries if problem.ragged else 1
         batch_heads = tiling.batch_heads if self._features.listed else entries
         distinct, alike = batch_heads * tiling.tiles, tiling.batch_heads // batch_heads
@@ -239,8 +238,7 @@ class DenseTrace(Trace):
         over_q, over_v = self._traffic.products
         over_q += self._sums_dq
         useful = 2 * self._seen(entries) * (over_q * problem.dim + over_v * problem.v_dim)
-        again = self._repeats - 1
-        width = (over_q + again) * plan.width + (over_v + again * self._by_keys) * plan.v_width
+        width = (over_q + self._repeats - 1) * self._widths[0] + over_v * self._widths[1]
         flops = 2 * (full + masked) * self._strip * self._step * width
 
         rows, keys = self._cell

@@ -24,10 +24,9 @@ from headway.decode.latent.plan import Cut, Plan
 from headway.decode.latent.problem import Appending, Listed, Problem
 from headway.decode.latent.storage import Part, Storage
 from headway.decode.paged.kernels.arguments import Table
-from headway.decode.paged.kernels.items import FIELDS, ITEMS, list_items
+from headway.decode.paged.kernels.items import FIELDS, list_items
 from headway.runtime.arguments import Long, Pointer
 from headway.runtime.launch import Launch
-from headway.runtime.sizes import cdiv
 
 _NO_STAND_IN = Rows(Pointer(None, torch.uint8), 0, 0, 0)
 
@@ -139,7 +138,7 @@ def _listing(problem: Problem) -> tuple[Launch, ...]:
     bounds = Table(Pointer("cu_seqlens_q", problem.bounds.dtype, problem.bounds.dtype.itemsize), Long(1), Long(0))
     sizes = problem.bounds.shape[0] - 1, problem.tokens, 1, problem.queries, problem.batch
     args = (bounds, Pointer("items", torch.int32), *sizes)
-    return (Launch(list_items, problem.device, (cdiv(problem.batch, ITEMS.value),), args, num_stages=1),)
+    return (Launch(list_items, problem.device, (1,), args, num_stages=1),)
 
 
 def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:

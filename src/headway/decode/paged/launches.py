@@ -1,6 +1,6 @@
 """Turn a problem and its plan into kernel launches."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,15 +10,14 @@ from headway.blocks.tiles import Features
 from headway.call.arguments import FAR
 from headway.call.custom.source import arguments_of, mods_of
 from headway.call.problem import FP8
-from headway.decode.paged.kernels.arguments import Batch, Drafts, Results, Scoring, Table
+from headway.decode.paged.kernels.arguments import Batch, Drafts, Results, Scoring, Table, Values
 from headway.decode.paged.kernels.decode import paged_decode
-from headway.decode.paged.kernels.items import FIELDS, ITEMS, list_items
+from headway.decode.paged.kernels.items import FIELDS, list_items
 from headway.decode.paged.kernels.merge import paged_merge
 from headway.decode.paged.operands import Format, format_of, table_of, values_of
-from headway.decode.paged.plan import Plan, every_plan
+from headway.decode.paged.plan import Plan
 from headway.decode.paged.problem import Problem
 from headway.runtime.arguments import Long, Pointer
-from headway.runtime.card import Card
 from headway.runtime.launch import Launch
 from headway.runtime.sizes import cdiv, width_of
 from headway.runtime.tensors import Blank
@@ -54,6 +53,10 @@ class MergeForm(NamedTuple):
     packed: bool
     drafts: bool
 
+    @classmethod
+    def of(cls, form: Form) -> "MergeForm":
+        return cls(*(getattr(form, name) for name in cls._fields))
+
 
 def _table(problem: Problem, name: str, *, by_sequence: bool = False) -> Table:
     return table_of(name, problem.tensor(name) if problem.has(name) else None, by_sequence=by_sequence)
@@ -67,9 +70,9 @@ def _drafts(problem: Problem) -> Drafts | tuple[()]:
     return Drafts(Pointer("draft_mask", torch.uint8, 1), sequence, row, column, mask.shape[1])
 
 
-def _batch(problem: Problem, plan: Plan) -> Batch:
+def batch_of(problem: Problem, items: int) -> Batch:
     options = problem.options
-    sizes = plan.items, problem.q_size, problem.kv_heads, problem.group, problem.pages, problem.capacity
+    sizes = items, problem.q_size, problem.kv_heads, problem.group, problem.pages, problem.capacity
     left, right = (2 * FAR if side is None else side for side in (options.left, options.right))
     window: tuple[int | Long, int | Long] = Long(left), Long(right)
     if options.offset is None and not problem.has("q_offset"):  # the queries are the last keys, and 32 bits serve
@@ -81,12 +84,12 @@ def _batch(problem: Problem, plan: Plan) -> Batch:
     return Batch(*sizes, *window, Long(options.offset or 0), offsets, kv_lengths, q_lengths, *optional)
 
 
-def _form(problem: Problem, plan: Plan) -> Form:
+def form_of(problem: Problem, native_fp8: bool) -> Form:
     options = problem.options
     return Form(
-        q=format_of(problem.tensor("q"), problem.has("q_descale"), plan.native_fp8),
-        k=format_of(problem.tensor("k_cache"), problem.has("k_descale"), plan.native_fp8),
-        v=format_of(problem.tensor("v_cache"), problem.has("v_descale"), plan.native_fp8, may_pair=True),
+        q=format_of(problem.tensor("q"), problem.has("q_descale"), native_fp8),
+        k=format_of(problem.tensor("k_cache"), problem.has("k_descale"), native_fp8),
+        v=format_of(problem.tensor("v_cache"), problem.has("v_descale"), native_fp8, may_pair=True),
         v_dim=problem.v_dim,
         v_width=width_of(problem.v_dim),
         page_size=max(1, problem.page_size) if problem.has("block_table") else 0,
@@ -104,53 +107,57 @@ def scratch_for(problem: Problem, plan: Plan) -> dict[str, Blank]:
     if plan.cut.split:
         size = plan.strips * plan.runs * 2 * plan.split_rows * (width_of(problem.v_dim) + 2)
         blanks["scratch"] = Blank.of((size,), torch.float32, problem.device)
-    if problem.packed:
-        blanks["items"] = Blank.of((plan.items, FIELDS.value), torch.int32, problem.device)
-    return blanks
+    return blanks | items_for(problem, plan.items)
 
 
-def _listing(problem: Problem, plan: Plan) -> Launch:
+def items_for(problem: Problem, items: int) -> dict[str, Blank]:
+    return {"items": Blank.of((items, FIELDS.value), torch.int32, problem.device)} if problem.packed else {}
+
+
+def values_in(problem: Problem, name: str) -> Values:
+    return values_of(name, problem.tensor(name), problem.q_layout if name == "q" else problem.options.layout)
+
+
+def results_of(problem: Problem, split: bool, split_rows: int, slots: int) -> Results:
+    blank = Blank.of(problem.shape_of("out"), problem.dtype_of("out"), problem.device)
+    out = values_of("out", problem.tensor("out") if problem.has("out") else blank.meta, problem.q_layout)
+    scratch = Pointer("scratch" if split else None, torch.float32)
+    return Results(out, Pointer("lse", torch.float32), _table(problem, "sinks"), scratch, split_rows, slots)
+
+
+def scoring_of(problem: Problem) -> Scoring:
+    mods = mod_args(problem, lambda name: views.Table(*_table(problem, name), Long(0)), arguments_of(problem))
+    return Scoring(mods, *(_table(problem, name) for name in ("q_descale", "k_descale", "v_descale")))
+
+
+def listing(problem: Problem, rows: int, items: int) -> tuple[Any, ...]:
+    """The arguments of `list_items`, if the call is packed."""
+    if not problem.packed:
+        return ()
     bounds = _table(problem, "cu_seqlens_q", by_sequence=True)
-    sizes = problem.sequences, problem.q_size, problem.group, plan.cut.rows, plan.items
-    grid = (cdiv(plan.items, ITEMS.value),)
-    return Launch(list_items, problem.device, grid, (bounds, Pointer("items", torch.int32), *sizes), num_stages=1)
+    return bounds, Pointer("items", torch.int32), problem.sequences, problem.q_size, problem.group, rows, items
 
 
 def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
     """The listing of a packed call's items, the decoding kernel, and the merge if there can be splits."""
-    layout, device, cut = problem.options.layout, problem.device, plan.cut
-    batch, form, programs = _batch(problem, plan), _form(problem, plan), plan.strips * plan.runs
-    blank = Blank.of(problem.shape_of("out"), problem.dtype_of("out"), device)
-    results = Results(
-        values_of("out", problem.tensor("out") if problem.has("out") else blank.meta, problem.q_layout),
-        Pointer("lse", torch.float32),
-        _table(problem, "sinks"),
-        Pointer("scratch" if cut.split else None, torch.float32),
-        plan.split_rows,
-    )
-    tables = (_table(problem, name) for name in ("q_descale", "k_descale", "v_descale"))
-    scoring = Scoring(
-        mod_args(problem, lambda name: views.Table(*_table(problem, name), Long(0)), arguments_of(problem)), *tables
-    )
-    layouts = {"q": problem.q_layout, "k_cache": layout, "v_cache": layout}
-    values = (values_of(name, problem.tensor(name), each) for name, each in layouts.items())
+    device, cut, programs = problem.device, plan.cut, plan.strips * plan.runs
+    batch, form, scoring = batch_of(problem, plan.items), form_of(problem, plan.native_fp8), scoring_of(problem)
+    results = results_of(problem, cut.split, plan.split_rows, 2 * programs)
+    values = (values_in(problem, name) for name in ("q", "k_cache", "v_cache"))
     features = Features(packed=False, left=True, scaled=True, paged=True)  # as the score function sees them
     args = (*values, batch, scoring, results, form, cut, mods_of(problem), features)
     # With fp8 and no limit, ptxas may spill to make room for a third program, which the plan never starts.
     registers = {"maxnreg": 255} if problem.tensor("k_cache").dtype in FP8 else {}
-    launches = [_listing(problem, plan)] if problem.packed else []
+    launches = (
+        [Launch(list_items, device, (1,), x, num_stages=1)] if (x := listing(problem, cut.rows, plan.items)) else []
+    )
     launches.append(Launch(paged_decode, device, (programs,), args, num_stages=1, **registers))
     if not cut.split:
         return launches
-    merged = MergeForm(*(getattr(form, name) for name in MergeForm._fields))
+    merged = MergeForm.of(form)
     merging = (batch, results, merged, cut._replace(stages=0), plan.merge_rows, plan.merge_depth)
     grid = programs, cdiv(plan.split_rows, 4 * plan.merge_rows)
     # So few registers leave it room beside the decoding kernel, unless that has prompts' tiles, which take them all.
     beside = {} if problem.packed and cut.rows == 64 else {"maxnreg": 96}
     overlap = {"launch_pdl": True, **beside} if cut.overlap else {}
     return [*launches, Launch(paged_merge, device, grid, merging, num_stages=1, **overlap)]
-
-
-def resized(problem: Problem, card: Card) -> list[Launch]:
-    """A kernel depends on the sizes only through its plan."""
-    return [launch for plan in every_plan(problem, card) for launch in launches_for(problem, plan)]

@@ -14,13 +14,12 @@ from headway.call.checks import check_apart, check_flag, check_types, fill
 from headway.call.custom.calls import SCHEMA, call_with, named
 from headway.call.pages import count_keys
 from headway.call.problem import FP8
-from headway.decode.paged import reference, tokens
-from headway.decode.paged.launches import launches_for, resized, scratch_for
-from headway.decode.paged.plan import plan_for, refusal
+from headway.decode.paged import launches, plan, prompts, reference, tokens
+from headway.decode.paged.plan import plan_for
 from headway.decode.paged.problem import Problem, describe
 from headway.runtime.backends import choose
 from headway.runtime.card import Card
-from headway.runtime.launch import Chain
+from headway.runtime.launch import Chain, Launch, can_build
 from headway.runtime.operator import define_operator, intercepted, refuse_gradients
 from headway.runtime.tensors import Blank, Meta, is_lazy, materialised, metas_of
 
@@ -38,9 +37,33 @@ class Prepared(NamedTuple):
     chain: Chain | None = None
 
 
+def _refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
+    if (reason := plan.refusal(problem, card)) or backend == "triton":
+        return reason
+    if (reason := prompts.refusal(problem, card)) or problem.options.backend or card is None:
+        return reason
+    worth = prompts.is_worth(problem) and can_build(lambda: _hopper_launches(problem, card))
+    return None if worth else "the portable kernel is as fast"
+
+
+def _hopper_launches(problem: Problem, card: Card) -> list[Launch]:
+    return prompts.launches_for(problem, prompts.plan_for(problem, card))
+
+
 def _chosen(problem: Problem) -> tuple[str, Card] | None:
     kernels, backend = ("hopper", "triton"), problem.options.backend
-    return choose("paged attention", backend, kernels, problem.device, functools.partial(refusal, problem))
+    return choose("paged attention", backend, kernels, problem.device, functools.partial(_refusal, problem))
+
+
+def _resized(problem: Problem, card: Card) -> list[Launch]:
+    """The launches of the same call at any other sizes. A kernel depends on those only through its plan."""
+    found: dict[Any, list[Launch]] = {}
+    for each in plan.other_sizes(problem):
+        if problem.options.backend != "triton" and _refusal(each, card, "hopper") is None:
+            found.setdefault("hopper", _hopper_launches(each, card))
+        elif (key := ((own := plan_for(each, card)).cut, own.merge_depth)) not in found:
+            found[key] = launches.launches_for(each, own)
+    return [launch for each in found.values() for launch in each]
 
 
 @functools.lru_cache(4096)
@@ -55,9 +78,14 @@ def _prepare(
     blanks["lse"] = Blank.of(problem.lse_shape, problem.lse_dtype, device)
     if chosen is None or 0 in (*problem.lse_shape, problem.sequences):
         return Prepared(problem, tuple(blanks.values()))
-    plan = plan_for(problem, chosen[1])
-    blanks |= scratch_for(problem, plan)
-    chain = Chain(launches_for(problem, plan), (*names, *blanks), functools.partial(resized, problem, chosen[1]))
+    backend, card = chosen
+    if backend == "hopper":
+        blanks |= prompts.scratch_for(problem, prompts.plan_for(problem, card))
+        steps = _hopper_launches(problem, card)
+    else:
+        blanks |= launches.scratch_for(problem, own := plan_for(problem, card))
+        steps = launches.launches_for(problem, own)
+    chain = Chain(steps, (*names, *blanks), functools.partial(_resized, problem, card))
     return Prepared(problem, tuple(blanks.values()), chain)
 
 

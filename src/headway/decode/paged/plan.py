@@ -1,6 +1,7 @@
 """From a problem and a card to tiles and a grid. The split itself is made on the device."""
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -49,10 +50,8 @@ class Plan(NamedTuple):
     native_fp8: bool
 
 
-def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
-    """Why a kernel back end cannot serve the problem, or None."""
-    if backend == "hopper":
-        return "it has no paged kernel, and backend='triton' serves Hopper GPUs"
+def refusal(problem: Problem, card: Card | None) -> str | None:
+    """Why no kernel can serve the problem, or None."""
     if max(problem.capacity, problem.pages, problem.sequences, problem.entries * problem.heads * problem.q_size) > MOST:
         return "it takes at most 2 ** 30 keys in a sequence, pages in the cache, and rows in q"
     # A bfloat16 q is widened by its bits, which even the interpreter can do.
@@ -60,7 +59,7 @@ def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
     return card_refusal(card, problem.device, (*q, problem.tensor("k_cache").dtype, problem.dtype_of("out")))
 
 
-def _most_rows(problem: Problem) -> int:
+def most_rows(problem: Problem) -> int:
     """How many rows a KV head is likely to have in one sequence. With no hint, every sequence has at least a query."""
     if problem.batch_invariant:  # one tile for all calls, which must suit prompts
         return MOST
@@ -70,7 +69,7 @@ def _most_rows(problem: Problem) -> int:
     return max(1, problem.q_size - problem.sequences + 1 if hint is None else hint) * problem.group
 
 
-def _most_items(problem: Problem, rows: int) -> int:
+def most_items(problem: Problem, rows: int) -> int:
     """Of a packed call, whatever its bounds. The tokens before the first and after the last make items too."""
     tokens, part_filled = problem.q_size, min(problem.q_size, problem.sequences + 2)
     return min((tokens * problem.group + (rows - 1) * part_filled) // rows, tokens * cdiv(problem.group, rows))
@@ -78,7 +77,7 @@ def _most_items(problem: Problem, rows: int) -> int:
 
 def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
     """The tiles, and how many programs an SM holds. Two keep enough bytes in flight, and hide each other's waits."""
-    count, k, v = _most_rows(problem), problem.tensor("k_cache"), problem.tensor("v_cache")
+    count, k, v = most_rows(problem), problem.tensor("k_cache"), problem.tensor("v_cache")
     width, v_width = width_of(problem.dim), width_of(problem.v_dim)
     exact = problem.dtype == torch.float32
     # The sums take a thread at most 64 registers. Float32 products use no tensor cores, and take many more.
@@ -118,7 +117,7 @@ def plan_for(problem: Problem, card: Card) -> Plan:
     count, slots, longest = problem.q_size * problem.group, card.sms * resident, cdiv(problem.capacity, cut.keys)
     strips, items = problem.kv_heads * cdiv(count, cut.rows), problem.sequences
     if problem.packed:
-        strips, items = problem.kv_heads, _most_items(problem, cut.rows)
+        strips, items = problem.kv_heads, most_items(problem, cut.rows)
     if items * longest * strips <= 8 * slots:  # so few tiles gain more from having half the splits
         slots = card.sms
     runs = 1 if problem.batch_invariant else min(slots // strips, items * longest)
@@ -134,15 +133,9 @@ def plan_for(problem: Problem, card: Card) -> Plan:
     return Plan(cut, resident, strips, items, runs, *merging, card.arch >= 89)
 
 
-def every_plan(problem: Problem, card: Card) -> list[Plan]:
-    """One for each set of kernels that the problem can need, with any batch, number of queries and width of table."""
-    plans = {}
+def other_sizes(problem: Problem) -> Iterator[Problem]:
+    """Between them, these need every kernel that any batch, number of queries and width of table can."""
     for batch, queries, capacity in itertools.product((1, 2, 8, 33), (1, 2, 4, 8, 16, 32, 64), (1, 2**20)):
         sizes = (1, batch * queries) if problem.packed else (batch, queries)
         options = problem.options._replace(max_seqlen_q=queries)
-        resized = problem._replace(
-            entries=sizes[0], q_size=sizes[1], sequences=batch, kv_size=capacity, options=options
-        )
-        plan = plan_for(resized, card)
-        plans[plan.cut, plan.merge_depth] = plan
-    return list(plans.values())
+        yield problem._replace(entries=sizes[0], q_size=sizes[1], sequences=batch, kv_size=capacity, options=options)

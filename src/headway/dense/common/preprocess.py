@@ -19,6 +19,14 @@ def _dot_rows(out, dout):
 
 
 @triton.jit
+def rows_of_sums(SUMS, first, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr):
+    """Pointers to dQ's sums in so many rows, as if their `COLUMNS` were padded to `WIDTH`, and which are no padding."""
+    cells = tl.arange(0, ROWS * WIDTH)
+    blocks, within = cells // (8 * WIDTH), cells % (8 * WIDTH)
+    return SUMS + first.to(tl.int64) * COLUMNS + blocks * (8 * COLUMNS) + within, within < 8 * COLUMNS
+
+
+@triton.jit
 def delta_rows(
     OUT,
     DOUT,
@@ -29,6 +37,7 @@ def delta_rows(
     has_dlse,
     dynamic_schedule,
     SINKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     count,
     heads,
     size,
@@ -54,4 +63,5 @@ def delta_rows(
     if dynamic_schedule != 0:
         tl.store(TAKEN + tl.arange(0, 2), 0, first == 0)
     if SUMS is not None:
-        tl.store(SUMS + first.to(tl.int64) * W.width + tl.arange(0, ROWS * W.width), 0.0)
+        cells, there = rows_of_sums(SUMS, first, ROWS, COLUMNS, W.width)
+        tl.store(cells, 0.0, there)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.chunks import send_chunks
 from headway.blocks.hopper import barrier, tma_store_wait
 from headway.blocks.masking import (
     crosses_band,
@@ -19,7 +20,6 @@ from headway.blocks.pipeline import accumulator_layout, release, slot, wait_for
 from headway.blocks.rows import clear_rows
 from headway.blocks.score_mod import Place, modify
 from headway.blocks.tiles import mask_between, mask_keys
-from headway.blocks.tma import send_rows
 from headway.dense.common.splits import between, store_split
 from headway.dense.hopper.bias_tiles import load_bias
 from headway.dense.hopper.work_tiles import receive_work_tile
@@ -53,7 +53,10 @@ class Rows(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Rows that have seen all their keys. The LSE is from `row_max` and `row_sum`, the output `acc / divisor`."""
+    """Rows that have seen all their keys. The LSE is from `row_max` and `row_sum`, the output `acc / divisor`.
+
+    `acc` is in chunks.
+    """
 
     acc: Any
     row_max: Any
@@ -96,14 +99,18 @@ def skip(rings, first, last):
 
 
 @gluon.jit
-def _indices(s, own):
-    rows = own.first + gl.arange(0, 64, gl.SliceLayout(1, s.type.layout))
-    return rows, gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))
+def _indices(s, own, F: gl.constexpr):
+    """A tile's queries, its columns, and its rows' heads."""
+    rows, head = own.first + gl.arange(0, 64, gl.SliceLayout(1, s.type.layout)), own.work.head
+    if F.group > 1:
+        head = (head + (rows.to(gl.uint32) % F.group).to(gl.int32))[:, None]
+        rows = (rows.to(gl.uint32) // F.group).to(gl.int32)
+    return rows, gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout)), head
 
 
 @gluon.jit
 def _mask(s, own, tile, at, F: gl.constexpr):
-    rows, columns = _indices(s, own)
+    rows, columns, _head = _indices(s, own, F)
     if F.ranges:
         labelled, start, end = own.ranges
         s = mask_between(s, start - tile * s.shape[1], end - tile * s.shape[1], columns)
@@ -138,8 +145,8 @@ def finish_scores(
     """Apply the options and any masks to a step's scores. Also gives their gain, and their place."""
     KEYS: gl.constexpr = s.shape[1]
     tile = tile_at(own.block_range, step, KEYS, F)
-    rows, columns = _indices(s, own)
-    at = Place(own.work, own.work.head, rows[:, None], tile * KEYS, columns[None, :], bias)
+    rows, columns, head = _indices(s, own, F)
+    at = Place(own.work, head, rows[:, None], tile * KEYS, columns[None, :], bias)
     s, gain = modify(s, at, own.score_args, MASKED, MODS, F)
     if MASKED:
         if MAYBE_FULL or F.listed:
@@ -152,34 +159,33 @@ def finish_scores(
 
 
 @gluon.jit
-def by_row(values, tile):
-    """A value for each of a tile's rows, as a column that broadcasts against it."""
-    return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout))[:, None]
-
-
-@gluon.jit
 def store_result(
     OUT, staging, acc, factor, work, origin, first_row, COLUMN: gl.constexpr, WIDTH: gl.constexpr, F: gl.constexpr
 ):
-    """Store 64 rows times their factors, which are 0 for hidden ones, from `COLUMN` of a head of `WIDTH`.
+    """Store 64 rows in chunks, times their factors, which are 0 for hidden ones, from `COLUMN` of a head of `WIDTH`.
 
     A split's go to its scratch, from `origin`. Others go through `staging`, half at a time if it is too narrow.
     """
-    factor = gl.convert_layout(factor, gl.SliceLayout(1, acc.type.layout))
-    if F.split:
-        rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, acc.type.layout))
-        columns = COLUMN + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
-        out = clear_rows(acc * factor[:, None], rows < work.q.length)
-        store_split(OUT, origin + rows, columns, out, rows < work.q.size, WIDTH)
-    else:
-        if first_row + 64 > work.q.length:
-            acc = clear_rows(acc, factor != 0)
-        out = (acc * factor[:, None]).to(staging.dtype)
-        if staging.shape[1] == out.shape[1]:
-            pieces = (out,)
+    outs = ()  # type: tuple[Any, ...]
+    for i in gl.static_range(gl.constexpr(len(acc))):
+        chunk, factors = acc[i], gl.convert_layout(factor, gl.SliceLayout(1, acc[i].type.layout))
+        if F.split:
+            rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, chunk.type.layout))
+            columns = COLUMN + i * acc[0].shape[1] + gl.arange(0, chunk.shape[1], gl.SliceLayout(0, chunk.type.layout))
+            out = clear_rows(chunk * factors[:, None], rows < work.q.length)
+            store_split(OUT, origin + rows, columns, out, rows < work.q.size, WIDTH)
         else:
-            pieces = gl.split(out.reshape(64, 2, staging.shape[1]).permute(0, 2, 1))
+            if first_row + 64 > work.q.length:
+                chunk = clear_rows(chunk, factors != 0)
+            outs += ((chunk * factors[:, None]).to(staging[i].dtype),)
+    if not F.split:
+        STAGED: gl.constexpr = staging[0].shape[1]
+        if outs[0].shape[1] == STAGED:
+            pieces = (outs,)
+        else:
+            left, right = gl.split(outs[0].reshape(64, 2, STAGED).permute(0, 2, 1))
+            pieces = (left,), (right,)
         for i in gl.static_range(gl.constexpr(len(pieces))):
             tma_store_wait(0)
             barrier()
-            send_rows(OUT, work, work.q, first_row, COLUMN + i * staging.shape[1], staging, pieces[i])
+            send_chunks(OUT, work, work.q, first_row, COLUMN + i * STAGED, staging, pieces[i])

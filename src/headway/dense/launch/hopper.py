@@ -12,26 +12,41 @@ from headway.call.problem import FP8
 from headway.dense.hopper.forward.transpose_v import transpose_v
 from headway.dense.launch.operands import DELTA, LSE, SUMS, Operands, lse_of, taken
 from headway.dense.launch.scores import bias_strides
-from headway.dense.tilings import Shape, Tiling, over_heads
+from headway.dense.tilings import PLAIN, Shape, Tiling, over_heads
 from headway.runtime.arguments import Pointer, Tiles
 from headway.runtime.launch import Launch
+from headway.runtime.sizes import chunks_of
 
 _ANY_SIZE = 2**31 - 2**16
+# By width, how many of K and V a plain backward has the registers to hold.
+_HELD = {80: 2, 96: 1}
+
+
+def bounded(name: str, dtype: torch.dtype, strides: tuple[int, ...], dim: int, *block: int) -> tuple[Tiles, Any]:
+    """A descriptor as `blocks.tma` explains, and its steps, from the `strides` of a tensor's entries, rows and heads."""
+    from headway.blocks import tma
+
+    unit = math.gcd(*strides) or 16
+    row = strides[1] or unit  # with one row, any stride will do
+    tiles = Tiles(
+        name, dtype, (_ANY_SIZE, _ANY_SIZE, tma.ROWS.value, dim), (tma.WRAP - row, unit, row, 1), (1, 1, *block)
+    )
+    return tiles, tma.Steps(strides[0] // unit, row // unit, strides[2] // unit)
 
 
 def _bounded(call: Operands, *blocks: tuple[str, int, int]) -> tuple[Any, ...]:
-    """A descriptor for each `(name, rows, columns)`, as `blocks.tma` explains, and then all their steps."""
-    from headway.blocks import tma
+    """A descriptor for each `(name, rows, columns)`, and then all their steps."""
+    problem = call.problem
+    pairs = (bounded(x, problem.dtype_of(x), call.outer(x), problem.shape_of(x)[-1], *block) for x, *block in blocks)
+    descriptors, steps = zip(*pairs, strict=True)
+    return *descriptors, steps
 
-    descriptors, steps = [], []
-    for name, rows, columns in blocks:
-        strides, dtype = call.outer(name), call.problem.dtype_of(name)
-        unit = math.gcd(*strides) or 16
-        row = strides[1] or unit  # with one row, any stride will do
-        shape = (_ANY_SIZE, _ANY_SIZE, tma.ROWS.value, call.problem.shape_of(name)[-1])
-        descriptors.append(Tiles(name, dtype, shape, (tma.WRAP - row, unit, row, 1), (1, 1, rows, columns)))
-        steps.append(tma.Steps(strides[0] // unit, row // unit, strides[2] // unit))
-    return *descriptors, tuple(steps)
+
+def _chunked(call: Operands, *blocks: tuple[str, int, int]) -> tuple[Any, ...]:
+    """The same for a kernel that takes heads in chunks: each first chunk's descriptor, each second's, and the steps."""
+    *firsts, steps = _bounded(call, *((name, rows, chunks_of(columns)[0]) for name, rows, columns in blocks))
+    rests = [_bounded(call, (name, rows, x))[0] if (x := sum(chunks_of(n)[1:])) else None for name, rows, n in blocks]
+    return *firsts, *rests, steps
 
 
 def _bias(call: Operands, tiling: Tiling, rows: int, keys: int) -> Tiles | None:
@@ -62,24 +77,24 @@ def transpose(call: Operands, tiles: Tiling) -> Launch:
 
 def forward(call: Operands, tiling: Tiling, lean: bool = False) -> Launch:
     from headway.blocks.kv import contiguous
-    from headway.dense.hopper.forward.kernel import Pipeline, hopper_forward
+    from headway.dense.hopper.forward.group import Pipeline
+    from headway.dense.hopper.forward.kernel import hopper_forward
 
     plan, strips, groups = call.plan, tiling.rows // 64, tiling.warps // 4
-    staged = 64 if lean and strips > 2 else 128  # columns of the output, as shared memory allows
-    q, k, v, out, steps = _bounded(
-        call,
-        ("q", 64, plan.width),
-        ("k", tiling.keys, plan.width),
-        ("v", tiling.keys, plan.v_width),
-        ("out", 64, min(plan.v_width * strips // groups, staged)),
-    )
+    staged = tiling.v_width  # columns of the output, as shared memory allows
+    if staged == plan.v_width:
+        staged = min(staged * strips // groups, 64 if lean and strips > 2 else 128)
+    blocks = ("q", 64, tiling.width), ("k", tiling.keys, tiling.width), ("v", tiling.keys, tiling.v_width)
+    q, k, v, out, *rests, steps = _chunked(call, *blocks, ("out", 64, staged))
     if copy := transposed_tiles(call):
         size, block = plan.v_width * copy.keys, (1, 1, plan.v_width, copy.keys)
         v = Tiles("v_transposed", v.dtype, (1, copy.work_tiles, *block[2:]), (size, size, copy.keys, 1), block)
         steps = (*steps[:2], steps[2]._replace(entry=0, row=0, head=copy.tiles), steps[3])
-    args = (q, k, v, out, steps, _bias(call, tiling, 64, tiling.keys), lse_of(tiling), *taken(tiling.dynamic_schedule))
-    crowded = groups > 2 and not call.features.fp8
-    hold_q = plan.width <= (32 if crowded else 64 if call.features.ranges else 128)
+    args = (q, k, v, out, *rests, steps, _bias(call, tiling, 64, tiling.keys), lse_of(tiling))
+    args += taken(tiling.dynamic_schedule)
+    hold_q = plan.width <= (32 if groups > 2 and not call.features.fp8 else 64 if call.features.ranges else 128)
+    if call.problem.given <= PLAIN and tiling.keys == 64 and groups < 4:  # such tiles leave more registers
+        hold_q = tiling.width + tiling.v_width <= (192 if groups == 3 else 320)
     pipeline = Pipeline(strips, groups, tiling.stages, tiling.anchored, hold_q, lean)
     return _launch(call, hopper_forward, tiling, *args, *call.work(tiling), pipeline, contiguous)
 
@@ -114,40 +129,52 @@ def short_backward(call: Operands, tiling: Tiling) -> Launch:
 
 def dkdv(call: Operands, tiling: Tiling, with_dq: bool = False) -> Launch:
     from headway.dense.hopper.backward.kernel import Depths, hopper_backward
+    from headway.dense.hopper.backward.order import Pairs
 
-    plan, features = call.plan, call.features_of(tiling)
+    width, v_width, features, folds = tiling.width, tiling.v_width, call.features_of(tiling), _folds(call, tiling)
     # The next work tile's values, and then its keys, come early where shared memory has room for them.
-    full = tiling.keys == 64 or (plan.width == 128 and with_dq and features.bias_tiles)
-    crowded = (plan.width == 128 and (with_dq or features.bias_tiles)) or (plan.width >= 64 and features.ranges)
-    depths = Depths(tiling.stages, 1 if full or crowded else 2, 1 if full else 2, with_dq, _folds(call, tiling))
-    shares = 128 // tiling.keys  # with only 64 keys, the two groups divide the columns
-    tensors = _bounded(
-        call,
-        ("q", tiling.rows, plan.width),
-        ("k", tiling.keys, plan.width // shares),
-        ("v", 64, plan.v_width // shares),
-        ("dout", tiling.rows, plan.v_width),
-        ("dk", 64, plan.width // shares),
-        ("dv", 64, plan.v_width // shares),
-    )
+    full = max(width, v_width) > 128 or (width == 128 and with_dq and features.bias_tiles)
+    crowded = (width == 128 and with_dq) or (width > 64 and features.bias_tiles) or (width >= 64 and features.ranges)
+    held = 2 if folds else _HELD.get(width, 0) if call.problem.given <= PLAIN else 0
+    depths = Depths(tiling.stages, 1 if full or crowded else 2, 1 if full else 2, with_dq, folds, held)
+    inputs = ("q", tiling.rows, width), ("k", tiling.keys, width), ("v", 64, v_width), ("dout", tiling.rows, v_width)
+    tensors = _chunked(call, *inputs, ("dk", 64, width), ("dv", 64, v_width))
     sums = SUMS if with_dq else Pointer(None, torch.float32)
     args = (*tensors, _bias(call, tiling, tiling.rows, 64), LSE, DELTA, sums, *taken(tiling.dynamic_schedule))
-    return _launch(call, hopper_backward, tiling, *args, *call.work(tiling), depths)
+    return _launch(
+        call, hopper_backward, tiling, *args, Pairs(tiling.pairs, tiling.paired_heads), *call.work(tiling), depths
+    )
 
 
-def _by_rows(call: Operands, tiling: Tiling, *more: tuple[str, int, int]) -> tuple[Any, ...]:
-    """q, k, v and dout, for a kernel whose groups own rows."""
-    width, v_width = call.plan.width, call.plan.v_width
-    blocks = ("q", 64, width), ("k", tiling.keys, width), ("v", tiling.keys, v_width), ("dout", 64, v_width)
-    return *_bounded(call, *blocks, *more), _bias(call, tiling, 64, tiling.keys)
+def float32(call: Operands, tiling: Tiling, job: str) -> Launch:
+    from headway.dense.hopper.float32.kernel import hopper_float32
+
+    names = {"out": "q q k v out out", "dkdv": "k v q dout dv dk", "dq": "q dout k v dq dq"}[job]
+    views: list[Any] = call.views(*names.split())
+    if tiling.splits > 1:
+        split = call.split(tiling)
+        views[4:] = split.second if tiling.by_keys else split.first, split.first
+    statistics = (lse_of(tiling), Pointer(None, torch.float32)) if job == "out" else (LSE, DELTA)
+    sizes = tiling.rows if tiling.by_keys else tiling.keys, tiling.stages, call.widths
+    args = (*(tuple(views[i : i + 2]) for i in (0, 2, 4)), *statistics, *call.work(tiling), job, *sizes)
+    return _launch(call, hopper_float32, tiling, *args)
+
+
+def _by_rows(keys: int, width: int, v_width: int) -> tuple[tuple[str, int, int], ...]:
+    """The blocks of q, k, v and dout, for a kernel whose groups own rows."""
+    return ("q", 64, width), ("k", keys, width), ("v", keys, v_width), ("dout", 64, v_width)
 
 
 def dq(call: Operands, tiling: Tiling) -> Launch:
     from headway.dense.hopper.backward.dq import hopper_dq
-    from headway.dense.hopper.forward.kernel import Pipeline
+    from headway.dense.hopper.forward.group import Pipeline
 
     plan, work = call.plan, call.work(tiling)
-    tensors = _by_rows(call, tiling, ("dq", 64, min(plan.width, 128)))
+    blocks = (
+        *_by_rows(tiling.keys, tiling.width, tiling.v_width),
+        ("dq", 64, 128 if tiling.width == 256 else tiling.width),
+    )
+    tensors = *_chunked(call, *blocks), _bias(call, tiling, 64, tiling.keys)
     hold_q = plan.width + plan.v_width <= (64 if work[0].score_args else 256)
     args = (*tensors, LSE, DELTA, *taken(tiling.dynamic_schedule), *work, Pipeline(2, 2, tiling.stages, False, hold_q))
     return _launch(call, hopper_dq, tiling, *args)
@@ -159,4 +186,8 @@ def dbias(call: Operands, tiling: Tiling) -> Launch:
     problem, shape, (batch, _, scale) = call.problem, call.problem.axes("bias"), call.work(tiling)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(4))
     gradient = Tiles("dbias", problem.dtype, shape, strides, (1, 1, 64, tiling.keys))
-    return _launch(call, hopper_dbias, tiling, *_by_rows(call, tiling), gradient, LSE, DELTA, shape, batch, scale)
+    tensors = (
+        *_bounded(call, *_by_rows(tiling.keys, call.plan.width, call.plan.v_width)),
+        _bias(call, tiling, 64, tiling.keys),
+    )
+    return _launch(call, hopper_dbias, tiling, *tensors, gradient, LSE, DELTA, shape, batch, scale)

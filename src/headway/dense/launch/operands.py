@@ -17,7 +17,6 @@ from headway.dense.launch.scores import BiasLayout
 from headway.dense.tilings import Plan, Tiling
 from headway.runtime.arguments import Long, Pointer
 from headway.runtime.launch import Launch
-from headway.runtime.sizes import chunks_of
 
 Strides = dict[str, tuple[int, ...]]
 
@@ -36,22 +35,22 @@ def lse_of(tiling: Tiling) -> Pointer:
 
 
 class Operands:
-    """For tensors with the given strides, all of which a kernel can address."""
+    """For tensors with the given strides, all of which a kernel can address. Those of a "mask" of bools may be any."""
 
     def __init__(self, problem: Problem, plan: Plan, strides: Strides, bias: BiasLayout | None = None) -> None:
         if plan.stacked and stacks(problem):
             problem, strides = (
                 stacked(problem),
-                {name: stacked_strides(problem, name, x) for name, x in strides.items()},
+                {name: x if name == "mask" else stacked_strides(problem, name, x) for name, x in strides.items()},
             )
         self.problem, self.plan, self.strides, self.bias = problem, plan, strides, bias
-        self.widths = Widths(problem.dim, chunks_of(plan.width), problem.v_dim, chunks_of(plan.v_width))
+        self.widths = Widths(problem.dim, plan.width, problem.v_dim, plan.v_width)
         self.features = scores.features(problem, bias, plan.native_fp8)
 
     def features_of(self, tiling: Tiling) -> Features:
         """The sinks join a split forward's rows only once those are whole."""
         features = self.features._replace(overlap=self.plan.overlap)
-        if tiling.on_hopper:
+        if tiling.on_hopper and self.problem.dtype != torch.float32:
             features = scores.on_hopper(self.problem, features, self.bias if tiling.bias_tiles else None)
         return features if tiling.splits == 1 else features._replace(split=True, sinks=False)
 

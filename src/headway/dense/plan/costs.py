@@ -16,7 +16,7 @@ from headway.dense.tilings import Tiling
 from headway.runtime.card import Card
 from headway.runtime.sizes import cdiv
 
-_FLOAT32, _BYTES_FOR_EACH_SM = 12, 23_100
+_FLOAT32, _BYTES_FOR_EACH_SM = 5, 23_100
 # Lengths on the device are unknown. They are taken to lie between a half and the whole.
 _MEAN_LENGTH = 0.75
 # The rates were fitted to even splits, and so include some idling on ragged lengths that rounds do not have.
@@ -126,7 +126,9 @@ def _streamed_again(problem: Problem, card: Card, tiling: Tiling, work: _Work, w
     """
     (rows, keys), team = _lengths(problem), problem.heads // problem.kv_heads // tiling.teams
     tiles, windowed = max(1, cdiv(keys, tiling.keys)), problem.options.left is not None
-    if not KERNELS[tiling.kernel].sums_dq or team == 1 or not work.sloped or (tiles > card.sms and not windowed):
+    if not KERNELS[tiling.kernel].sums_dq or team == 1 or not work.sloped or tiling.pairs:
+        return 0.0
+    if tiles > card.sms and not windowed:
         return 0.0
     heads = team * min(work.work_tiles // tiling.splits, card.sms) / tiles
     in_use = 8 * width * heads * rows / (tiling.splits // tiling.teams) * (1 if windowed else 0.5)
@@ -141,10 +143,11 @@ def outgrows_l2(problem: Problem, card: Card, tiling: Tiling) -> bool:
 def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: int) -> float:
     """The tiling's kernel, and those that it needs before and after."""
     kernel, work, (rows, keys) = KERNELS[tiling.kernel], _work(problem, card, tiling), _lengths(problem)
-    rates = rates_of(kernel, max(width, v_width), tiling.rows, tiling.keys)
+    held = (tiling.width, tiling.v_width) if tiling.on_hopper else (width, v_width)
+    rates = rates_of(kernel, max(held), tiling.rows, tiling.keys)
     block = rates.block * (_FLOAT32 if problem.dtype == torch.float32 else 1)
     block *= 1 if tiling.anchored else rates.rescaling
-    block *= rates.padded if problem.dim < width else 1
+    block *= rates.padded if problem.dim < held[0] else 1
     side, length = (tiling.keys, keys) if tiling.by_keys else (tiling.rows, rows)
     block *= _TALL[max(width, v_width)] if card.by_warps and side == 128 and length > 64 else 1
     rates = rates._replace(block=block)
@@ -152,8 +155,10 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     if tiling.dynamic_schedule and kernel.gives == OUT:
         besides += _COUNTER
     if kernel.sums_dq:
-        besides += 17 * problem.sequences * problem.heads * rows * width / bandwidth  # for the sums of dQ
-        if work.sloped:  # programs then fall out of step, and need all their heads' rows and sums to stay in L2
+        besides += 17 * problem.sequences * problem.heads * rows * held[0] / bandwidth  # for the sums of dQ
+        if (
+            work.sloped and not tiling.pairs
+        ):  # programs then fall out of step, and need all their heads' rows and sums to stay in L2
             heads = min(work.work_tiles, card.sms) / max(1, cdiv(keys, tiling.keys)) * problem.heads / problem.kv_heads
             computing *= 1 + 0.2 * min(1, max(0, 8 * heads * rows * width / tiling.splits / card.l2_bytes - 0.5))
     if tiling.splits > 1:

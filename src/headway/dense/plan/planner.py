@@ -22,7 +22,7 @@ from headway.dense.kernels import (
     shapes_for,
 )
 from headway.dense.plan.costs import duration, outgrows_l2
-from headway.dense.tilings import Plan, Shape, Tiling, over_bias, over_heads, tiles_bias, widths
+from headway.dense.tilings import Plan, Shape, Tiling, chunked_widths, over_bias, over_heads, tiles_bias, widths
 from headway.runtime.card import Card
 from headway.runtime.sizes import cdiv
 
@@ -45,11 +45,13 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
         return f"it needs sm_90, and {where}"
     if 0 < card.arch < 80:
         return f"it needs sm_80 or later, and {where}"
-    if problem.dtype == torch.float64 or (backend == "hopper" and problem.dtype == torch.float32):
+    if problem.dtype == torch.float64:
         return f"it has no kernel for {problem.dtype}"
     if card.arch == 0 and problem.dtype == torch.bfloat16:
         return "Triton's interpreter cannot multiply bfloat16"
     dim = max(problem.dim, problem.v_dim)
+    if backend == "hopper" and problem.dtype == torch.float32 and dim > 128:
+        return "it has no kernel for float32 heads of over 128"
     if backend == "hopper" and problem.dtype in FP8 and not problem.options.output_only:
         return "its fp8 products are too coarse for the LSE, which this call returns"
     if backend == "hopper" and problem.dtype not in FP8 and problem.dtype_of("out") != problem.dtype:
@@ -75,7 +77,11 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
     tail = max(1, min(each.batch_heads, cdiv((2 if kernel.by_keys else 3) * card.sms, max(1, each.tiles))))
     anchors, folds = (allowed is not None and given <= allowed for allowed in (kernel.anchors, kernel.folds))
     anchors = anchors and not problem.has("mask", "mask_bits")
+    in_chunks = kernel.persistent and not (kernel.by_keys and shape.keys == 64)  # which divides by gradient
+    width, v_width = chunked_widths(problem) if in_chunks else widths(problem, "hopper")
     each = each._replace(
+        width=width,
+        v_width=v_width,
         tail=1 if problem.options.right is None or problem.packed else tail,
         anchored=anchors and problem.dtype == torch.bfloat16 and not problem.deterministic,
         by_keys=kernel.by_keys,
@@ -94,7 +100,21 @@ def _split(problem: Problem, card: Card, whole: Tiling, splits: int, rounds: int
     waves = _MANY_WAVES if kernel.gives == OUT and not uneven else 1  # the backward's counters cost nothing
     programs = min(work_tiles, card.sms) if kernel.persistent else work_tiles
     dynamic = kernel.persistent and work_tiles > card.sms * waves
-    return whole._replace(programs=programs, dynamic_schedule=dynamic, splits=splits, teams=teams, rounds=rounds)
+    tiling = whole._replace(programs=programs, dynamic_schedule=dynamic, splits=splits, teams=teams, rounds=rounds)
+    pairs = _pairs(problem, card, tiling)
+    return tiling._replace(pairs=pairs, paired_heads=(tiling.batch_heads - tiling.tail) * (dynamic and pairs > 0))
+
+
+def _pairs(problem: Problem, card: Card, tiling: Tiling) -> int:
+    """Of a causal backward's tiles in each head, where the rows that all programs stream would crowd L2."""
+    options, kernel = problem.options, KERNELS[tiling.kernel]
+    if not (kernel.by_keys and kernel.persistent) or tiling.splits > 1 or options.right is None or problem.ragged:
+        return 0
+    row_bytes = 2 * (tiling.width + tiling.v_width) + 4 * tiling.width * kernel.sums_dq
+    if card.sms * tiling.keys * problem.heads // problem.kv_heads * row_bytes < card.l2_bytes / 2:
+        return 0
+    reach = problem.q_size if options.left is None else min(problem.q_size, options.left + 1)
+    return min(tiling.tiles, cdiv(reach, tiling.keys)) // 2
 
 
 def _shapes(problem: Problem, card: Card, backend: str) -> list[Shape]:
@@ -115,7 +135,9 @@ def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
     ways = [(n, 1) for n in counts if 1 < n <= min(_MAX_SPLITS, most, steps * math.gcd(n, group))]
     if max(1, most) < group <= _MAX_SPLITS and outgrows_l2(problem, card, whole):  # where one head at a time fits
         ways.append((group, 1))
-    if whole.on_hopper and not whole.by_keys:  # the room for the portable kernels is not known
+    if (
+        whole.on_hopper and not whole.by_keys and problem.dtype != torch.float32
+    ):  # the room for the portable kernels is not known
         # No split of the first round may outlast a program's fair share, and those of the last need a few steps.
         each = cdiv(room, 2 * max(1, whole.work_tiles))
         rounds = min(_MOST_ROUNDS, min(_MAX_SPLITS, 2 * most) // each, (steps // each).bit_length() - 2)

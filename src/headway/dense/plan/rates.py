@@ -35,7 +35,6 @@ _HOPPER = {
     ("hopper_backward", 32, 128, 128): Rates(0.321, 0.618, 12.6, 0.954),
     ("hopper_backward", 64, 128, 128): Rates(0.495, 0.551, 13.0, 0.949),
     ("hopper_backward", 128, 64, 128): Rates(0.787, 1.71, 10.1, 1.27),
-    ("hopper_backward", 256, 64, 64): Rates(1.31, 2.35, 8.69, 2.02),
     ("hopper_dkdv", 32, 128, 128): Rates(0.284, 0.405, 10.6, 0.886),
     ("hopper_dkdv", 64, 128, 128): Rates(0.428, 0.195, 11.4, 0.846),
     ("hopper_dkdv", 128, 64, 128): Rates(0.696, 0.733, 9.35, 0.993),
@@ -83,9 +82,10 @@ _PRODUCTS = {OUT: 2, DQ: 3, DKDV: 4}
 
 @functools.lru_cache(1024)
 def rates_of(kernel: Kernel, width: int, rows: int, keys: int) -> Rates:
-    """A tile that was not measured takes the figures of the nearest that was."""
-    if not kernel.on_hopper:
+    """A tile or a width that was not measured takes the figures of the nearest that was."""
+    if not kernel.on_hopper or kernel.float32:
         return Rates(_PRODUCTS[kernel.gives] * (0.09 + width / 1200), 0.5 + width / 128, 6.0, 1.0)
-    tiles = [key for key in _HOPPER if key[:2] == (kernel.name, min(width, _WIDEST))]
-    rates = _HOPPER[min(tiles, key=lambda key: (abs(key[3] - keys), abs(key[2] - rows)))]
-    return rates._replace(block=rates.block * _TWICE_AS_WIDE) if width > _WIDEST else rates
+    tiles = [key for key in _HOPPER if key[0] == kernel.name]
+    nearest = min(tiles, key=lambda key: (abs(key[1] - width), abs(key[3] - keys), abs(key[2] - rows)))
+    factor = _TWICE_AS_WIDE if width > _WIDEST else width / nearest[1]
+    return _HOPPER[nearest]._replace(block=_HOPPER[nearest].block * factor)

@@ -6,7 +6,7 @@ import triton.language as tl
 from headway.blocks.dropout import score_gradient
 from headway.blocks.masking import plan_range, tile_at
 from headway.blocks.overlap import follow
-from headway.blocks.products import product
+from headway.blocks.products import dots
 from headway.blocks.rows import backward_statistics, load_row_statistics
 from headway.blocks.score_mod import times_gain
 from headway.blocks.softmax import weights
@@ -47,7 +47,7 @@ def _add_rows(total, fixed, work, key_tiles, W: tl.constexpr, MODS: tl.constexpr
         level, delta = backward_statistics(lse, delta, F)
         s, gain, place = scores_by_row(q, k, work, rows, block_range, tile, scale, batch.score_args, True, MODS, F)
         p = weights(s, level[:, None], scale, F.scaled)
-        ds = score_gradient(p, product(dout, v.T), delta[:, None], place, batch.score_args, F)
+        ds = score_gradient(p, dots(dout, v), delta[:, None], place, batch.score_args, F)
         total += times_gain(ds, gain, F) if F.custom_gain else ds  # only a user's function comes after the bias
     return total
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from headway.blocks.dropout import score_gradient
 from headway.blocks.masking import key_range, tile_at
 from headway.blocks.overlap import follow
-from headway.blocks.products import product
+from headway.blocks.products import dots
 from headway.blocks.rows import backward_statistics, load_row_statistics
 from headway.blocks.softmax import weights
 from headway.blocks.tiles import flat_row, locate
@@ -56,5 +56,5 @@ def captured_gradients(
         s, _gain, at = scores_by_row(q, k, work, rows, block_range, tile, scale, args, True, BEFORE, F)
         modified = tl.where(s == float("-inf"), s, CUSTOM.functions[0](s, at, args.mods, True, F)[0])
         p = weights(modified, level[:, None], scale, True)
-        ds = score_gradient(p, product(dout, v.T), delta[:, None], at, args, F)
+        ds = score_gradient(p, dots(dout, v), delta[:, None], at, args, F)
         CUSTOM.functions[1](s, at, args.mods, ds, sums, peaks, units, STAGE, F)

@@ -6,7 +6,7 @@ import triton.language as tl
 from headway.blocks.dropout import drop_and_boost, score_gradient
 from headway.blocks.masking import plan_range, tile_at
 from headway.blocks.overlap import follow
-from headway.blocks.products import add_product, no_sums, product
+from headway.blocks.products import add_product, dots, no_sums
 from headway.blocks.rows import backward_statistics, clear_rows
 from headway.blocks.score_mod import times_gain
 from headway.blocks.softmax import LOG2E, weights
@@ -53,7 +53,7 @@ def _visit(
         s, gain, place = scores_by_key(q, k, work, head, block_range, tile, scale, batch.score_args, MASKED, MODS, F)
         p = weights(s, level[None, :], scale, F.scaled)
         dv = add_product(dv, drop_and_boost(p, place, batch.score_args, F), dout)
-        ds = score_gradient(p, product(v, dout.T), delta[None, :], place, batch.score_args, F)
+        ds = score_gradient(p, dots(v, dout, None, True), delta[None, :], place, batch.score_args, F)
         dk = add_product(dk, times_gain(ds, gain, F), q)
         head, i = tl.where(i + 1 < tiles, head, head + 1), tl.where(i + 1 < tiles, i + 1, 0)
     return dk, dv

@@ -6,7 +6,7 @@ import triton.language as tl
 from headway.blocks.dropout import score_gradient
 from headway.blocks.masking import key_range, tile_at
 from headway.blocks.overlap import follow
-from headway.blocks.products import add_product, no_sums, product
+from headway.blocks.products import add_product, dots, no_sums
 from headway.blocks.rows import backward_statistics, clear_rows, load_row_statistics
 from headway.blocks.score_mod import times_gain
 from headway.blocks.softmax import weights
@@ -25,7 +25,7 @@ def _visit(dq, fixed, KEYS: tl.constexpr, MASKED: tl.constexpr, W: tl.constexpr,
         k, v = load_keys(K, V, work, kv_head, keys, keys < work.kv.length if MASKED else None, W, F)
         s, gain, at = scores_by_row(q, k, work, rows, block_range, tile, scale, score_args, MASKED, MODS, F)
         p = weights(s, level[:, None], scale, F.scaled)
-        ds = score_gradient(p, product(dout, v.T), delta[:, None], at, score_args, F)
+        ds = score_gradient(p, dots(dout, v), delta[:, None], at, score_args, F)
         dq = add_product(dq, times_gain(ds, gain, F), k)
     return dq
 

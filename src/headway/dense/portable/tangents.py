@@ -12,7 +12,7 @@ import triton.language as tl
 from headway.blocks.dropout import drop
 from headway.blocks.masking import key_range, tile_at
 from headway.blocks.overlap import follow
-from headway.blocks.products import add_product, add_terms, no_sums, product, times
+from headway.blocks.products import add_product, add_terms, dots, no_sums, times
 from headway.blocks.rows import clear_rows, finish_rows
 from headway.blocks.softmax import softmax_step
 from headway.blocks.tiles import flat_row, locate, nth_tile, tile_count
@@ -32,7 +32,7 @@ def _visit(
         k, v = load_keys(K, V, work, kv_head, keys, keys < work.kv.length if MASKED else None, W, F)
         tk, tv = load_keys(TK, TV, work, kv_head, keys, keys < work.kv.length if MASKED else None, W, F)
         s, gain, at = scores_by_row(q, k, work, rows, block_range, tile, scale, score_args, MASKED, MODS, F)
-        ts = product(q, tk.T, product(tq, k.T)) * (scale * gain)
+        ts = dots(q, tk, dots(tq, k)) * (scale * gain)
         p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, MASKED or MODS.may_hide)
         earlier = times(row_sum, rescale)
         row_sum = add_terms(earlier, tl.sum(p, 1), v.dtype == tl.float32)

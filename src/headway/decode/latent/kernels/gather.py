@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from headway.blocks.hopper import barrier
+from headway.blocks.hopper import barrier, start_copy
 from headway.blocks.split_kv import ceil_div, in_cache
 from headway.decode.latent.kernels.instructions import prefetch
 from headway.decode.latent.kernels.schedule import (
@@ -26,9 +25,6 @@ from headway.decode.latent.kernels.schedule import (
     look_up,
 )
 from headway.decode.latent.kernels.unpack import values_per_word
-
-# The newer name comes first, since later releases keep the older one only to raise an error.
-_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 class Window(NamedTuple):
@@ -143,7 +139,7 @@ def _as_rows(tile, LAYOUT: gl.constexpr):
 def _copy(rows, live, FIRST: gl.constexpr, destination):
     rows = rows.to(gl.pointer_type(destination.dtype))
     columns = FIRST + gl.arange(0, destination.shape[1], gl.SliceLayout(0, _row_layout(8)))
-    _start_copy(destination, gl.multiple_of(rows[:, None] + columns[None, :], [2, 16]), live[:, None])
+    start_copy(destination, gl.multiple_of(rows[:, None] + columns[None, :], [2, 16]), live[:, None])
 
 
 @gluon.jit

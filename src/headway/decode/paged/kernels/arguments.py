@@ -72,3 +72,4 @@ class Results(NamedTuple):
     sinks: Any
     scratch: Any
     split_rows: Any
+    slots: Any

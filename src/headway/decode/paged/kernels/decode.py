@@ -26,7 +26,7 @@ from headway.decode.paged.kernels.tiles import fit_queries, load_keys, load_rows
 @triton.jit
 def _add_values(acc, rescale, p, v, FORMAT: tl.constexpr):
     v = widen(v, FORMAT).to(p.dtype)
-    return add_product(times(acc, rescale[:, None]), p, v)
+    return add_product(times(acc, rescale[:, None]), p, v, False)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from headway.blocks.split_kv import ceil_div
 
-FIELDS, ITEMS, _LANES = tl.constexpr(4), tl.constexpr(16), tl.constexpr(128)
+FIELDS, _LANES = tl.constexpr(4), tl.constexpr(256)
 # The owners that are no sequence: of tokens outside them all, and of a segment with a bound that was replaced.
 OUTSIDE, UNSOUND = tl.constexpr(-1), tl.constexpr(-2)
 
@@ -31,18 +31,11 @@ def _larger(a, b):
 
 
 @triton.jit
-def _pick(own, values):
-    return tl.sum(tl.where(own, values, 0), 1)
-
-
-@triton.jit
 def list_items(bounds, records, sequences, tokens, group, tile_rows, count):
-    """Each program passes over all the bounds, and writes a few records. Late rows see most, and come first."""
-    items = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)
-    owner, token, queries, first_row = items * 0, items * 0, items * 0, items * 0
-    reached, passed = 0, 0
+    """One program passes over the bounds. Late rows see most, and come first."""
+    lanes, reached, passed = tl.arange(0, _LANES), 0, 0
     for first in range(0, sequences + 2, _LANES):
-        segments = first + tl.arange(0, _LANES)
+        segments = first + lanes
         given_begin, begin = _edges(bounds, sequences, tokens, segments)
         given_end, end = _edges(bounds, sequences, tokens, segments + 1)
         begin = tl.maximum(tl.associative_scan(begin, 0, _larger), reached)
@@ -50,18 +43,14 @@ def list_items(bounds, records, sequences, tokens, group, tile_rows, count):
         owners = tl.where((segments > 0) & (segments <= sequences), segments - 1, OUTSIDE)
         owners = tl.where((begin == given_begin) & (end == given_end), owners, UNSOUND)
         tiles = ceil_div((end - begin) * group, tile_rows)
-        tile = (passed + tl.cumsum(tiles, 0) - 1)[None, :] - items[:, None]
-        own = (tile >= 0) & (tile < tiles[None, :])
-        owner += _pick(own, owners[None, :])
-        token += _pick(own, begin[None, :])
-        queries += _pick(own, (end - begin)[None, :])
-        first_row += _pick(own, tile * tile_rows)
+        last = records + (passed + tl.cumsum(tiles, 0) - 1).to(tl.int64) * FIELDS
+        for tile in range(tl.max(tiles, 0)):
+            fields = owners, begin, end - begin, tile * tile_rows
+            for field in tl.static_range(FIELDS):
+                tl.store(last - tile * FIELDS + field, fields[field], tile < tiles)
         reached, passed = tl.max(end, 0), passed + tl.sum(tiles, 0)
-    cells = records + items.to(tl.int64) * FIELDS
-    tl.store(cells, owner, items < count)
-    tl.store(cells + 1, token, items < count)
-    tl.store(cells + 2, queries, items < count)
-    tl.store(cells + 3, first_row, items < count)
+    for first in range(passed, count, _LANES // FIELDS):
+        tl.store(records + tl.cast(first, tl.int64) * FIELDS + lanes, 0, first + lanes // FIELDS < count)
 
 
 @triton.jit

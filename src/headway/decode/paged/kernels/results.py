@@ -1,6 +1,6 @@
 """Where sums go: to the outputs, or to scratch as splits.
 
-A program leaves at most two splits: in slot `2 * program` the end or the middle of a sequence that an earlier run
+A portable program leaves at most two splits: in slot `2 * program` the end or the middle of a sequence that an earlier run
 began, and in the next slot the beginning of one. Scratch holds `[slots, split_rows, v_width]` sums of values, then
 `[slots, split_rows, 2]` maxima and sums of weights.
 """
@@ -16,7 +16,7 @@ from headway.decode.paged.kernels.tiles import locate_rows
 @triton.jit
 def locate_split(results, slots, rows, FORM: tl.constexpr):
     """Pointers to the rows' sums of values, and to their maxima. A row counts from its item's first."""
-    index, count = slots * results.split_rows + rows, 2 * tl.num_programs(0) * results.split_rows
+    index, count = slots * results.split_rows + rows, results.slots * results.split_rows
     return results.scratch + index * FORM.v_width, results.scratch + count * FORM.v_width + 2 * index
 
 

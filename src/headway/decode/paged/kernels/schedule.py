@@ -90,10 +90,18 @@ def reach_of_drafts(batch, query, offset, length, end):
 def find_span(batch, strip, items, FORM: tl.constexpr, CUT: tl.constexpr):
     if FORM.packed:
         owners, token, room, first_row = read_items(batch.items[0], items)
-        sequences, item = tl.maximum(owners, 0), Item(0, token, room, first_row)
+        return span_of(batch, owners, Item(0, token, room, first_row), FORM, CUT)
+    else:
+        return span_of(batch, items, Item(items, 0, batch.queries, strip.first_row), FORM, CUT)
+
+
+@triton.jit
+def span_of(batch, owners, item, FORM: tl.constexpr, CUT: tl.constexpr):
+    if FORM.packed:
+        sequences = tl.maximum(owners, 0)
         given = tl.where(owners >= 0, read(batch.kv_lengths, sequences, 0), 0)
     else:
-        sequences, item = items, Item(items, 0, batch.queries, strip.first_row)
+        sequences = owners
         given = read(batch.kv_lengths, sequences, 0)
     length = _clamp(given, 0, batch.capacity).to(tl.int32)
     queries = item.room

@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 
 from headway.blocks.overlap import follow
 from headway.blocks.views import flat_row_pointers, store_rows
+from headway.dense.common.preprocess import rows_of_sums
 
 # Eight registers of an accumulator hold, two by two: row r, row r + 8, and both again eight columns on.
 # The operands are eight each of unused results, addresses and values.
@@ -39,11 +40,23 @@ def add_to_sums(SUMS, dq, first_row, live_rows, COLUMN: gl.constexpr, WIDTH: gl.
 
 
 @triton.jit
-def dq_from_sums(SUMS, DQ, scale, count, heads, size, ROWS: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr):
+def dq_from_sums(
+    SUMS,
+    DQ,
+    scale,
+    COLUMNS: tl.constexpr,
+    count,
+    heads,
+    size,
+    ROWS: tl.constexpr,
+    W: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
     """A program scales and rounds `ROWS` of the `count` rows of `[B, H, size]`."""
     follow(OVERLAP)
     first = tl.program_id(0) * ROWS
-    sums = tl.load(SUMS + first.to(tl.int64) * W.width + tl.arange(0, ROWS * W.width))
+    cells, there = rows_of_sums(SUMS, first, ROWS, COLUMNS, W.width)
+    sums = tl.load(cells, there)
     dq = (sums * scale).to(DQ.base.dtype.element_ty).reshape(ROWS // 8, W.width // 16, 8, 4, 2, 2)
     dq = dq.permute(0, 2, 1, 4, 3, 5).reshape(ROWS, W.width)
     rows = first + tl.arange(0, ROWS)

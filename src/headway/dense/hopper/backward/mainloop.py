@@ -1,107 +1,52 @@
-"""What a warpgroup of the Hopper backward does. Tiles are transposed, `[keys, rows]`, as dK and dV need them."""
+"""What a warpgroup of the Hopper backward does where it has the registers for both the dK and the dV of 64 keys."""
 
-from typing import Any, NamedTuple
+from typing import Any  # noqa: F401
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.chunks import (
+    columns_of,
+    finish,
+    in_registers,
+    slot_in,
+    start_adding,
+    start_dots,
+    strip_of,
+    zeros_for,
+)
 from headway.blocks.dropout import drop_and_boost, score_gradient
-from headway.blocks.hopper import barrier, mbarrier, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
-from headway.blocks.masking import hide_by_bits, labels_of
+from headway.blocks.hopper import barrier, mbarrier, tma_store_wait, warpgroup_mma_wait
 from headway.blocks.pipeline import (
-    accumulator_layout,
+    as_operand,
     finish_first,
-    opaque_zero,
     operand_layout,
     publish,
-    read_words,
     release,
+    round_in_pairs,
     slot,
     start_product,
+    times_pairs,
     wait_for,
 )
-from headway.blocks.rows import clear_rows, scores
-from headway.blocks.score_mod import Place, modify, times_gain
+from headway.blocks.score_mod import times_gain
 from headway.blocks.softmax import weights
-from headway.blocks.tiles import mask_rows
-from headway.blocks.tma import send_rows
-from headway.dense.common.splits import store_split
 from headway.dense.hopper.backward.dq_sums import add_to_sums
-from headway.dense.hopper.backward.statistics import OF_DELTA, OF_LEVEL, left_of, products_in, start_less
-from headway.dense.hopper.work_tiles import receive_work_tile
-
-
-class Step(NamedTuple):
-    """The loader's message on a tile of rows: its first row, in its sequence and in all, and the rows left.
-
-    Only a call with options sends the query `head`, and the `slot` of the mask's bits.
-    """
-
-    masked: Any
-    row: Any
-    flat_row: Any
-    live: Any
-    head: Any
-    slot: Any
-
-
-@gluon.jit
-def _receive_step(shared, n):
-    wait_for(shared.ring.full, n)
-    SIZE: gl.constexpr = shared.step.shape[1]
-    words = read_words(slot(shared.step, n))
-    return Step(words[0], words[1], words[2], words[3], words[4 % SIZE], words[5 % SIZE])
-
-
-@gluon.jit
-def _held(tiles, i, n):
-    """A tile that stays through the loop over steps `n`."""
-    return slot(tiles, i + opaque_zero(n)) if tiles.shape[0] > 1 else tiles.index(opaque_zero(n))
-
-
-@gluon.jit
-def _zeros(COLUMNS: gl.constexpr):
-    return gl.zeros([64, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
-
-
-@gluon.jit
-def _hide_outside_ranges(s, at, score_args, shared, n):
-    """The loader has sent each row's start and width. Unsigned, a label before the start is past any width."""
-    BY_COLUMN: gl.constexpr = gl.SliceLayout(0, s.type.layout)
-    start, width = slot(shared.ranges, 2 * n).load(BY_COLUMN), slot(shared.ranges, 2 * n + 1).load(BY_COLUMN)
-    inside = (labels_of(at, score_args) - start[None, :]).to(gl.uint32) < width[None, :].to(gl.uint32)
-    return gl.where(inside, s, float("-inf"))
+from headway.dense.hopper.backward.statistics import OF_DELTA, OF_LEVEL, fold_in, left_of
+from headway.dense.hopper.backward.steps import finish_scores, held, receive_step, send_gradient
 
 
 @gluon.jit
 def _p_and_ds(
-    pending, shared, n, work, step, scoring, HALF: gl.constexpr, LEFT: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr
+    pending, shared, n, work, step, scoring, ME: gl.constexpr, P: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr
 ):
-    """P and dS of one `HALF` of the keys, rounded.
-
-    The exponentials run while dP is still in flight: S and dP are `pending`, and `LEFT` products make dP.
-    """
-    ROWS: gl.constexpr = shared.q.shape[1]
-    BY_COLUMN: gl.constexpr = gl.SliceLayout(0, accumulator_layout(ROWS))
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(ROWS))
-    EARLY: gl.constexpr = ROWS == 64  # there are registers to load the statistics ahead of each wait
+    """P and dS of a group's keys, rounded. Of S and dP, which are `pending`, dP stays in flight through the exponentials."""
+    EARLY: gl.constexpr = shared.q[0].shape[1] == 64  # there are registers to load the statistics ahead of each wait
     scale, score_args = scoring
-    first_key = work.first + 64 * HALF
     if EARLY:
         level = left_of(shared.statistics, n, OF_LEVEL)
-    s = scores(warpgroup_mma_wait(LEFT, deps=[pending[0]]), scale, F)
-    rows = (step.row & -ROWS) + gl.arange(0, ROWS, BY_COLUMN)  # no change, but the compiler then knows their low bits
-    bias = slot(shared.bias, 2 * n + HALF).permute((1, 0)).load(s.type.layout) if F.bias_tiles else ()
-    at = Place(work, step.head, rows[None, :], first_key, gl.arange(0, 64, BY_ROW)[:, None], bias)
-    s, gain = modify(s, at, score_args, True, MODS, F)
-    if step.masked != 0:
-        keys = gl.arange(0, 64, BY_ROW) ^ opaque_zero(n)  # found here, so that they hold no register between masks
-        s = mask_rows(s, first_key + keys, step.row, gl.arange(0, ROWS, BY_COLUMN), work, F)
-        if F.ranges:
-            s = _hide_outside_ranges(s, at, score_args, shared, n)
-        if F.bias_tiles:
-            s = gl.where(at.rows < work.q.length, s, float("-inf"))
-    s = hide_by_bits(s, at, score_args, step.slot, 64, F)
+    products = warpgroup_mma_wait(len(shared.dout) + (1 if P.folded else 0), deps=[pending[0]])
+    s, gain, at = finish_scores(products, shared, n, work, step, scoring, ME, MODS, F)
     if not EARLY:
         level = left_of(shared.statistics, n, OF_LEVEL)
     p = weights(s, level, scale, F.scaled)
@@ -112,145 +57,124 @@ def _p_and_ds(
     if not EARLY:
         delta = left_of(shared.statistics, n, OF_DELTA)
     ds = score_gradient(times_gain(p, gain, F), dp, delta, at, score_args, F)
-    return drop_and_boost(p, at, score_args, F).to(shared.q.dtype), ds.to(shared.q.dtype)
-
-
-@gluon.jit
-def store_keys(tensor, staging, gradient, work, origin, first_key, column, WIDTH: gl.constexpr, F: gl.constexpr):
-    """Store the dK or dV of 64 keys: through `staging`, or a split's to its scratch, from `origin`."""
-    if first_key + 64 > work.kv.length:
-        keys = first_key + gl.arange(0, 64, gl.SliceLayout(1, gradient.type.layout))
-        gradient = clear_rows(gradient, keys < work.kv.length)
-    if F.split:
-        rows = first_key + gl.arange(0, 64, gl.SliceLayout(1, gradient.type.layout))
-        columns = column + gl.arange(0, gradient.shape[1], gl.SliceLayout(0, gradient.type.layout))
-        store_split(tensor, origin + rows, columns, gradient, rows < work.kv.size, WIDTH)
-    else:
-        send_rows(tensor, work, work.kv, first_key, column, staging, gradient)
-
-
-@gluon.jit
-def _send_gradient(tensor, staging, gradient, shared, m, key, column, WIDTH: gl.constexpr, F: gl.constexpr):
-    """It reads the work tile again, so that this held no registers meanwhile."""
-    work, extras = receive_work_tile(shared.work_ring, shared.work_tiles, m)
-    store_keys(tensor, staging, gradient, work, extras[1], work.first + key, column, WIDTH, F)
+    return drop_and_boost(p, at, score_args, F).to(shared.q[0].dtype), ds.to(shared.q[0].dtype)
 
 
 @gluon.jit
 def _start_dq(shared, m, n, ME: gl.constexpr):
-    """This group's half of tile `n`'s dQ, over both groups' keys: half its rows, or of 64 rows half the columns."""
-    ds, k = slot(shared.ds, n), _held(shared.k, m, n)
-    if ds.shape[1] == 64:
-        return start_product(ds.permute((1, 0)), k.slice(ME * 64, 64, 1))
+    """This group's share of tile `n`'s dQ, over both groups' keys: half its rows, or of 64 rows half or one chunk."""
+    ds, k = slot(shared.ds, n), held(shared.k, m, n)
+    if ds.shape[1] == 128:
+        pending = ()  # type: tuple[Any, ...]
+        for i in gl.static_range(gl.constexpr(len(k))):
+            pending += (start_product(ds.slice(ME * 64, 64, 1).permute((1, 0)), k[i]),)
+        return pending
     else:
-        return start_product(ds.slice(ME * 64, 64, 1).permute((1, 0)), k)
+        return (start_product(ds.permute((1, 0)), k[ME] if len(k) == 2 else k[0].slice(ME * 64, 64, 1)),)
 
 
 @gluon.jit
-def _add_dq(SUMS, shared, dq, first_row, live_rows, ME: gl.constexpr):
-    if shared.ds.shape[2] == 64:
-        add_to_sums(SUMS, dq, first_row, live_rows, ME * 64, shared.k.shape[2])
+def _add_dq(SUMS, shared, dq, rows, ME: gl.constexpr):
+    WIDTH: gl.constexpr = columns_of(shared.k)
+    first, live = rows
+    if shared.ds.shape[2] == 128:
+        for i in gl.static_range(gl.constexpr(len(dq))):
+            add_to_sums(SUMS, dq[i], first + ME * 64, live - ME * 64, i * dq[0].shape[1], WIDTH)
     else:
-        add_to_sums(SUMS, dq, first_row + ME * 64, live_rows - ME * 64, 0, shared.k.shape[2])
+        add_to_sums(SUMS, dq[0], first, live, ME * 64, WIDTH)
+
+
+@gluon.jit
+def _step(
+    sums, keys, SUMS, shared, place, scoring, ME: gl.constexpr, P: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr
+):
+    """The new dK and dV. `with_dq`, it also adds the dQ of the `trailing` tile, which has that first row and so many left."""
+    ROWS: gl.constexpr = shared.q[0].shape[1]
+    OPERAND: gl.constexpr = operand_layout(shared.q[0].shape[2])
+    dk, dv = sums
+    work, step, m, n, trailing = place
+    q, dout = slot_in(shared.q, n), slot_in(shared.dout, n)
+    s_pending = fold_in(start_dots(keys[0], q), shared.statistics, n, OF_LEVEL, ROWS)
+    dp_pending = fold_in(start_dots(keys[1], dout), shared.statistics, n, OF_DELTA, ROWS)
+    p, ds = _p_and_ds((s_pending, dp_pending), shared, n, work, step, scoring, ME, P, MODS, F)
+    p, ds_operand = gl.convert_layout(p, OPERAND), gl.convert_layout(ds, OPERAND)
+    if P.with_dq:
+        wait_for(shared.ds_full, n - 1)
+        publish(slot(shared.ds, n).slice(ME * 64, 64), ds)
+        mbarrier.arrive(slot(shared.ds_full, n))
+        dq_pending = _start_dq(shared, m, n - 1, ME)
+    pending = start_adding(dv, p, dout) + start_adding(dk, ds_operand, q)
+    if P.with_dq:
+        dq = finish(dq_pending, (), len(pending))
+        if trailing[1] > 0:  # a work tile's first step has no tile before it
+            _add_dq(SUMS, shared, dq, trailing, ME)
+    done = finish(pending, (p, ds_operand))
+    return done[len(dv) :], done[: len(dv)]
+
+
+@gluon.jit
+def _tight_step(sums, keys, shared, place, scoring, ME: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
+    """Beside a dK and a dV of over 256 columns there is no room for both S and dP. So dS is found from the rounded P."""
+    dk, dv = sums
+    work, step, _, n, _ = place
+    q, dout = slot_in(shared.q, n), slot_in(shared.dout, n)
+    s = finish_scores(warpgroup_mma_wait(0, deps=[start_dots(keys[0], q)]), shared, n, work, step, scoring, ME, MODS, F)
+    p = weights(s[0], left_of(shared.statistics, n, OF_LEVEL), scoring[0], F.scaled)
+    pairs = finish_first(round_in_pairs(p, q[0].dtype), shared.ring.full, n)
+    p = as_operand(pairs, dout[0])
+    dp_pending, dv_pending = start_dots(keys[1], dout), start_adding(dv, p, dout)
+    dp = warpgroup_mma_wait(len(dv), deps=[dp_pending]) - left_of(shared.statistics, n, OF_DELTA)
+    dv = finish(dv_pending, (p,))
+    ds = gl.convert_layout(times_pairs(dp, pairs, p.dtype).to(p.dtype), operand_layout(q[0].shape[1]))
+    return finish(start_adding(dk, ds, q), (ds,)), dv
 
 
 @gluon.jit
 def own_keys(
     results, shared, scoring, work, m, steps, ME: gl.constexpr, P: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr
 ):
-    """Work tile `m`, in a range of `steps`. Each group owns 64 of 128 keys, and `with_dq` half of each dQ tile.
+    """Work tile `m`, in a range of `steps`. Each group owns 64 of 128 keys, and `with_dq` a share of each dQ tile.
 
     dQ needs both groups' dS. That would hold them in step, with the tensor cores idle while both find their weights,
     so dQ trails one tile behind. A group writes its dS only when the other has written the one before, and is done
     with all but the two before that: a ring of three cannot overrun.
     """
-    WIDTH: gl.constexpr = shared.q.shape[2]
+    ROWS: gl.constexpr = shared.q[0].shape[1]
     DK, DV, SUMS = results
     start, end = steps
-    dk, dv = _zeros(WIDTH), _zeros(WIDTH)
-    trailing_row, trailing_live = 0, 0
-    if P.folded:  # in the registers that folded statistics leave
-        k = slot(shared.k, m).slice(ME * 64, 64).load(operand_layout(shared.q.shape[1]))
-        v = slot(shared.v, 2 * m + ME).load(operand_layout(shared.q.shape[1]))
+    sums, trailing = (zeros_for(shared.q), zeros_for(shared.dout)), (gl.to_tensor(0), gl.to_tensor(0))
+    wait_for(shared.v_ring.full, m)
+    wait_for(shared.k_ring.full, m)
+    if P.held > 0:
+        k = in_registers(strip_of(slot_in(shared.k, m), ME * 64), ROWS)
+    if P.held > 1:
+        v = in_registers(slot_in(shared.v, 2 * m + ME), ROWS)
     for n in range(start, end):
-        if not P.folded:
-            k, v = _held(shared.k, m, n).slice(ME * 64, 64), _held(shared.v, 2 * m + ME, n)
-        q, dout, step = slot(shared.q, n), slot(shared.dout, n), _receive_step(shared, n)
-        pending = start_less(k, q, shared.statistics, n, OF_LEVEL), start_less(v, dout, shared.statistics, n, OF_DELTA)
-        p, ds = _p_and_ds(pending, shared, n, work, step, scoring, ME, products_in(shared.statistics[0].dtype), MODS, F)
-        p, ds_operand = gl.convert_layout(p, operand_layout(WIDTH)), gl.convert_layout(ds, operand_layout(WIDTH))
-        if P.with_dq:
-            wait_for(shared.ds_full, n - 1)
-            publish(slot(shared.ds, n).slice(ME * 64, 64), ds)
-            mbarrier.arrive(slot(shared.ds_full, n))
-            dq_pending = _start_dq(shared, m, n - 1, ME)
-        dv_pending = warpgroup_mma(p, dout, dv, is_async=True)
-        dk_pending = warpgroup_mma(ds_operand, q, dk, is_async=True)
-        if P.with_dq:
-            dq = warpgroup_mma_wait(2, deps=[dq_pending])
-            if trailing_live > 0:  # a work tile's first step has no tile before it
-                _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME)
-        dv, dk, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_pending, dk_pending, p, ds_operand])
+        if P.held < 1:
+            k = strip_of(held(shared.k, m, n), ME * 64)
+        if P.held < 2:
+            v = held(shared.v, 2 * m + ME, n)
+        step = receive_step(shared, n)
+        if columns_of(shared.q) > 128:
+            sums = _tight_step(sums, (k, v), shared, (work, step, m, n, trailing), scoring, ME, MODS, F)
+        else:
+            sums = _step(sums, (k, v), SUMS, shared, (work, step, m, n, trailing), scoring, ME, P, MODS, F)
         release(shared.ring, n)
-        trailing_row, trailing_live = step.flat_row, step.live
-    staging = slot(shared.v, 2 * m + ME)  # the other group may still be reading K
+        trailing = step.flat_row, step.live
+    staging = slot_in(shared.v, 2 * m + ME)  # the other group may still be reading K
     if not P.with_dq:
         release(shared.k_ring, m)
-    _send_gradient(DV, staging, dv, shared, m, ME * 64, 0, WIDTH, F)
+    send_gradient(DV, staging, sums[1], 1.0, shared, m, ME * 64, F)
     if P.with_dq:
-        if trailing_live > 0:
+        if trailing[1] > 0:
             wait_for(shared.ds_full, end - 1)
-            dq = warpgroup_mma_wait(0, deps=[_start_dq(shared, m, end - 1, ME)])
+            dq = finish(_start_dq(shared, m, end - 1, ME), ())
             release(shared.k_ring, m)
-            _add_dq(SUMS, shared, dq, trailing_row, trailing_live, ME)
+            _add_dq(SUMS, shared, dq, trailing, ME)
         else:
             release(shared.k_ring, m)
     tma_store_wait(0)
     barrier()
-    _send_gradient(DK, staging, dk * scoring[0], shared, m, ME * 64, 0, WIDTH, F)
+    send_gradient(DK, staging, sums[0], scoring[0], shared, m, ME * 64, F)
     tma_store_wait(0)
     release(shared.v_ring, m)
-
-
-@gluon.jit
-def _start_halves(halves, rows, n):
-    """`[halves] @ rows.T`, for a left operand that is stored as two tiles side by side."""
-    HALF: gl.constexpr = halves.shape[2]
-    left = start_product(halves.index(opaque_zero(n)), rows.slice(0, HALF, 1).permute((1, 0)))
-    right = rows.slice(HALF, HALF, 1).permute((1, 0))
-    return warpgroup_mma(halves.index(1 + opaque_zero(n)), right, left, is_async=True)
-
-
-@gluon.jit
-def own_columns(
-    results, shared, scoring, work, m, steps, ME: gl.constexpr, P: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr
-):
-    """Each group owns half the columns of the gradients, for 64 keys. Both find all of P and dS, and never meet."""
-    HALF: gl.constexpr = shared.k.shape[2]
-    V_HALF: gl.constexpr = shared.v.shape[2]
-    DK, DV, SUMS = results
-    start, end = steps
-    dk, dv = _zeros(HALF), _zeros(V_HALF)
-    for n in range(start, end):
-        q, dout, step = slot(shared.q, n), slot(shared.dout, n), _receive_step(shared, n)
-        pending = _start_halves(shared.k, q, n), _start_halves(shared.v, dout, n)
-        p, ds = _p_and_ds(pending, shared, n, work, step, scoring, 0, 2, MODS, F)
-        mine = ME + opaque_zero(n)
-        ds_tile, p = shared.ds.index(mine), gl.convert_layout(p, operand_layout(V_HALF))
-        dv_pending = warpgroup_mma(p, dout.slice(ME * V_HALF, V_HALF, 1), dv, is_async=True)
-        publish(ds_tile, ds)  # dK reads it from there too, which leaves registers for dQ
-        dv, p = warpgroup_mma_wait(0, deps=[dv_pending, p])
-        if P.with_dq:
-            dq_pending = start_product(ds_tile.permute((1, 0)), shared.k.index(mine))
-        dk_pending = warpgroup_mma(ds_tile, q.slice(ME * HALF, HALF, 1), dk, is_async=True)
-        if P.with_dq:
-            add_to_sums(SUMS, warpgroup_mma_wait(1, deps=[dq_pending]), step.flat_row, step.live, ME * HALF, 2 * HALF)
-        dk = warpgroup_mma_wait(0, deps=[dk_pending])
-        release(shared.ring, n)
-    if start < end:  # the other group reads these halves of K and V until it releases the last tile
-        wait_for(shared.ring.empty, end - 1)
-    _send_gradient(DV, shared.v.index(ME), dv, shared, m, 0, ME * V_HALF, 2 * V_HALF, F)
-    _send_gradient(DK, shared.k.index(ME), dk * scoring[0], shared, m, 0, ME * HALF, 2 * HALF, F)
-    tma_store_wait(0)
-    release(shared.v_ring, m)
-    release(shared.k_ring, m)

@@ -61,17 +61,22 @@ def keep_statistics(kept, n, lse, delta, scale, F: gl.constexpr):
 
 
 @gluon.jit
-def start_less(keys, rows, kept, n, WHICH: gl.constexpr):
-    """Start `keys @ rows.T`, less any folded statistic of tile `n`."""
-    pending = start_product(keys, rows.permute((1, 0)))
+def fold_in(pending, kept, n, WHICH: gl.constexpr, ROWS: gl.constexpr):
+    """Start to subtract any folded statistic of tile `n` from a product."""
     if kept[0].dtype == gl.bfloat16:
-        LAYOUT: gl.constexpr = operand_layout(rows.shape[0])
+        LAYOUT: gl.constexpr = operand_layout(ROWS)
         half = gl.arange(0, 16, gl.SliceLayout(0, LAYOUT))[None, :] // 8
         ones = gl.where(
             half == WHICH, gl.full([64, 16], 1.0, gl.bfloat16, LAYOUT), gl.zeros([64, 16], gl.bfloat16, LAYOUT)
         )
         pending = warpgroup_mma(ones, slot(kept[0], n).permute((1, 0)), pending, is_async=True)
     return pending
+
+
+@gluon.jit
+def start_less(keys, rows, kept, n, WHICH: gl.constexpr):
+    """Start `keys @ rows.T`, less that statistic."""
+    return fold_in(start_product(keys, rows.permute((1, 0))), kept, n, WHICH, rows.shape[0])
 
 
 @gluon.constexpr_function

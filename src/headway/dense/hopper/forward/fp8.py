@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.chunks import by_row
 from headway.blocks.dropout import drop
 from headway.blocks.hopper import warpgroup_mma, warpgroup_mma_wait
 from headway.blocks.pipeline import accumulator_layout, finish_first, release, slot, wait_for
@@ -10,7 +11,7 @@ from headway.blocks.rows import scores
 from headway.blocks.softmax import LOG2E
 from headway.dense.hopper.forward.mainloop import start_scores
 from headway.dense.hopper.forward.transpose_v import in_operand_order
-from headway.dense.hopper.row_tiles import Sums, by_row, finish_scores
+from headway.dense.hopper.row_tiles import Sums, finish_scores
 
 # The largest weight of a row in a tile is 2 ** _LIFT, which leaves the small ones more of fp8's short range.
 _LIFT = gl.constexpr(8.0)
@@ -41,10 +42,10 @@ def _add_values(sums, p, rescale, shared, n, FIRST: gl.constexpr):
     p = gl.convert_layout(
         in_operand_order(p), gl.DotOperandLayout(0, accumulator_layout(WIDTH, 8), 4), assert_trivial=True
     )
-    p = p.to(shared.v.dtype)
+    p = p.to(shared.v[0].dtype)
     added = ()  # type: tuple[gl.tensor, ...]
     for i in gl.static_range(gl.constexpr(len(sums))):
-        values = slot(shared.v, n).slice(FIRST + i * WIDTH, WIDTH).permute((1, 0))
+        values = slot(shared.v[0], n).slice(FIRST + i * WIDTH, WIDTH).permute((1, 0))
         tile = warpgroup_mma(p, values, gl.zeros_like(sums[i]), use_acc=False)
         tile += sums[i] * by_row(rescale, tile)
         added += (finish_first(tile, shared.v_ring.full, n) if i < len(sums) - 1 else tile,)  # or both tiles are held
@@ -59,7 +60,7 @@ def attend_fp8(shared, work_tile, n, rows, origin, scale, OWN: gl.constexpr, MOD
     row's maximum, a long tail behind one high score would round to 0 in fp8, though together it may outweigh that
     score. A group has no registers to overlap its own products and exponentials, and leaves that to the others.
     """
-    KEYS: gl.constexpr = shared.k.shape[1]
+    KEYS: gl.constexpr = shared.k[0].shape[1]
     WIDTH: gl.constexpr = min(OWN.width, 128)
     zeros = gl.zeros([64, WIDTH], gl.float32, accumulator_layout(WIDTH, 8))
     sums = (zeros,) if OWN.width == WIDTH else (zeros, zeros)
@@ -94,4 +95,4 @@ def attend_fp8(shared, work_tile, n, rows, origin, scale, OWN: gl.constexpr, MOD
     row_sum *= gl.exp2(gl.where(level == row_max, 0.0, level - row_max) * rate - _LIFT)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS))
     row_max, row_sum, divisor = [gl.convert_layout(x, BY_ROW) for x in (row_max, row_sum, divisor)]
-    return Sums(acc, row_max, row_sum, divisor, False), scale
+    return Sums((acc,), row_max, row_sum, divisor, False), scale

@@ -17,8 +17,8 @@ from headway.dense.hopper.row_tiles import EXACT, finish_scores
 
 @gluon.jit
 def _visit(shared, n, q, own, origin, scale, ANCHORED: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
-    KEYS: gl.constexpr = shared.k.shape[1]
-    span, state = own.block_range.steps, no_tiles(KEYS, shared.v.shape[2], ANCHORED)
+    KEYS: gl.constexpr = shared.k[0].shape[1]
+    span, state = own.block_range.steps, no_tiles(KEYS, shared.v, ANCHORED)
     for step in range(span.start, span.end):
         tile = origin + step
         s = scores(warpgroup_mma_wait(0, deps=[start_scores(q, shared, tile)]), scale, F)
@@ -29,7 +29,7 @@ def _visit(shared, n, q, own, origin, scale, ANCHORED: gl.constexpr, MODS: gl.co
         state = add_tile(state, s, step == span.start, shared.v, shared.v_ring.full, tile, scale, ANCHORED, F)
         release(shared.v_ring, tile)
     rows = own.first + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(KEYS)))
-    return sums_of(state, (rows < own.work.q.length) & (span.start < span.end), shared.v.dtype, ANCHORED)
+    return sums_of(state, (rows < own.work.q.length) & (span.start < span.end), shared.v[0].dtype, ANCHORED)
 
 
 @gluon.jit

@@ -3,17 +3,28 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.chunks import (
+    by_row,
+    finish,
+    in_registers,
+    slot_in,
+    start_adding,
+    start_dots,
+    tile_in,
+    times_rows,
+    zeros_for,
+)
 from headway.blocks.dropout import drop
-from headway.blocks.hopper import warpgroup_mma, warpgroup_mma_wait
+from headway.blocks.hopper import fence_async_shared, warpgroup_mma_wait
 from headway.blocks.pipeline import (
     accumulator_layout,
+    as_operand,
     finish_first,
     opaque,
     opaque_zero,
-    operand_layout,
     release,
+    round_in_pairs,
     slot,
-    start_product,
     wait_for,
 )
 from headway.blocks.rows import scores
@@ -27,7 +38,7 @@ from headway.dense.hopper.forward.anchors import (
     rounding_of,
     thread_sums,
 )
-from headway.dense.hopper.row_tiles import EXACT, Sums, by_row, finish_scores, read_bias
+from headway.dense.hopper.row_tiles import EXACT, Sums, finish_scores, read_bias
 
 # The first tile's weights are measured from its maximum, and the anchored ones from the level of that, which is
 # rounded. Beyond this level, the two would differ by an eighth of a weight's own rounding.
@@ -37,31 +48,18 @@ _TOO_HIGH = gl.constexpr(2.0**14)
 @gluon.jit
 def start_scores(q, shared, n):
     """`q` is the group's rows, or their index in shared memory if they are too wide for registers."""
-    if len(q.shape) == 0:
-        q = shared.q.index(q + opaque_zero(n))
+    if not isinstance(q, gl.tuple):
+        q = tile_in(shared.q, q + opaque_zero(n))
     wait_for(shared.k_ring.full, n)
-    return start_product(q, slot(shared.k, n).permute((1, 0)))
+    return start_dots(q, slot_in(shared.k, n))
 
 
 @gluon.jit
 def _values(shared, n, OWN: gl.constexpr):
-    if OWN.width == shared.v.shape[2]:
-        return slot(shared.v, n)
+    if OWN.width == shared.v[0].shape[2]:
+        return slot_in(shared.v, n)
     else:
-        return slot(shared.v, n).slice(OWN.column, OWN.width, 1)
-
-
-@gluon.jit
-def _pack(p, shared):
-    """Round weights into pairs, a pair to an int32. Carried round a loop, 16-bit values are split and joined again."""
-    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32" if shared.v.dtype == gl.bfloat16 else "cvt.rn.f16x2.f32"
-    return gl.inline_asm_elementwise(ROUND + " $0, $3, $2;", "=r,=r,f,f", [p], gl.int32, True, 2)
-
-
-@gluon.jit
-def _as_operand(pairs, shared, OWN: gl.constexpr):
-    p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pairs], shared.v.dtype, True, 2)
-    return gl.convert_layout(p, operand_layout(OWN.width))
+        return (slot(shared.v[0], n).slice(OWN.column, OWN.width, 1),)
 
 
 @gluon.jit
@@ -80,18 +78,19 @@ def _visit(
     acc, pairs, row_max, row_sum, peaks = state
     q, shared, rows, origin, scale = fixed
     for n in range(origin + start, origin + end):
-        previous = _as_operand(pairs, shared, OWN)
+        values = _values(shared, n - 1, OWN)
+        previous = as_operand(pairs, values[0])
         s_pending = start_scores(q, shared, n)
         wait_for(shared.v_ring.full, n - 1)
-        acc_pending = warpgroup_mma(previous, _values(shared, n - 1, OWN), acc, is_async=True)
-        s = scores(warpgroup_mma_wait(1, deps=[s_pending]), scale, F)
+        acc_pending = start_adding(acc, previous, values)
+        s = scores(warpgroup_mma_wait(len(acc), deps=[s_pending]), scale, F)
         bias = read_bias(shared, s, n, OWN.strip, F)
         release(shared.k_ring, n)
         s, _, at = finish_scores(s, bias, rows, n - origin, MASKED, False, MODS, F)
         if ANCHORED:
             p = weights(s, level_of_max(row_max, scale, F.scaled)[:, None], scale, F.scaled)
         else:
-            p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, MASKED or MODS.may_hide)
+            p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, MASKED or MODS.may_hide, F.lift)
             row_sum *= by_row(rescale, row_sum)
         if ANCHORED:
             row_sum, peaks = add_weights(row_sum, peaks, p)
@@ -99,11 +98,11 @@ def _visit(
         else:
             row_sum += thread_sums(p)
         row_sum = finish_first(row_sum, shared.v_ring.full, n - 1)
-        acc, previous = warpgroup_mma_wait(0, deps=[acc_pending, previous])
+        acc = finish(acc_pending, (previous,))
         release(shared.v_ring, n - 1)
-        pairs = _pack(drop(p, at, rows.score_args, F), shared)
+        pairs = round_in_pairs(drop(p, at, rows.score_args, F), shared.v[0].dtype)
         if not ANCHORED:
-            acc *= by_row(rescale, acc)
+            acc = times_rows(acc, rescale)
     return acc, pairs, row_max, row_sum, peaks
 
 
@@ -114,7 +113,7 @@ def _visit_full(state, fixed, start, end, OWN: gl.constexpr, P: gl.constexpr, MO
         acc, pairs, row_max, before, _ = state
         state = (acc, pairs, row_max, no_sums(), no_peaks())
         acc, pairs, row_max, row_sum, peaks = _visit(state, fixed, start, end, False, True, OWN, MODS, F)
-        rounding = gl.where(row_sum < TOO_LARGE, rounding_of(row_sum, peaks, False, fixed[1].v.dtype), float("nan"))
+        rounding = gl.where(row_sum < TOO_LARGE, rounding_of(row_sum, peaks, False, fixed[1].v[0].dtype), float("nan"))
         return (acc, pairs, row_max, before + row_sum, ()), rounding
     else:
         return _visit(state, fixed, start, end, False, False, OWN, MODS, F), no_sums()
@@ -128,23 +127,24 @@ def attend(
 
     An `anchored` row keeps its first tile's maximum as `row_max` through all its unmasked tiles.
     """
-    KEYS: gl.constexpr = shared.k.shape[1]
-    WIDTH: gl.constexpr = OWN.width
+    KEYS: gl.constexpr = shared.k[0].shape[1]
     span = rows.block_range.steps
-    acc = gl.zeros([64, WIDTH], gl.float32, accumulator_layout(WIDTH))
+    acc = zeros_for(_values(shared, 0, OWN))
     row_max = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
     row_sum, rounding, anchor = no_sums(), no_sums(), row_max
     wait_for(shared.q_ring.full, n)
+    if F.paged and not P.hold_q:  # Q has come by `cp.async`
+        fence_async_shared()
     if span.start < span.end:
-        q = shared.q.index(OWN.strip).load(operand_layout(KEYS)) if P.hold_q else gl.to_tensor(OWN.strip)
+        q = in_registers(tile_in(shared.q, OWN.strip), KEYS) if P.hold_q else gl.to_tensor(OWN.strip)
         s = scores(warpgroup_mma_wait(0, deps=[start_scores(q, shared, origin + span.start)]), scale, F)
         bias = read_bias(shared, s, origin + span.start, OWN.strip, F)
         release(shared.k_ring, origin + span.start)
         if P.hold_q:
             release(shared.q_ring, n)
         s, _, at = finish_scores(s, bias, rows, span.start, True, True, MODS, F)
-        p, row_max, _rescale = softmax_step(s, row_max, scale, F.scaled, True)
-        state = (acc, _pack(drop(p, at, rows.score_args, F), shared), row_max, thread_sums(p), ())
+        p, row_max, _rescale = softmax_step(s, row_max, scale, F.scaled, True, F.lift)
+        state = (acc, round_in_pairs(drop(p, at, rows.score_args, F), shared.v[0].dtype), row_max, thread_sums(p), ())
         fixed = (q, shared, rows, origin, scale)
         tile, exact = span.start + 1, work_tile.mode == EXACT if P.anchored else False
         # The loop for masked tiles has the running maximum, and serves an `exact` work tile's full ones as well.
@@ -170,7 +170,9 @@ def attend(
             release(shared.q_ring, n)
         last = origin + span.end - 1
         wait_for(shared.v_ring.full, last)
-        acc = warpgroup_mma(_as_operand(pairs, shared, OWN), _values(shared, last, OWN), acc)
+        values = _values(shared, last, OWN)
+        p = as_operand(pairs, values[0])
+        acc = finish(start_adding(acc, p, values), (p,))
         release(shared.v_ring, last)
     else:
         release(shared.q_ring, n)

@@ -3,11 +3,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.hopper import warpgroup_mma
-from headway.blocks.pipeline import accumulator_layout, operand_layout, slot, wait_for
+from headway.blocks.chunks import by_row, finish, slot_in, start_adding, times_rows, zeros_for
+from headway.blocks.pipeline import accumulator_layout, operand_layout, wait_for
 from headway.blocks.softmax import level_of_max, softmax_step, weights
 from headway.dense.hopper.forward.anchors import TOO_LARGE, add_weights, join_threads, no_peaks, no_sums, rounding_of
-from headway.dense.hopper.row_tiles import Sums, by_row
+from headway.dense.hopper.row_tiles import Sums
 
 # A row's weights sum to about 1 or more, unless it had no anchor. Far less may have lost bits of its product with V.
 _TOO_SMALL = gl.constexpr(2.0**-24)
@@ -24,9 +24,9 @@ def _anchor(s):
 
 
 @gluon.jit
-def no_tiles(KEYS: gl.constexpr, WIDTH: gl.constexpr, ANCHORED: gl.constexpr):
+def no_tiles(KEYS: gl.constexpr, values, ANCHORED: gl.constexpr):
     """The state of 64 rows before their first tile."""
-    acc = gl.zeros([64, WIDTH], gl.float32, accumulator_layout(WIDTH))
+    acc = zeros_for(values)
     row_max = gl.full([64], 0.0 if ANCHORED else float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
     return acc, row_max, no_sums() if ANCHORED else gl.zeros_like(row_max), no_peaks()
 
@@ -43,9 +43,10 @@ def add_tile(state, s, is_first, values, arrivals, n, scale, ANCHORED: gl.conste
     else:
         p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, True)
         row_sum = row_sum * rescale + gl.sum(p, 1)
-    p = gl.convert_layout(p.to(values.dtype), operand_layout(acc.shape[1]))
+    p = gl.convert_layout(p.to(values[0].dtype), operand_layout(acc[0].shape[1]))
     wait_for(arrivals, n)
-    return warpgroup_mma(p, slot(values, n), acc if ANCHORED else acc * by_row(rescale, acc)), row_max, row_sum, peaks
+    pending = start_adding(acc if ANCHORED else times_rows(acc, rescale), p, slot_in(values, n))
+    return finish(pending, (p,)), row_max, row_sum, peaks
 
 
 @gluon.jit

@@ -57,7 +57,7 @@ def _attend(q, rows, span, shared, sources, block_range, shift, scale, ANCHORED:
     """The sums of 64 rows, which see the tiles of `span` among those of the program's `block_range`."""
     KEYS: gl.constexpr = shared.k.tiles.shape[1]
     STREAMS: gl.constexpr = shared.q.tiles.shape[0] == 1
-    state = no_tiles(KEYS, shared.v.tiles.shape[2], ANCHORED)
+    state = no_tiles(KEYS, (shared.v.tiles,), ANCHORED)
     for tile in range(span.start, span.end):
         n = tile + shift
         wait_for(shared.k.full, n)
@@ -66,7 +66,7 @@ def _attend(q, rows, span, shared, sources, block_range, shift, scale, ANCHORED:
         _pass_on(sources.k, shared.k, block_range, tile, shift, STREAMS)
         if needs_mask(span, tile):
             s = mask_keys(s, rows, tile * KEYS, gl.arange(0, KEYS, gl.SliceLayout(0, s.type.layout)), sources.k.work, F)
-        state = add_tile(state, s, tile == span.start, shared.v.tiles, shared.v.full, n, scale, ANCHORED, F)
+        state = add_tile(state, s, tile == span.start, (shared.v.tiles,), shared.v.full, n, scale, ANCHORED, F)
         _pass_on(sources.v, shared.v, block_range, tile, shift, STREAMS)
     return sums_of(state, (rows < sources.q.work.q.length) & (span.start < span.end), q.dtype, ANCHORED)
 
@@ -110,7 +110,7 @@ def _run(work_tile, call, shared, STRIPS: gl.constexpr, ANCHORED: gl.constexpr, 
         live = rows < work.q.length
         overflowed |= sums.overflowed.to(gl.int32)
         factor, lse = finish_rows(sums.row_max, sums.row_sum, sums.divisor, live, scale, work.head, batch.score_args, F)
-        store_result(out, q, sums.acc, factor, work, origin, first, 0, q.shape[1], F)
+        store_result(out, (q,), sums.acc, factor, work, origin, first, 0, q.shape[1], F)
         store_lse(LSE, origin + rows, lse, sums.row_max, sums.row_sum, scale, rows < work.q.size, F)
     return overflowed
 
@@ -141,7 +141,7 @@ def hopper_short_forward(
     barrier()
     follow(F.overlap)
     tensors = Inputs(Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2]))
-    call = (tensors, order.split.first if F.split else Bounded(OUT, steps[3]), LSE, batch, order, scale)
+    call = (tensors, order.split.first if F.split else (Bounded(OUT, steps[3]),), LSE, batch, order, scale)
     overflowed = _run(gl.program_id(0), call, shared, STRIPS, ANCHORED, False, F)
     if ANCHORED:
         if gl.max(gl.convert_layout(overflowed, gl.BlockedLayout([2], [32], [4], [0])), 0) != 0:

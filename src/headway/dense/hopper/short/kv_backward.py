@@ -14,8 +14,8 @@ from headway.blocks.rows import clear_rows
 from headway.blocks.tiles import locate, needs_mask, row_span, tile_of
 from headway.blocks.tma import Bounded, send_rows, store_rows
 from headway.dense.common.splits import heads_of, origin_of, share
-from headway.dense.hopper.backward.mainloop import store_keys
 from headway.dense.hopper.backward.statistics import keep_statistics
+from headway.dense.hopper.backward.steps import store_keys
 from headway.dense.hopper.short.gradients import allocate, read_statistics, step
 from headway.dense.hopper.short.slots import Source, fetch
 
@@ -124,11 +124,12 @@ def hopper_short_kv_backward(
         send_rows(DQ, tile_of(work, head, 0, 0), work.q, 64 * tile, 0, slot(shared.q.tiles, n), dq)
         head, tile = next_head, next_tile
 
-    DK, DV = (order.split.first, order.split.second) if F.split else (Bounded(DK, steps[5]), Bounded(DV, steps[6]))
+    DK = order.split.first if F.split else (Bounded(DK, steps[5]),)
+    DV = order.split.second if F.split else (Bounded(DV, steps[6]),)
     origin = origin_of(batch, work, order, True, F)
     for i in gl.static_range(STRIPS):
-        store_keys(DK, shared.k.tiles.index(i), dks[i] * scale, work, origin, 64 * i, 0, WIDTH, F)
-        store_keys(DV, shared.v.tiles.index(i), dvs[i], work, origin, 64 * i, 0, WIDTH, F)
+        store_keys(DK, (shared.k.tiles.index(i),), (dks[i] * scale,), work, origin, 64 * i, 0, WIDTH, F)
+        store_keys(DV, (shared.v.tiles.index(i),), (dvs[i],), work, origin, 64 * i, 0, WIDTH, F)
     _clear_unseen(DQ, zeros, shared.dout.tiles.index(0), work, block_range.band, heads, order, F)
     tma_store_wait(0)
     keep_barriers(shared)

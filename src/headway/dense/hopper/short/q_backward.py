@@ -133,10 +133,10 @@ def hopper_short_q_backward(
     else:
         dqs = _visit((zeros,) * STRIPS, shared, (K, V, DK, DV), work, span, scale, AHEAD, F)
 
-    out, origin = order.split.first if F.split else Bounded(DQ, steps[4]), origin_of(batch, work, order, False, F)
+    out, origin = order.split.first if F.split else (Bounded(DQ, steps[4]),), origin_of(batch, work, order, False, F)
     for i in gl.static_range(STRIPS):
         factor = gl.where(64 * i + places < work.q.length, scale, 0.0)
-        store_result(out, shared.q.tiles.index(i), dqs[i], factor, work, origin, 64 * i, 0, WIDTH, F)
+        store_result(out, (shared.q.tiles.index(i),), (dqs[i],), factor, work, origin, 64 * i, 0, WIDTH, F)
     _clear_unseen(DK, DV, zeros, shared.dout.tiles.index(0), work, block_range.band, order, F)
     tma_store_wait(0)
     keep_barriers(shared)

@@ -1,0 +1,169 @@
+"""The loader of the paged Hopper kernel: it takes pieces from the queues, and fetches their rows and pages.
+
+A tile of keys comes by TMA, in *boxes* of as many keys as always lie on one page. Keys that no row of the item sees
+arrive as zeros, and are never read. A KV head's rows of q do not lie evenly, and so come by `cp.async`.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from headway.blocks.hopper import arrive_after_copies, start_copy
+from headway.blocks.pipeline import claim, opaque, post, slot, wait_until_free
+from headway.blocks.split_kv import in_cache, page_entries
+from headway.blocks.tiles import Extent, Work, clamp
+from headway.blocks.tma import load_between, place_between
+from headway.decode.paged.kernels.pieces import QUEUED, TAKEN, read_piece
+from headway.decode.paged.kernels.schedule import read, span_of
+from headway.decode.paged.kernels.tiles import locate_rows
+from headway.decode.paged.kernels.widen import CYCLE
+from headway.dense.hopper.work_tiles import post_work_tile
+
+
+class Sources(NamedTuple):
+    """What the loader reads, the `tiles` of K and V that it fills, and the ring of its `verdicts`.
+
+    A verdict tells the groups whether a work tile lacked any key, and gives them the bits of V's descale.
+    """
+
+    q: Any
+    k: Any
+    v: Any
+    batch: Any
+    queues: Any
+    scoring: Any
+    tiles: Any
+    verdicts: Any
+    verdict_ring: Any
+
+
+@gluon.constexpr_function
+def row_layout(columns):
+    """Each thread has 16 bytes of a row, and a warp whole lines."""
+    along = min(8, columns // 8)
+    return gl.BlockedLayout([1, 8], [32 // along, along], [4, 1], [1, 0])
+
+
+@gluon.jit
+def _take(sources, queue):
+    """A work tile is a piece's place among both queues, with a KV head. With the queue empty, it is past them all."""
+    words, room, kv_heads = sources.queues.words, sources.queues.room, sources.batch.kv_heads
+    turn = gl.atomic_add(words + TAKEN + queue, 1, sem="relaxed")
+    return gl.where(
+        turn < gl.load(words + QUEUED + queue) * kv_heads, queue * room * kv_heads + turn, 2 * room * kv_heads
+    )
+
+
+@gluon.jit
+def next_piece(sources, work_tile):
+    """From the queue of that work tile, or else from the other."""
+    size = sources.queues.room * sources.batch.kv_heads
+    queue = (work_tile >= size).to(gl.int32)
+    work_tile = _take(sources, queue)
+    if work_tile == 2 * size:
+        work_tile = _take(sources, 1 - queue)
+    return work_tile
+
+
+@gluon.jit
+def _send_queries(Q, shared, work, n, FORM: gl.constexpr, F: gl.constexpr):
+    LAYOUT: gl.constexpr = row_layout(shared.q[0].shape[2])
+    columns = gl.arange(0, shared.q[0].shape[2], gl.SliceLayout(0, LAYOUT))[None, :]
+    wait_until_free(shared.q_ring, n)
+    for strip in range(gl.minimum(gl.cdiv(work.q.length * F.group - work.first, 64), shared.q[0].shape[0])):
+        # Opaque, or the compiler would find every address ahead of the loops, and spill them.
+        rows = (opaque(work.first + 64 * strip) + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))).to(gl.uint32)
+        queries = (rows // F.group).to(gl.int32)
+        lines = locate_rows(Q, work.entry, work.q.start + queries, work.head + (rows % F.group).to(gl.int32))
+        live = (queries < work.q.length)[:, None] & (columns < FORM.q.dim)
+        start_copy(shared.q[0].index(strip), gl.multiple_of(lines[:, None] + columns, [2, 16]), live)
+    arrive_after_copies(slot(shared.q_ring.full, n))
+
+
+@gluon.jit
+def _lanes():
+    """Every warp has them all, so that picking one's value needs no barrier."""
+    return gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.jit
+def _look_up(batch, span, first_key, BOX: gl.constexpr, FORM: gl.constexpr):
+    """The pages of 32 boxes, one to a lane."""
+    keys = first_key + _lanes() * BOX
+    if FORM.page_size > 0:
+        line = batch.block_table.data + span.sequence.to(gl.int64) * batch.block_table.sequence_stride
+        seen = (keys < span.end) & (keys + BOX > span.start)
+        return gl.load(page_entries(line, batch.block_table.item_stride, keys, FORM.page_size), seen, 0)
+    else:
+        return _lanes() * 0 + span.sequence
+
+
+@gluon.jit
+def _boxes(sources, span, kv_head, first_key, pages, BOX: gl.constexpr, FORM: gl.constexpr):
+    """Those boxes' places in K and in V, and which are missing from the cache."""
+    keys, present = first_key + _lanes() * BOX, in_cache(sources.batch, pages)
+    start, end = clamp(span.start - keys, 0, BOX), clamp(span.end - keys, 0, BOX)
+    rows = (keys.to(gl.uint32) % FORM.page_size).to(gl.int32) if FORM.page_size > 0 else keys
+    read = present & (start < end)
+    box = gl.where(read, pages, 0).to(gl.int32), kv_head, gl.where(read, rows, 0), start * read, end * read
+    return place_between(sources.k.steps, box), place_between(sources.v.steps, box), ~present & (start < end)
+
+
+@gluon.jit
+def _send_tile(tensor, places, first_box, ring, tiles, n, F: gl.constexpr):
+    BOX: gl.constexpr = tensor.descriptor.block_shape[2]
+    COUNT: gl.constexpr = tiles.shape[1] // BOX
+    picked = ()  # type: tuple[Any, ...]
+    for i in gl.static_range(COUNT):
+        own = _lanes() - first_box == i
+        picked += ((gl.sum(gl.where(own, places[0], 0), 0), gl.sum(gl.where(own, places[1], 0), 0)),)
+    arrived = claim(ring, n, COUNT * tensor.descriptor.block_type.nbytes)
+    for i in gl.static_range(COUNT):
+        load_between(tensor, picked[i], arrived, slot(tiles, n).slice(i * BOX, BOX), F.left)
+
+
+@gluon.jit
+def _bits(x):
+    return x.to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def send_piece(sources, shared, work_tile, mode, n, tiles, HOW: gl.constexpr, F: gl.constexpr):
+    """Send a work tile as number `n`, after so many key `tiles`. Returns their new count."""
+    FORM: gl.constexpr = HOW.form
+    CUT: gl.constexpr = HOW.cut
+    BOX: gl.constexpr = sources.k.descriptor.block_shape[2]
+    AT_ONCE: gl.constexpr = 32 * BOX // CUT.keys  # the tiles whose boxes fill a warp's lanes
+    batch = sources.batch
+    kv_head, piece = work_tile % batch.kv_heads, read_piece(sources.queues, work_tile // batch.kv_heads, FORM)
+    item, span = piece.item, span_of(batch, piece.owner, piece.item, FORM, CUT)
+    offset = span.offset.to(gl.int64)
+    low, high = (
+        clamp(offset - batch.left, -item.room, span.length),
+        clamp(offset + batch.right, -item.room, span.length),
+    )
+    q, kv = Extent(item.token, item.room, span.queries), Extent(0, span.length, span.length)
+    shift = clamp(offset, -(2**30), 2**30)
+    work = Work(item.entry, kv_head * F.group, item.first_row, q, kv, low, high, span.sequence, shift, 0)
+    first, stop = span.origin // CUT.keys + piece.first, span.origin // CUT.keys + piece.stop
+    own_slot = gl.where(piece.slot >= 0, piece.slot * batch.kv_heads + kv_head, -1)
+    scale, v_descale = sources.scoring.mods.scale, gl.to_tensor(1.0)
+    if FORM.k.descale:
+        scale *= read(sources.scoring.k_descale, span.sequence, kv_head)
+    if FORM.v.descale:
+        v_descale = read(sources.scoring.v_descale, span.sequence, kv_head)
+    post_work_tile(shared.work_ring, shared.work_tiles, n, work, (mode, first, stop, own_slot, _bits(scale)))
+    pages, missing = _look_up(batch, span, first * CUT.keys, BOX, FORM), _lanes() < 0
+    for origin in range(first, stop, AT_ONCE):  # there is at least one tile
+        in_k, in_v, absent = _boxes(sources, span, kv_head, origin * CUT.keys, pages, BOX, FORM)
+        pages, missing = _look_up(batch, span, (origin + AT_ONCE) * CUT.keys, BOX, FORM), missing | absent
+        for i in range(gl.minimum(stop - origin, AT_ONCE)):
+            _send_tile(sources.k, in_k, i * (CUT.keys // BOX), sources.tiles.k_ring, sources.tiles.k, tiles, F)
+            if origin + i == first:  # only now, since the SM's next loads would wait for these copies
+                _send_queries(sources.q, shared, work, n, FORM, F)
+            _send_tile(sources.v, in_v, i * (CUT.keys // BOX), sources.tiles.v_ring, sources.tiles.v, tiles, F)
+            tiles += 1
+    spoilt = gl.sum((missing | span.unsound).to(gl.int32), 0)
+    post(sources.verdict_ring, sources.verdicts, n, (spoilt, _bits(v_descale)))
+    return tiles % CYCLE

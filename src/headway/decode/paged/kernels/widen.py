@@ -1,0 +1,75 @@
+"""The warpgroup of the paged Hopper kernel that widens an fp8 cache's tiles to q's dtype, which rounds nothing.
+
+It stands between the loader, which fills a ring of bytes with K and V in turn, and the rings that the groups read.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from headway.blocks.hopper import barrier, fence_async_shared, mbarrier
+from headway.blocks.pipeline import release, slot, wait_for, wait_until_free
+from headway.dense.hopper.row_tiles import STOP, receive_rows
+
+# Counts of tiles are wrapped to this period, in which every ring comes back to its first slot and phase.
+CYCLE = gl.constexpr(24)
+
+
+class Bytes(NamedTuple):
+    """Tiles as the cache has them, and the rings that serve them."""
+
+    k: Any
+    v: Any
+    k_ring: Any
+    v_ring: Any
+
+
+@gluon.constexpr_function
+def _widening(kind, dtype):
+    """PTX from four codes, in $2, to two pairs. bfloat16 goes by way of float16 and float32, which keeps NaN."""
+    text = "{ .reg .b16 a, b; .reg .b32 x, y; .reg .b16 l, h; mov.b32 {a, b}, $2;"
+    for result, codes in enumerate("ab"):
+        text += f"cvt.rn.f16x2.{kind}x2 ${result}, {codes};"
+        if dtype == gl.bfloat16:
+            text += (
+                f"mov.b32 {{l, h}}, ${result}; cvt.f32.f16 x, l; cvt.f32.f16 y, h; prmt.b32 ${result}, x, y, 0x7632;"
+            )
+    return text + "}"
+
+
+@gluon.constexpr_function
+def _layout(columns):
+    """Each thread has 16 codes, and a quarter of a warp lies down eight rows, so that neither side has conflicts."""
+    along = min(4, columns // 16)
+    return gl.BlockedLayout([1, 16], [32 // along, along], [4, 1], [0, 1])
+
+
+@gluon.jit
+def _widen_tile(source, source_ring, tiles, ring, n, flip, KIND: gl.constexpr):
+    wait_for(source_ring.full, n)
+    codes = slot(source, n).load(_layout(source.shape[2]))
+    if flip:
+        codes ^= 0x80
+    values = gl.inline_asm_elementwise(_widening(KIND, tiles.dtype), "=r,=r,r", [codes], tiles.dtype, True, 4)
+    wait_until_free(ring, n)
+    slot(tiles, n).store(values)
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(slot(ring.full, n))
+    release(source_ring, n)
+
+
+@gluon.jit
+def widen_tiles(raw, shared, KIND: gl.constexpr):
+    """Raw products need a positive scale. So where the descale makes it negative, K changes its sign instead."""
+    n, tiles = 0, gl.to_tensor(0)
+    work_tile = receive_rows(shared, n)
+    while work_tile.mode != STOP:
+        barrier()
+        release(shared.work_ring, n)
+        for tile in range(tiles, tiles + work_tile.end - work_tile.start):
+            _widen_tile(raw.k, raw.k_ring, shared.k[0], shared.k_ring, tile, work_tile.more[0] < 0, KIND)
+            _widen_tile(raw.v, raw.v_ring, shared.v[0], shared.v_ring, tile, False, KIND)
+        n, tiles = n + 1, (tiles + work_tile.end - work_tile.start) % CYCLE
+        work_tile = receive_rows(shared, n)

@@ -1,0 +1,1 @@
+"""Float32 on the tensor cores of Hopper."""
