@@ -15,11 +15,12 @@ import types
 import torch
 import triton.language as tl
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import ampere
 
 from headway.blocks import hopper, pipeline
 from headway.decode.paged import ops as paged
 from headway.dense import api, passes
-from headway.dense.hopper.backward import dq_sums
+from headway.dense.hopper.backward import dq_adds
 from headway.dense.plan.planner import plan
 from headway.runtime import backends
 from headway.runtime.arguments import Tiles
@@ -88,6 +89,7 @@ class Hopper(Machine):
             {name: flat(x.view(torch.uint8) if name == "v_transposed" else x) for name, x in buffers.items()}
         )
         self.counts, self.changes, self.delays, self.loads, self.copies = {}, 0, delays, [], []
+        self.groups = []
         self.scheduler = types.SimpleNamespace(switch=self._land_one)  # for a kernel of one partition
 
     def __getattr__(self, name):
@@ -102,14 +104,20 @@ class Hopper(Machine):
         for name in hopper.__all__:
             if value is getattr(hopper, name):
                 return getattr(self, name)
+        if value is ampere.mma_v2:
+            return self.warpgroup_mma
         if value is pipeline.keep_barriers:
             return self.barrier
-        return self.add_to_sums if value is dq_sums.add_to_sums else super()._global(value)
+        return self.add_to_sums if value is dq_adds.add_to_sums else super()._global(value)
 
     # Gluon's language, without layouts.
     constexpr = convert_layout = staticmethod(lambda x, *args, **kwargs: x)
-    barrier = debug_barrier = fence_async_shared = tma_store_wait = num_warps = staticmethod(lambda *args: None)
-    to_tensor, tuple = Block, tuple
+    barrier = debug_barrier = fence_async_shared = tma_store_wait = staticmethod(lambda *args: None)
+
+    def num_warps(self):
+        return self.warps
+
+    to_tensor, tensor, tuple = Block, Block, tuple
 
     def static_assert(self, condition):
         assert condition
@@ -189,6 +197,15 @@ class Hopper(Machine):
         tile.data.fill_(math.nan)
         self.copies.append((tile, self.load(pointers, mask)))
 
+    def commit_copies(self):
+        self.groups.append(self.copies)
+        self.copies = []
+
+    def wait_for_copies(self, left):
+        while len(self.groups) > left:
+            for tile, value in self.groups.pop(0):
+                tile.store(value)
+
     def arrive_after_copies(self, arrived):
         copies, self.copies = self.copies, []
 
@@ -263,19 +280,21 @@ class Hopper(Machine):
         self.scheduler = alone
 
 
-def install(monkeypatch, seed=0):
-    """Let `backend="hopper"` serve CPU tensors. Until `monkeypatch` is undone, the model runs every kernel."""
+def install(monkeypatch, seed=0, card=CARD):
+    """Let the `card`'s own back end serve CPU tensors. Until `monkeypatch` is undone, the model runs every kernel."""
     plan_for, delays = passes.plan_for, random.Random(seed)
+    own = "hopper" if card.arch == 90 else "triton"
 
     def run(launch, buffers):
         machine = Hopper(buffers, delays)
+        machine.warps = launch.options.get("num_warps", 4)
         for program in range(launch.grid[0]):
             machine.run(launch, program)
             assert not machine.loads, "a program ended with a load in flight"
 
     monkeypatch.setattr(Block, "type", types.SimpleNamespace(layout=None), raising=False)
-    monkeypatch.setattr(api, "card_of", lambda device: CARD)
+    monkeypatch.setattr(api, "card_of", lambda device: card)
     monkeypatch.setattr(Launch, "__call__", run)
-    monkeypatch.setattr(backends, "card_of", lambda device: CARD)
+    monkeypatch.setattr(backends, "card_of", lambda device: card)
     monkeypatch.setattr(paged, "_prepare", functools.lru_cache(paged._prepare.__wrapped__))
-    monkeypatch.setattr(passes, "plan_for", lambda p: plan(p, CARD) if p.options.backend == "hopper" else plan_for(p))
+    monkeypatch.setattr(passes, "plan_for", lambda p: plan(p, card) if p.options.backend == own else plan_for(p))

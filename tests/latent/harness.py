@@ -20,6 +20,8 @@ TOKEN_WIDTHS = {"fp8_blocks": 576, "fp8_v4": 512, "mxfp8": 512}
 SCALE = 1 / 24
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
+# For calls of which Hopper's kernel serves only some.
+with_the_default = pytest.mark.parametrize("backend", [None] * HOPPER + BACKENDS[-2:])
 every_kernel = pytest.mark.parametrize("backend", BACKENDS[:-1])
 every_format = pytest.mark.parametrize("format", FORMATS)
 

@@ -60,9 +60,10 @@ def refused(*cases):
     ({"backend": "triton", "q": Q.float(), "cache": CACHE.float()}, "cannot serve .* q must be bfloat16 or float16"),
     ({"backend": "triton", "cache": CACHE.mT.contiguous().mT}, "cannot serve .* must be contiguous"),
     ({"backend": "hopper", "v_dim": 256}, "backend='hopper' cannot serve"),
-    ({"backend": "hopper", "sinks": normal(4)}, "it takes no sinks"),
-    ({"backend": "hopper", "q": Q[:, 0], "cu_seqlens_q": ints([0, 1, 2])}, "it takes no cu_seqlens_q"),
-    ({"backend": "hopper", "cache": BLOCKS}, "it takes no cache in the fp8_blocks format"),
+    (
+        {"backend": "hopper", "q": Q[:, 0], "cu_seqlens_q": ints([0, 1, 2]), "batch_invariant": True},
+        "it takes no cu_seqlens_q with batch_invariant",
+    ),
     ({"cu_seqlens_q": ints([0, 1, 2])}, r"q must be \[tokens, heads, width\] with cu_seqlens_q"),
     ({"q": Q[:, 0], "cu_seqlens_q": normal(3)}, "cu_seqlens_q must have dtype"),
     ({"q": Q[:, 0], "cu_seqlens_q": ints([])}, "cu_seqlens_q must have shape"),

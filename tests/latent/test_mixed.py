@@ -8,10 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import headway
 from tests.latent import harness
-from tests.latent.harness import FORMATS, GPU, SCALE, TOKEN_WIDTHS, draw, ints, normal, same_bits
+from tests.latent.harness import FORMATS, GPU, SCALE, TOKEN_WIDTHS, draw, ints, normal, same_bits, with_the_default
 from tests.latent.lists import wrong_tokens
-
-every_backend = pytest.mark.parametrize("backend", ["triton", "reference"])
 
 
 def mixed(rows, lengths, heads=4, before=0, after=0, **options):
@@ -29,7 +27,7 @@ def wrong(case, out, lse, causal=True, sinks=None):
     return wrong_tokens(case.q, keys, out, lse, sinks=sinks)
 
 
-@every_backend
+@with_the_default
 @pytest.mark.parametrize(
     ("heads", "layout", "hint", "options"),
     [
@@ -44,7 +42,7 @@ def test_packed_queries(backend, heads, layout, hint, options):
     assert lse.shape == (heads, 13) and not wrong(case, out, lse, **options)
 
 
-@every_backend
+@with_the_default
 def test_a_packed_sequence_is_split_over_programs(backend):
     case = mixed([3], [200], format="fp8_blocks")
     out, lse = case.decode(backend, sinks=normal(4) + 5)
@@ -53,7 +51,7 @@ def test_a_packed_sequence_is_split_over_programs(backend):
     assert {(token, "out") for token in range(3)} <= wrong(case, *case.decode(backend))
 
 
-@every_backend
+@pytest.mark.parametrize("backend", ["triton", "reference"])
 def test_a_packed_token_has_the_bits_of_its_own_decoding(backend):
     case = mixed([3, 1], [66, 5], layout="contiguous")
     out, lse = case.decode(backend, batch_invariant=True)
@@ -62,14 +60,14 @@ def test_a_packed_token_has_the_bits_of_its_own_decoding(backend):
     assert same_bits(out[1], headway.mla_decode(case.q[None, 1:2], case.cache, ints([65]), **options))
 
 
-@every_backend
+@with_the_default
 def test_tokens_with_no_sequences_give_zero(backend):
     options = {"scale": 1.0, "cu_seqlens_q": ints([0]), "return_lse": True, "backend": backend}
     out, lse = headway.mla_decode(normal(3, 4, 576), normal(2, 8, 576), ints([]), **options)
     assert not out.any() and lse.isneginf().all()
 
 
-@every_backend
+@with_the_default
 @pytest.mark.usefixtures("unread_indices")
 def test_a_bad_bound_length_or_page_spoils_only_its_sequences(backend):
     case = mixed([2, 6, 1, 2, 1, 2, 0], [5, 5, 5, 5, 5, 5, 5], layout=8)
@@ -87,7 +85,7 @@ def test_on_the_cpu_a_bad_bound_is_an_error():
         mixed([1, 2], [5, 5]).decode(None, cu_seqlens_q=ints([0, 1, 4]))
 
 
-@every_backend
+@with_the_default
 def test_sinks_with_padded_queries(backend):
     case, sinks = draw([150, 0, 1], heads=10, queries=2), normal(10).float() + 3
     keys = [own[: max(0, len(own) - later)] for own in case.keys for later in (1, 0)]
@@ -95,7 +93,7 @@ def test_sinks_with_padded_queries(backend):
     assert not wrong_tokens(case.q, keys, *results, sinks=sinks) and len(wrong_tokens(case.q, keys, *results)) >= 6
 
 
-@every_backend
+@with_the_default
 @pytest.mark.parametrize(("format", "width"), [*((name, 512) for name in FORMATS), *TOKEN_WIDTHS.items()])
 @pytest.mark.usefixtures("unread_indices")
 def test_formats_with_no_rotary_part_or_with_their_own_scales(backend, format, width):

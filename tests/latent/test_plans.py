@@ -40,14 +40,16 @@ def sparse(size=656, width=576, caches=1, dtype=torch.bfloat16):
     return describe_sparse(q, (source,) * caches, sinks, 128, 1.0, 512, keys_only=caches > 1)
 
 
-def packed(tokens=128, heads=8, sequences=4):
+def packed(tokens=128, heads=8, sequences=4, backend="triton"):
     q, each, table = (
         (view(torch.bfloat16, tokens, heads, 576),),
         view(torch.int32, sequences),
         view(torch.int32, sequences, 99),
     )
     more = view(torch.int32, sequences + 1), None, view(torch.bfloat16, heads)
-    return in_items(describe(q, storage("plain", 99, 64)[0], each, table, None, None, 1.0, 512, True, False, *more))
+    return in_items(
+        describe(q, storage("plain", 99, 64)[0], each, table, None, None, 1.0, 512, True, False, *more), backend
+    )
 
 
 def scratch(backend, **options):
@@ -98,6 +100,13 @@ def launches():
     ]:
         steps = decode_launches(call, plan_decode(call, card, "triton"))[-2:][:kernels]
         yield from zip((name, f"{name} merge"), steps, [card.arch // 10 * 10] * 2, strict=False)
+    for name, call in [
+        ("fp8_blocks", sparse()),
+        ("plain", sparse(1152)),
+        ("no rotary part", sparse(1024, 512)),
+        ("items", packed(backend="hopper")),
+    ]:
+        yield f"wide by token {name}", decode_launches(call, plan_decode(call, H100, "hopper"))[-2], 90
     appending = describe_append(
         (view(torch.uint8, 9, 64, 656),), (view(torch.bfloat16, 5, 576),), view(torch.int64, 5), None
     )

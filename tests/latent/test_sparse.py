@@ -6,10 +6,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import headway
-from tests.latent.harness import DEVICE, FORMATS, GPU, HALF, TOKEN_WIDTHS, ints, normal, same_bits
+from tests.latent.harness import DEVICE, FORMATS, GPU, HALF, TOKEN_WIDTHS, ints, normal, same_bits, with_the_default
 from tests.latent.lists import Sparse, draw_source
-
-every_backend = pytest.mark.parametrize("backend", ["triton", "reference"])
 
 
 def sinks_of(heads):
@@ -18,13 +16,13 @@ def sinks_of(heads):
     return sinks
 
 
-@every_backend
+@with_the_default
 @pytest.mark.parametrize(("format", "width"), [*((x, w) for x in FORMATS for w in (576, 512)), *TOKEN_WIDTHS.items()])
 def test_every_format(backend, format, width):
     Sparse(draw_source((3,), 70, format, width, counts=[70, 9, 33])).check(backend)
 
 
-@every_backend
+@with_the_default
 @pytest.mark.parametrize(
     ("tokens", "heads", "pages", "top_k"), [((), 3, (150,), 140), ((2, 3), 20, (150, 1), 33), ((70,), 1, (3, 16), 3)]
 )
@@ -42,7 +40,7 @@ def test_the_check_fails_on_zeros_and_on_an_index_that_is_off_by_one():
     assert case.wrong(*case.attend("triton", indices=indices)) == {(1, "out"), (1, "lse")}
 
 
-@every_backend
+@with_the_default
 @pytest.mark.parametrize(
     ("first", "second", "width"),
     [("fp8_v4", "fp8_v4", 512), ("fp8", "fp8", 576), ("fp8", "plain", 512), ("fp8_blocks", "mxfp4", 576)],
@@ -55,7 +53,7 @@ def test_a_second_cache_joins_the_softmax(backend, first, second, width):
     Sparse(window, extra, sinks=sinks_of(4)).check(backend)
 
 
-@every_backend
+@with_the_default
 @pytest.mark.parametrize("with_sinks", [False, True])
 def test_a_token_with_no_keys_gives_zero_and_its_sink(backend, with_sinks):
     source = draw_source((4,), 100, counts=[100, 0, -7, 2**31 - 1])
@@ -68,7 +66,7 @@ def test_a_token_with_no_keys_gives_zero_and_its_sink(backend, with_sinks):
     assert torch.equal(lse[:, :3], expected[:, None].expand(4, 3))
 
 
-@every_backend
+@with_the_default
 @pytest.mark.parametrize(("tokens", "top_k", "pages"), [(0, 3, (2, 2)), (2, 0, (2, 2)), (2, 3, (0, 2)), (2, 3, (2, 0))])
 def test_nothing_to_attend_to(backend, tokens, top_k, pages):
     indices = torch.full((tokens, top_k), -1, dtype=torch.int32, device=DEVICE)
@@ -77,7 +75,7 @@ def test_nothing_to_attend_to(backend, tokens, top_k, pages):
     assert out.shape == (tokens, 4, 512) and not out.any() and lse.shape == (4, tokens) and lse.isneginf().all()
 
 
-@every_backend
+@with_the_default
 @pytest.mark.parametrize(("format", "width"), [("plain", 576), ("fp8_v4", 512)])
 @pytest.mark.usefixtures("unread_indices")
 def test_an_index_beyond_the_cache_spoils_its_token_alone(backend, format, width):
@@ -100,7 +98,7 @@ def test_on_the_cpu_such_an_index_is_an_error(source, prefix):
         case.attend(None)
 
 
-@every_backend
+@with_the_default
 def test_any_strides(backend):
     source = draw_source((2, 2), 9, counts=[9, 3, 4, 8])
     case = Sparse(source, sinks=sinks_of(8).to(HALF)[::2])
@@ -109,7 +107,7 @@ def test_any_strides(backend):
     case.check(backend, q=pair, cache=source.cache.split(512, -1), **strided)
 
 
-@every_backend
+@with_the_default
 @pytest.mark.parametrize("columns", [slice(512), slice(1, 513)])
 def test_the_output_goes_to_out(backend, columns):
     case, memory = Sparse(draw_source((2,), 70)), normal(4, 4, columns.stop)
@@ -174,7 +172,7 @@ REFUSED = [
     ({"out": normal(2, 4, 512).float()}, "out must have dtype"),
     ({"out": normal(512).expand(2, 4, 512)}, "out must not be an expanded tensor"),
     ({"out": Q[..., :512]}, "out must not share memory"),
-    ({"backend": "hopper"}, "backend='hopper' cannot serve this call: it takes no indices"),
+    ({"backend": "hopper"}, "backend='hopper' cannot serve this call"),
     ({"backend": "triton", "cache": BLOCKS, "v_dim": 448}, "backend='triton' cannot serve"),
 ]
 
@@ -183,3 +181,15 @@ REFUSED = [
 def test_bad_input_is_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         headway.sparse_mla(**{"q": Q, "cache": CACHE, "indices": INDICES, "scale": 1.0} | change)
+
+
+@with_the_default
+@pytest.mark.parametrize("format", ["plain", "fp8_blocks"])
+@pytest.mark.usefixtures("unread_indices")
+def test_many_heads_over_one_cache_with_an_index_beyond_it(backend, format):
+    source = draw_source((3,), 200, format, counts=[200, 130, 64])
+    case = Sparse(source, heads=70 if GPU else 18)
+    clean = case.check(backend)[0]
+    source.indices[1, 77] = 25 * 6
+    out = case.attend(backend)[0]
+    assert out[1].isnan().all() and torch.equal(out[::2], clean[::2])

@@ -1,4 +1,4 @@
-"""Gluon's Hopper instructions under one set of names, for Triton 3.6 to 3.9."""
+"""Gluon's instructions under one set of names, for Triton 3.6 to 3.9."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,12 +14,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 __all__ = [
     "arrive_after_copies",
     "barrier",
+    "commit_copies",
     "fence_async_shared",
     "mbarrier",
     "start_copy",
     "tma_load",
     "tma_store",
     "tma_store_wait",
+    "wait_for_copies",
     "warpgroup_mma",
     "warpgroup_mma_wait",
 ]
@@ -30,6 +32,7 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
 start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+commit_copies, wait_for_copies = async_copy.commit_group, async_copy.wait_group
 
 
 @gluon.jit

@@ -31,7 +31,7 @@ OPERATORS = {
     "packed": Operator(functools.partial(dense.Variant.draw, packed=True), 2, True),
     "paged": Operator(paged.Variant.draw, 2, True),
     "latent": Operator(latent.draw, 1, True),
-    "sparse": Operator(latent_tokens.Sparse.draw, 1, False),
+    "sparse": Operator(latent_tokens.Sparse.draw, 1, True),
     "depth": Operator(depth.Variant.draw, 1, False),
     "append": Operator(append.Variant.draw, 1, False),
     "merge": Operator(merge.Variant.draw, 1, False),

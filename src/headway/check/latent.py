@@ -127,7 +127,5 @@ class Variant(NamedTuple):
 
 
 def draw(dice: Dice, index: int) -> Variant | Mixed:
-    """Every fourth variant has packed queries, where the back end takes them."""
-    if dice.backend == "hopper":
-        return Variant.draw(dice, index)
+    """Every fourth variant has packed queries."""
     return Mixed.draw(dice, index // 4) if index % 4 == 3 else Variant.draw(dice, index - index // 4)

@@ -17,6 +17,11 @@ _KINDS = [("fp8_blocks", 576), ("plain", 576), ("fp8_v4", 512), ("fp8", 576), ("
 _KINDS += [("mxfp4", 576), ("fp8", 512), ("mxfp4", 512)]
 
 
+def _kind(dice: Dice, index: int) -> tuple[str, int]:
+    kinds = [kind for kind in _KINDS if dice.backend != "hopper" or kind[0] not in ("fp8_v4", "mxfp8")]
+    return kinds[index % len(kinds)]
+
+
 def _cache(dice: Dice, latents: Tensor, format: str) -> tuple[Tensor, Tensor | None, Tensor, Verdicts]:
     """The cache, its scale, and its values by slot. Tokens that hold their scales are appended, which is checked."""
     if format == "plain":
@@ -26,7 +31,7 @@ def _cache(dice: Dice, latents: Tensor, format: str) -> tuple[Tensor, Tensor | N
     if scale is not None:
         return dice.stored(data, dice.choice(ALIGNED)), scale, values, {}
     cache, slots = dice.stored(torch.zeros_like(data)), dice.uniform_tensor(len(values)).argsort()
-    headway.append_latents(cache, latents.flatten(0, 1)[slots], slots, backend=dice.backend)
+    headway.append_latents(cache, latents.flatten(0, 1)[slots], slots, backend=dice.backend.replace("hopper", "triton"))
     verdicts = {"appended bytes": exactly(bits(cache) != bits(data)), "memory around cache": untouched_around(cache)}
     return cache, None, values, verdicts
 
@@ -72,9 +77,9 @@ class Sparse(NamedTuple):
 
     @classmethod
     def draw(cls, dice: Dice, index: int) -> "Sparse":
-        sizes = dice.choice([1, 6, 64]), dice.maybe(0.4, 2, 64)
+        sizes = dice.choice([1, 6, 64]), dice.maybe(0.4 * (dice.backend != "hopper"), 2, 64)
         many = dice.chance(0.3) and dice.widest > 8
-        return cls(dice.choice(dice.halves), *_KINDS[index % len(_KINDS)], *sizes, dice.chance(0.5), many)
+        return cls(dice.choice(dice.halves), *_kind(dice, index), *sizes, dice.chance(0.5), many)
 
     def run(self, dice: Dice) -> Iterator[Verdicts]:
         tokens, heads = dice.randint(65, 300) if self.many else dice.count(dice.widest), dice.count(4 * dice.widest)
@@ -118,8 +123,8 @@ class Mixed(NamedTuple):
 
     @classmethod
     def draw(cls, dice: Dice, index: int) -> "Mixed":
-        kind = _KINDS[index % len(_KINDS)]
-        return cls(dice.choice(dice.halves), *kind, dice.choice([1, 6, 64]), dice.chance(0.5), dice.chance(0.2))
+        kind, invariant = _kind(dice, index), dice.chance(0.2) and dice.backend != "hopper"
+        return cls(dice.choice(dice.halves), *kind, dice.choice([1, 6, 64]), dice.chance(0.5), invariant)
 
     def run(self, dice: Dice) -> Iterator[Verdicts]:
         rows, heads = dice.lengths(dice.count(dice.widest), dice.widest), dice.count(4 * dice.widest)

@@ -9,12 +9,23 @@ from functools import partial
 
 import torch
 
-from headway.call.problem import FP8, Problem
-from headway.dense.launch import hopper, portable
+from headway.call.problem import FP8, HALVES, Problem
+from headway.dense.launch import ampere, hopper, portable
 from headway.dense.launch.operands import Operands
-from headway.dense.tilings import PLAIN, STEADY, Shape, Tiling, chunked_widths, over_bias, square, tiles_bias, widths
+from headway.dense.tilings import (
+    PLAIN,
+    STEADY,
+    Shape,
+    Tiling,
+    chunked_widths,
+    in_two_chunks,
+    over_bias,
+    square,
+    tiles_bias,
+    widths,
+)
 from headway.runtime.card import Card
-from headway.runtime.launch import Launch
+from headway.runtime.launch import Launch, is_known_triton
 from headway.runtime.sizes import padded
 
 # What a kernel may give. The forward's LSE goes with its output.
@@ -42,6 +53,7 @@ class Kernel:
         by_keys: a program owns a tile of keys, and not one of rows.
         sums_dq: it adds dQ to a float32 buffer, in no fixed order.
         float32: it is a Hopper kernel for that dtype, which the others do not take.
+        on_ampere: it is in Gluon, for cards with `mma.sync`.
         splits: a tile's block range may be split among programs.
     """
 
@@ -57,7 +69,13 @@ class Kernel:
     by_keys: bool = False
     sums_dq: bool = False
     float32: bool = False
+    on_ampere: bool = False
     splits: bool = True
+
+    @property
+    def rank(self) -> int:
+        """Of those that offer a shape, only the highest are weighed."""
+        return 2 if self.on_ampere else int(self.on_hopper)
 
     @property
     def short(self) -> bool:
@@ -73,8 +91,8 @@ def plain_width(problem: Problem) -> int:
 
 # By width, for plain calls. More groups hide more of the exponentials, and narrow tiles make less code.
 _PLAIN_FORWARD: dict[int, _Shapes] = {32: [(192, 128, 12, 3)], 64: [(256, 64, 16, 4)], 256: [(128, 64, 8, 2)]}
-_PLAIN_FORWARD |= {48: [(256, 64, 16, 4), (192, 128, 12, 3)], 128: [(128, 64, 8, 4), (128, 128, 8, 2)]}
-_PLAIN_FORWARD |= {width: [(128, 64, 8, 4), (128, 128, 8, 3), (192, 64, 12, 4)] for width in (80, 96)}
+_PLAIN_FORWARD |= {48: [(256, 64, 16, 4)], 128: [(128, 64, 8, 4), (128, 128, 8, 2)]}
+_PLAIN_FORWARD |= {width: [(128, 128, 8, 3), (192, 64, 12, 4)] for width in (80, 96)}
 _PLAIN_FORWARD |= {width: [(128, 64, 8, 3)] for width in (144, 160, 192)}
 # Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
 _SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
@@ -163,6 +181,49 @@ def _float32_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Sha
     return [(step, 64, 8, stages) if gives == DKDV else (128 if gives == OUT else 64, step, 8, stages)]
 
 
+def _suits_ampere(problem: Problem, card: Card) -> bool:
+    """Hopper takes them for many tiny sequences with options, which would leave its own tiles three quarters empty.
+
+    Gluon is experimental, so under a Triton that we do not know the portable kernels serve.
+    """
+    tiny = max(problem.q_size, problem.kv_size) <= 64 and problem.sequences * problem.heads >= 8 * card.sms
+    wanted = card.by_warps or (card.arch == 90 and tiny and not problem.given <= PLAIN)
+    return wanted and problem.dtype in HALVES and max(problem.dim, problem.v_dim) <= 256 and is_known_triton()
+
+
+def _ampere_forward(problem: Problem, card: Card) -> _Shapes:
+    """A warp with 32 rows reads half as much shared memory for each product. Two programs share an SM where they fit."""
+    if not _suits_ampere(problem, card):
+        return []
+    width, v_width = in_two_chunks(problem.dim), in_two_chunks(problem.v_dim)
+    widest, plain = max(width, v_width), problem.given <= PLAIN
+    if problem.q_size <= 64:
+        return [(64, 64, 4, 2 if widest <= 128 else 1, 2)]
+    if widest > 128:
+        return [(128, 64, 8, 1) if 2 * (192 * width + 64 * v_width) < card.shared_bytes - 2048 else (64, 64, 4, 1)]
+    if not plain:  # options take registers
+        return [(128, 64 if widest <= 32 else 32, 4, 1, 2)]
+    if widest <= 64:
+        return [(128, 128, 4, 1, 2) if widest <= 32 else (128, 64, 4, 2, 2)]
+    return [(128, 64 if widest < 128 or card.roomy else 32, 4, 1, 2)]
+
+
+def _ampere_backward(problem: Problem, card: Card) -> _Shapes:
+    """A thread has room for 160 values of dK and dV. Two programs of four warps hide each other's barriers."""
+    if not _suits_ampere(problem, card):
+        return []
+    columns = in_two_chunks(problem.dim) + in_two_chunks(problem.v_dim)
+    if columns > 320:
+        return [(64, 64, 8, 1) if card.roomy else (32, 32, 4, 1)]
+    if columns > 256:
+        return [(32, 64, 4, 1, 2)]
+    if columns > 192 and not card.roomy:
+        return [(64, 64, 8, 1)]
+    if columns > 128 or problem.kv_size <= 64 or not problem.given <= PLAIN:
+        return [(64, 64, 4, 1, 2)]
+    return [(64 if columns <= 64 else 32, 128, 4, 1, 2)]
+
+
 def _dbias(problem: Problem, card: Card) -> _Shapes:
     """TMA stores the gradient, whose rows must then be whole pieces of 16 bytes. No user's function may follow."""
     keys = 128 if max(problem.dim, problem.v_dim) <= 64 else 64
@@ -171,11 +232,7 @@ def _dbias(problem: Problem, card: Card) -> _Shapes:
 
 
 def _portable_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Shapes:
-    """Large tiles that do not spill. `wgmma` leaves more registers than `mma.sync` does.
-
-    With `mma.sync`, plain calls may also take tall tiles, which keep each row in one warp. At width 128 those spill a
-    little, and are still twice as fast.
-    """
+    """Large tiles that do not spill. `wgmma` leaves more registers than `mma.sync` does."""
     widest, wgmma = max(widths(problem, "triton")), card.arch == 90
     if widest > 256:
         forward, dq, dkdv = (32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)
@@ -183,11 +240,17 @@ def _portable_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Sh
             forward = dq
         elif card.roomy:
             forward, dq, dkdv = (64, 32, 8, 2) if wgmma else (32, 32, 8, 2), (32, 32, 8, 1), (32, 16, 8, 2)
-    elif problem.dtype == torch.float32:  # products run on the FMA units, from registers
-        forward = dq = (32, 32, 4, 2) if widest <= 32 else (32, 32 if widest <= 128 else 16, 8, 2)
-        dkdv = (32, 32, 8, 2) if widest <= 64 else (16, 32, 8, 2 if widest <= 128 else 1)
-        if widest == 256 and not card.roomy:  # leave room for a bias
+    elif problem.dtype == torch.float32 and widest == 256:  # products run on the FMA units, from registers
+        forward, dq, dkdv = (32, 16, 8, 2), (32, 16, 8, 2), (16, 32, 8, 1)
+        if not card.roomy:  # leave room for a bias
             dq, dkdv = (32, 16, 8, 1), (16, 16, 8, 1)
+    elif problem.dtype == torch.float32 and wgmma:
+        forward, dq, dkdv = (128, 64, 8, 1), (64, 32, 4, 1), (64, 32, 8, 1)
+        if widest <= 64:
+            forward, dq, dkdv = (128, 128 if problem.given <= PLAIN else 64, 8, 1), (128, 64, 8, 2), (64, 128, 8, 1)
+    elif problem.dtype == torch.float32:
+        forward, dq = ((64, 32, 4, 2), (64, 32, 4, 1)) if widest <= 64 else ((32, 32, 4, 1), (32, 32, 4, 1))
+        dkdv = (32, 32, 4, 1)
     elif widest <= 64:
         forward, dq, dkdv = (64, 64, 4, 3), (64, 64, 4, 3), (32, 32, 4, 3)
         if wgmma:
@@ -198,11 +261,9 @@ def _portable_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Sh
             forward, dq, dkdv = (64, 64, 4, 3), (128, 64, 8, 3), (64, 128, 8, 2)
     else:
         forward, dq, dkdv = (64, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2)
-    shapes: _Shapes = [{OUT: forward, DKDV: dkdv, DQ: dq, DBIAS: square(problem)}[gives]]
-    if card.by_warps and plain_width(problem) in (64, 128) and problem.given <= PLAIN:
-        tall = {OUT: (128, 64, 4, 2) if widest == 64 else (128, 32, 4, 3), DQ: (128, 32, 4, 3), DKDV: (32, 128, 8, 3)}
-        shapes += [tall[gives]] if gives in tall else []
-    return shapes
+    if card.by_warps and plain_width(problem) in (64, 128) and problem.given <= PLAIN:  # each row stays in one warp
+        dq, dkdv = (128, 32, 4, 3), (32, 128, 4, 3) if widest == 64 else (64 if card.roomy else 32, 128, 8, 2)
+    return [{OUT: forward, DKDV: dkdv, DQ: dq, DBIAS: square(problem)}[gives]]
 
 
 def _tangent_shapes(problem: Problem, card: Card) -> _Shapes:
@@ -229,6 +290,7 @@ def _float32(name: str, gives: frozenset[str], job: str) -> Kernel:
 
 
 _persistent = partial(Kernel, takes=None, on_hopper=True, persistent=True)
+_ampere = partial(Kernel, takes=None, on_ampere=True)
 _short = partial(Kernel, takes=PLAIN, on_hopper=True)
 _lean = partial(_persistent, takes=PLAIN, splits=False)  # it is for block ranges too short to split
 _with_dq = partial(hopper.dkdv, with_dq=True)
@@ -247,6 +309,8 @@ _TABLE = (
     _float32("hopper_float32_forward", OUT, "out"),
     _float32("hopper_float32_dkdv", DKDV, "dkdv"),
     _float32("hopper_float32_dq", DQ, "dq"),
+    _ampere("ampere_forward", OUT, _ampere_forward, ampere.forward),
+    _ampere("ampere_backward", GRADIENTS, _ampere_backward, ampere.backward, by_keys=True, sums_dq=True),
     _portable("portable_forward", OUT, portable.forward),
     _portable("portable_dkdv", DKDV, portable.dkdv),
     _portable("portable_dq", DQ, portable.dq),

@@ -10,6 +10,7 @@ from headway.blocks.tiles import Features
 from headway.blocks.views import View
 from headway.call.strides import padded_row, padded_strides
 from headway.dense.common.combine import combine_splits
+from headway.dense.common.dq_sums import dq_from_sums
 from headway.dense.common.dsinks import sink_gradient
 from headway.dense.common.preprocess import delta_rows
 from headway.dense.common.sum_splits import sum_bias_splits, sum_splits
@@ -87,9 +88,8 @@ def backward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
     steps.append(preprocess(call, "dlse" in given))
     steps += [KERNELS[tiling.kernel].launch(call, tiling) for tiling in plan.backward]
     if KERNELS[plan.backward[0].kernel].sums_dq:
-        from headway.dense.hopper.backward.dq_sums import dq_from_sums  # which imports Gluon
-
-        steps.append(_by_rows(call, dq_from_sums, SUMS, *call.views("dq"), problem.scale, plan.backward[0].width))
+        layout = plan.backward[0].width, plan.backward[0].on_hopper
+        steps.append(_by_rows(call, dq_from_sums, SUMS, *call.views("dq"), problem.scale, *layout))
     steps += [_sum_splits(call, tiling) for tiling in plan.backward if tiling.splits > 1]
     if "dbias" in given:
         steps += _dbias(call)

@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
     tile makes `splits` work tiles, which `programs` programs share: in turn, or under a `dynamic_schedule` as they come
     free. A kernel with `bias_tiles` has room for the bias in shared memory. The splits of a tile of keys first divide
     its query heads, in `teams`. Those of a tile of rows may come in `rounds` that halve in size. A `folded` backward
-    may take the rows' statistics through its products. A Hopper kernel holds a head of q in `width` columns, and one of v
+    may take the rows' statistics through its products. A Gluon kernel holds a head of q in `width` columns, and one of v
     in `v_width`. The backward's `pairs` of tiles are in each of its first `paired_heads`: see `hopper.backward.order`.
     """
 
@@ -122,9 +122,10 @@ def widths(problem: Problem, backend: str) -> tuple[int, int]:
     return max(width, least), max(v_width, least)
 
 
-def _in_two_chunks(dim: int) -> int:
+def in_two_chunks(dim: int) -> int:
+    """The columns that hold a head as two powers of two, or as one where that is no more."""
     half = width_of(dim) // 2
-    return half + width_of(dim - half) if half >= 32 else 32
+    return half + width_of(dim - half) if half >= 32 else 2 * half
 
 
 def chunked_widths(problem: Problem) -> tuple[int, int]:
@@ -133,7 +134,7 @@ def chunked_widths(problem: Problem) -> tuple[int, int]:
     if problem.dtype in FP8 or max(width, v_width) > 256:
         return width, v_width
     if width == v_width:
-        return (_in_two_chunks(max(problem.dim, problem.v_dim)),) * 2
+        return (in_two_chunks(max(problem.dim, problem.v_dim, 32)),) * 2
     return 192 if 128 < problem.dim <= 192 else width, v_width
 
 

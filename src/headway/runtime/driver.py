@@ -19,7 +19,8 @@ from headway.runtime.assembler import sound_binary
 
 # From cuda.h.
 _MAX_DYNAMIC_SHARED_BYTES, _PROGRAMMATIC_STREAM_SERIALIZATION, _L2_PROMOTION_128_BYTES = 8, 6, 2
-_ELEMENT_TYPES = {torch.float8_e4m3fn: 0, torch.float8_e5m2: 0, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
+_ELEMENT_TYPES = dict.fromkeys((torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2), 0)
+_ELEMENT_TYPES |= {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
 _MAP_BYTES = 128
 _OVERLAP = (c_uint64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)  # a `CUlaunchAttribute`
 

@@ -129,8 +129,12 @@ class Chain:
             driver.launch(index, _encode(self, current_raw_stream(index), *addresses, *rest))
 
 
+def is_known_triton() -> bool:
+    return bool(triton.__version__.startswith(KNOWN_TRITONS))
+
+
 def _is_direct() -> bool:
-    return triton.__version__.startswith(KNOWN_TRITONS) and not interpreting()
+    return is_known_triton() and not interpreting()
 
 
 def can_build(launches: Later) -> bool:
@@ -138,7 +142,7 @@ def can_build(launches: Later) -> bool:
 
     The kernels' modules are imported only as their launches are made, since even that may fail.
     """
-    if triton.__version__.startswith(KNOWN_TRITONS):
+    if is_known_triton():
         return True
     with contextlib.suppress(Exception):  # Gluon is experimental, and a change to it may raise anything
         if all(_builds(launch.variant) for launch in launches()):

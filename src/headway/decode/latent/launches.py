@@ -27,6 +27,7 @@ from headway.decode.paged.kernels.arguments import Table
 from headway.decode.paged.kernels.items import FIELDS, list_items
 from headway.runtime.arguments import Long, Pointer
 from headway.runtime.launch import Launch
+from headway.runtime.sizes import cdiv
 
 _NO_STAND_IN = Rows(Pointer(None, torch.uint8), 0, 0, 0)
 
@@ -160,25 +161,25 @@ def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:
         results = TokenResults(*results[:5], logits, problem.line, Long(problem.tokens * problem.heads))
     form, extra, *_ = *(_form(problem, plan, each) for each in problem.storages), None
     grid, args = (programs,), (queries, _cache(storage, problem.latent, stand_in), batch, results, plan.runs, form, cut)
+    merging = (queries, batch, results, problem.latent, cut._replace(late=0), ending)
+    merge = Launch(
+        merge_portable, device, (plan.runs, min(problem.rows, 8 * programs // plan.runs)), merging, num_stages=1
+    )
     if plan.kernel == "portable":
-        merge_grid = (plan.runs, min(problem.rows, 8 * programs // plan.runs))
-        merging = (queries, batch, results, problem.latent, cut, ending)
-        return (
-            *_listing(problem),
-            Launch(decode_portable, device, grid, (*args, ending, extra), num_warps=4, num_stages=2),
-            Launch(merge_portable, device, merge_grid, merging, num_stages=1),
-        )
+        return *_listing(problem), Launch(decode_portable, device, grid, (*args, ending, extra), num_stages=2), merge
     # Gluon is imported only here, where `can_build` guards against a Triton that lacks it.
     from headway.decode.latent.kernels.merge import merge_hopper
     from headway.decode.latent.kernels.narrow import decode_narrow
     from headway.decode.latent.kernels.wide import decode_wide
 
-    kernel, last = (decode_narrow, (plan.pipeline,)) if plan.kernel == "narrow" else (decode_wide, ())
-    merge_grid, merge_args = (plan.runs, -(-problem.rows // 16)), (queries, batch, results, cut._replace(rows=0))
-    return (
-        Launch(kernel, device, grid, (*args, *last), num_warps=4, maxnreg=plan.registers),
-        Launch(merge_hopper, device, merge_grid, merge_args, num_warps=8, maxnreg=56, launch_pdl=True),
-    )
+    kernel, last = (decode_narrow, plan.pipeline) if plan.kernel == "narrow" else (decode_wide, ending)
+    if not ending.by_token:
+        merge_grid, merge_args = (
+            (plan.runs, cdiv(problem.rows, 16)),
+            (queries, batch, results, cut._replace(rows=0, late=0)),
+        )
+        merge = Launch(merge_hopper, device, merge_grid, merge_args, num_warps=8, maxnreg=56, launch_pdl=True)
+    return *_listing(problem), Launch(kernel, device, grid, (*args, last), num_warps=4, maxnreg=plan.registers), merge
 
 
 def append_launch(problem: Appending) -> Launch:

@@ -42,7 +42,7 @@ def _prepare(backend: str | None, describer: Callable[..., Problem], *arguments:
     chosen = choose("latents", backend, plan.KERNELS, problem.device, functools.partial(plan.refusal, problem))
     if chosen is None or problem.batch * problem.rows == 0:
         return Prepared(problem)
-    work = plan.in_items(problem)
+    work = plan.in_items(problem, chosen[0])
     how = plan.plan_decode(work, chosen[1], chosen[0])
     steps = functools.partial(launches.decode_launches, work, how)
     if backend is None and chosen[0] == "hopper" and not can_build(steps):

@@ -11,7 +11,7 @@ from headway.runtime.card import Card
 from headway.runtime.sizes import even_runs
 
 KERNELS = ("hopper", "triton")
-HOPPER_WIDTHS, PORTABLE_ROWS = (512, 64), 16
+HOPPER_WIDTHS, PORTABLE_ROWS, WIDE_ROWS = (512, 64), 16, 64
 NO_BFLOAT16 = "Triton's interpreter cannot compute in bfloat16"
 
 
@@ -21,6 +21,7 @@ class Cut(NamedTuple):
     With `splits` 0, the runs share the batch's tiles equally, and a program reads `lanes` lengths at a time: more than
     once only if there are `many`. Otherwise each sequence has `splits` runs to itself, of at least `least_tiles` tiles.
     What counts as a sequence is the `unit`: a "sequence", an "item" of a packed call, or a token with its "lists".
+    In the wide kernel, so many halves of a tile's sums are `late`: they wait for the next tile's scores.
     """
 
     rows: int
@@ -30,6 +31,7 @@ class Cut(NamedTuple):
     splits: int = 0
     least_tiles: int = 0
     unit: str = "sequence"
+    late: int = 0
 
 
 class Pipeline(NamedTuple):
@@ -80,20 +82,19 @@ def _strided(storage: Storage, split: int) -> str | None:
 
 def _beyond_hopper(problem: Problem) -> str | None:
     """What the call has that only the portable kernel takes."""
-    asked = {
-        "indices": problem.lists,
-        "cu_seqlens_q": problem.bounds,
-        "sinks": problem.sinks,
-        f"cache in the {problem.storage.format} format": problem.storage.token,
-    }
-    return next((name for name, given in asked.items() if given), None)
+    if len(problem.lists) > 1:
+        return "extra"
+    if problem.bounds and problem.batch_invariant:  # a token alone may take another kernel
+        return "cu_seqlens_q with batch_invariant"
+    format = problem.storage.format
+    return f"cache in the {format} format" if problem.storage.token and format != "fp8_blocks" else None
 
 
 def _unread(problem: Problem, storage: Storage, backend: str) -> str | None:
     """Why the back end cannot read this cache, or None."""
     widths, parts = f"got v_dim {problem.latent} and a rotary width of {problem.rope}", storage.parts(problem.latent)
-    if backend == "hopper" and (problem.latent, problem.rope) != HOPPER_WIDTHS:
-        return f"it needs v_dim 512 and a rotary width of 64, {widths}"
+    if backend == "hopper" and (problem.latent, problem.rope or 64) != HOPPER_WIDTHS:
+        return f"it needs v_dim 512, and a rotary width of 64 or none, {widths}"
     least = 32 if storage.format == "mxfp4" else 16
     sizes = (problem.latent, 512), (problem.rope or least, 128)
     if not all(_power_of_two(n) and least <= n <= most for n, most in sizes):
@@ -126,7 +127,7 @@ def refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
     return next(filter(None, (_unread(problem, storage, backend) for storage in problem.storages)), None)
 
 
-def in_items(problem: Problem) -> Problem:
+def in_items(problem: Problem, backend: str) -> Problem:
     """A packed call as the kernel sees it: a batch of items, each with as many of a sequence's tokens as fill a tile.
 
     There is room for the most items that any bounds give. The tokens outside all sequences make items too.
@@ -134,7 +135,10 @@ def in_items(problem: Problem) -> Problem:
     if problem.bounds is None or problem.batch_invariant:
         return problem
     hint = problem.tokens if problem.max_queries is None else problem.max_queries
-    each, segments = max(1, min(PORTABLE_ROWS // problem.heads, hint)), problem.bounds.shape[0] + 1
+    each, segments = (
+        max(1, min((WIDE_ROWS if backend == "hopper" else PORTABLE_ROWS) // problem.heads, hint)),
+        problem.bounds.shape[0] + 1,
+    )
     items = min(problem.tokens, (problem.tokens + segments * (each - 1)) // each)
     return dataclasses.replace(problem, batch=items, queries=each)
 
@@ -142,19 +146,17 @@ def in_items(problem: Problem) -> Problem:
 def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
     """The kernel and its tiles, with as many runs as the card holds programs."""
     quantised = problem.storage.format != "plain"
+    unit = "lists" if problem.lists else "item" if problem.bounds else "sequence"
     if backend == "triton":
         # A second program on an SM hides the first one's waits, where shared memory holds both.
         resident = 2 if card.roomy else 1
         # Scaled tokens pass through shared memory three times, which for 32 keys takes up to 101 KB.
         tight = card.shared_bytes < resident * (102 << 10) and any(storage.token for storage in problem.storages)
-        cut = Cut(
-            PORTABLE_ROWS,
-            16 if tight else 32,
-            unit="lists" if problem.lists else "item" if problem.bounds else "sequence",
-        )
+        cut = Cut(PORTABLE_ROWS, 16 if tight else 32, unit=unit)
         return Plan("portable", cut, card.sms * resident, native_fp8=card.arch >= 89)
-    if problem.rows > 32:
-        return Plan("wide", Cut(64, 64), card.sms, registers=128)
+    if problem.rows > 32 or unit != "sequence" or problem.sinks or problem.storage.token or not problem.rope:
+        late = {"fp8": 2, "mxfp4": 0}.get(problem.storage.format, 1)
+        return Plan("wide", Cut(WIDE_ROWS, 64, unit=unit, late=late), card.sms, registers=128)
     if problem.rows > 16:
         return Plan("narrow", Cut(32, 64), card.sms, 96, Pipeline(4 if quantised else 2, 1, 80, 128))
     # These registers leave room for a program of the merge on the same SM.

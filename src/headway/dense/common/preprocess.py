@@ -5,6 +5,7 @@ import triton.language as tl
 
 from headway.blocks.overlap import follow
 from headway.blocks.views import flat_row_pointers, load_rows
+from headway.dense.common.dq_sums import rows_of_sums
 
 
 @triton.jit
@@ -16,14 +17,6 @@ def _dot_rows(out, dout):
         return tl.sum(tl.where(own[:, None] == own[None, :], tl.dot(dout, out.T), 0.0), 1)
     else:
         return tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
-
-
-@triton.jit
-def rows_of_sums(SUMS, first, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr):
-    """Pointers to dQ's sums in so many rows, as if their `COLUMNS` were padded to `WIDTH`, and which are no padding."""
-    cells = tl.arange(0, ROWS * WIDTH)
-    blocks, within = cells // (8 * WIDTH), cells % (8 * WIDTH)
-    return SUMS + first.to(tl.int64) * COLUMNS + blocks * (8 * COLUMNS) + within, within < 8 * COLUMNS
 
 
 @triton.jit

@@ -25,9 +25,6 @@ _IN_ROUNDS = 0.98
 _COUNTER = 1.5
 # The share of the memory's speed at which a backward fetches and adds rows that have left L2.
 _SCATTERED = 0.7
-# With `mma.sync`, a tile that is shorter than a head is wide has its columns divided among the warps, and its softmax
-# then goes through shared memory. By the wider head, a block's time in a tile of 128 over a shorter one's, on an H100.
-_TALL = {64: 0.85, 128: 0.5}
 
 
 class _Work(NamedTuple):
@@ -148,8 +145,6 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     block = rates.block * (_FLOAT32 if problem.dtype == torch.float32 else 1)
     block *= 1 if tiling.anchored else rates.rescaling
     block *= rates.padded if problem.dim < held[0] else 1
-    side, length = (tiling.keys, keys) if tiling.by_keys else (tiling.rows, rows)
-    block *= _TALL[max(width, v_width)] if card.by_warps and side == 128 and length > 64 else 1
     rates = rates._replace(block=block)
     computing, bandwidth, besides = _computing(work, card, tiling, rates), _BYTES_FOR_EACH_SM * card.sms, rates.launch
     if tiling.dynamic_schedule and kernel.gives == OUT:

@@ -22,7 +22,17 @@ from headway.dense.kernels import (
     shapes_for,
 )
 from headway.dense.plan.costs import duration, outgrows_l2
-from headway.dense.tilings import Plan, Shape, Tiling, chunked_widths, over_bias, over_heads, tiles_bias, widths
+from headway.dense.tilings import (
+    Plan,
+    Shape,
+    Tiling,
+    chunked_widths,
+    in_two_chunks,
+    over_bias,
+    over_heads,
+    tiles_bias,
+    widths,
+)
 from headway.runtime.card import Card
 from headway.runtime.sizes import cdiv
 
@@ -79,6 +89,8 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
     anchors = anchors and not problem.has("mask", "mask_bits")
     in_chunks = kernel.persistent and not (kernel.by_keys and shape.keys == 64)  # which divides by gradient
     width, v_width = chunked_widths(problem) if in_chunks else widths(problem, "hopper")
+    if kernel.on_ampere:
+        width, v_width = in_two_chunks(problem.dim), in_two_chunks(problem.v_dim)
     each = each._replace(
         width=width,
         v_width=v_width,
@@ -175,15 +187,18 @@ def _quickest(problem: Problem, card: Card, backend: str) -> tuple[Tiling, ...]:
         return duration(problem, card, tiling, width, v_width) * (_DOUBT if tiling.splits > 1 else 1)
 
     def choose(gives: frozenset[str]) -> tuple[Tiling, ...]:
-        """The quickest of the kernels that give just that, if any does. Hopper's are quicker than the portable ones."""
+        """The quickest of the kernels that give just that, if any does. One that is made for the card is quicker."""
         fitting = [shape for shape in shapes if KERNELS[shape.kernel].gives == gives]
-        fitting = [shape for shape in fitting if KERNELS[shape.kernel].on_hopper] or fitting
+        fitting = [
+            shape for shape in fitting if KERNELS[shape.kernel].rank == max(KERNELS[x.kernel].rank for x in fitting)
+        ]
         every = [tiling for shape in fitting for tiling in _with_splits(problem, card, shape)]
         return (min(every, key=cost),) if every else ()
 
     out, dkdv, dq = (tuple(x for x in pinned if KERNELS[x.kernel].gives >= gives) for gives in (OUT, DKDV, DQ))
     backward = tuple(dict.fromkeys((dkdv or choose(DKDV)) + (dq or choose(DQ))))
-    if not (dkdv or dq) and (single := choose(GRADIENTS)) and cost(*single) <= sum(map(cost, backward)) * _DOUBT:
+    single = () if dkdv or dq else choose(GRADIENTS)
+    if single and (KERNELS[single[0].kernel].on_ampere or cost(*single) <= sum(map(cost, backward)) * _DOUBT):
         backward = single
     return (out or choose(OUT)) + backward
 

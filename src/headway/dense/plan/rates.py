@@ -11,7 +11,7 @@ stream keys of that width are `padded` by what heads of 40 take beside heads of 
 import functools
 from typing import NamedTuple
 
-from headway.dense.kernels import DKDV, DQ, OUT, Kernel
+from headway.dense.kernels import DKDV, DQ, GRADIENTS, OUT, Kernel
 
 
 class Rates(NamedTuple):
@@ -38,7 +38,7 @@ _HOPPER = {
     ("hopper_dkdv", 32, 128, 128): Rates(0.284, 0.405, 10.6, 0.886),
     ("hopper_dkdv", 64, 128, 128): Rates(0.428, 0.195, 11.4, 0.846),
     ("hopper_dkdv", 128, 64, 128): Rates(0.696, 0.733, 9.35, 0.993),
-    ("hopper_dkdv", 256, 64, 64): Rates(1.28, 1.89, 8.47, 1.65),
+    ("hopper_dkdv", 256, 64, 64): Rates(0.85, 1.89, 8.47, 1.65),
     ("hopper_dq", 32, 128, 128): Rates(0.171, 0.723, 3.27, 1.56),
     ("hopper_dq", 64, 128, 128): Rates(0.19, 0.726, 3.32, 1.79),
     ("hopper_dq", 128, 128, 64): Rates(0.367, 1.24, 3.16, 1.24),
@@ -47,9 +47,15 @@ _HOPPER = {
     ("hopper_forward", 32, 192, 128): Rates(0.147, 0.924, 13.5, 1.76, 1.25),
     ("hopper_forward", 64, 128, 128): Rates(0.161, 0.697, 11.6, 2.24, 1.2),
     ("hopper_forward", 64, 256, 64): Rates(0.188, 0.946, 11.4, 1.72, 1.365),
+    ("hopper_forward", 80, 128, 128): Rates(0.187, 0.697, 11.6, 2.24, 1.2, 1.07),
+    ("hopper_forward", 80, 192, 64): Rates(0.2, 0.8, 11.4, 1.72, 1.3, 1.04),
+    ("hopper_forward", 96, 128, 128): Rates(0.187, 0.697, 11.6, 2.24, 1.2, 1.07),
+    ("hopper_forward", 96, 192, 64): Rates(0.222, 0.8, 11.4, 1.72, 1.3, 1.04),
     ("hopper_forward", 128, 128, 64): Rates(0.223, 0.728, 8.63, 1.94, 1.34, 0.916),
     ("hopper_forward", 128, 128, 128): Rates(0.238, 0.93, 11.9, 1.61, 1.2),
     ("hopper_forward", 256, 128, 64): Rates(0.47, 1.14, 9.77, 1.58, 1.1),
+    ("hopper_lean_forward", 80, 128, 64): Rates(0.22, 0.3, 8.91, 1.97, 1.25),
+    ("hopper_lean_forward", 80, 192, 64): Rates(0.195, 0.3, 11.7, 2.98, 1.25),
     ("hopper_lean_forward", 128, 128, 64): Rates(0.282, 0.42, 8.91, 1.97, 1.25, 0.922),
     ("hopper_lean_forward", 128, 192, 64): Rates(0.243, 0.428, 11.7, 2.98, 1.25, 0.889),
     ("hopper_short_forward", 32, 64, 64): Rates(0.186, 0.312, 6.09, 2.59, 1.2),
@@ -77,7 +83,7 @@ _HOPPER = {
 }
 _WIDEST, _TWICE_AS_WIDE = 256, 2.8
 # The portable kernels' time in products of a tile. It only chooses their splits.
-_PRODUCTS = {OUT: 2, DQ: 3, DKDV: 4}
+_PRODUCTS = {OUT: 2, DQ: 3, DKDV: 4, GRADIENTS: 5}
 
 
 @functools.lru_cache(1024)

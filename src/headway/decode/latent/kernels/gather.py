@@ -16,19 +16,25 @@ from headway.blocks.hopper import barrier, start_copy
 from headway.blocks.split_kv import ceil_div, in_cache
 from headway.decode.latent.kernels.instructions import prefetch
 from headway.decode.latent.kernels.schedule import (
+    extent_of,
     fill_stand_in,
     find_rows,
     find_run,
-    length_of,
     locate,
-    locate_queries,
     look_up,
 )
+from headway.decode.latent.kernels.tokens import locate_tokens
 from headway.decode.latent.kernels.unpack import values_per_word
+from headway.decode.paged.kernels.items import read_items
+
+GAP, MISSING = gl.constexpr(-1), gl.constexpr(-2)
 
 
 class Window(NamedTuple):
-    """The lengths of 32 sequences from `first` on, one to a lane, and where they start in a packed cache."""
+    """The lengths of 32 sequences from `first` on, one to a lane, and where their keys start.
+
+    That is a place in a packed cache, or else for an item the number of its owner.
+    """
 
     first: Any
     lengths: Any
@@ -45,7 +51,7 @@ class Cursor(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Each key's page, or -1, the first key's number in its sequence, and that sequence's length."""
+    """Each key's page, or from a list its slot, or -1. Also the first key's number in its sequence, and that sequence's length."""
 
     pages: Any
     first: Any
@@ -96,10 +102,15 @@ def prepare_stand_in(cache):
 
 
 @gluon.jit
-def _window(batch, first, FORM: gl.constexpr):
+def _window(batch, first, FORM: gl.constexpr, CUT: gl.constexpr):
     sequences = first + _lanes(32)
-    starts = gl.load(batch.places + sequences, sequences < batch.size, 0) if FORM.addressing == "packed" else 0
-    return Window(first, length_of(batch, sequences), starts)
+    if CUT.unit == "item":
+        owners = read_items(batch.records, gl.minimum(sequences, batch.size - 1))[0]
+        starts = gl.load(batch.sequences.places + owners, owners >= 0, 0) if FORM.addressing == "packed" else owners
+        return Window(first, gl.where(owners >= 0, extent_of(batch, sequences, CUT), 0), starts)
+    else:
+        starts = gl.load(batch.places + sequences, sequences < batch.size, 0) if FORM.addressing == "packed" else 0
+        return Window(first, extent_of(batch, sequences, CUT), starts)
 
 
 @gluon.jit
@@ -109,7 +120,7 @@ def _pick(values, at):
 
 @gluon.jit
 def first_tile(batch, run, FORM: gl.constexpr, CUT: gl.constexpr):
-    return Cursor(run.sequence, run.tile * CUT.keys, run.count, _window(batch, run.sequence, FORM))
+    return Cursor(run.sequence, run.tile * CUT.keys, run.count, _window(batch, run.sequence, FORM, CUT))
 
 
 @gluon.jit
@@ -117,22 +128,35 @@ def take_tile(batch, at, FORM: gl.constexpr, CUT: gl.constexpr):
     """Start looking up the pages of the tile at the cursor, and move on. Past the run's end all keys are hidden."""
     keys = at.key + gl.arange(0, CUT.keys, gl.SliceLayout(1, _row_layout(8)))
     length = gl.where(at.left > 0, _pick(at.window.lengths, at), 0)
-    if FORM.addressing == "packed":
-        pages = gl.where(keys < gl.minimum(length, batch.capacity), _pick(at.window.starts, at) + keys, -1)
+    table = batch.sequences if CUT.unit == "item" else batch
+    if FORM.addressing == "list":
+        pages = gl.load(batch.lists[0].indices + at.sequence * batch.lists[0].stride + keys, keys < length, -1)
+    elif FORM.addressing == "packed":
+        pages = gl.where(keys < gl.minimum(length, table.capacity), _pick(at.window.starts, at) + keys, -1)
     else:
-        pages = look_up(batch, at.sequence, keys, length, FORM)
+        pages = look_up(table, _pick(at.window.starts, at) if CUT.unit == "item" else at.sequence, keys, length, FORM)
     ends, window = at.key + CUT.keys >= length, at.window
     sequence = at.sequence + ends.to(gl.int32)
     if sequence - window.first == 32:
-        window = _window(batch, sequence, FORM)
+        window = _window(batch, sequence, FORM, CUT)
     return Tile(pages, at.key, length), Cursor(sequence, gl.where(ends, 0, at.key + CUT.keys), at.left - 1, window)
 
 
 @gluon.jit
-def _as_rows(tile, LAYOUT: gl.constexpr):
+def _as_rows(tile, LAYOUT: gl.constexpr, FORM: gl.constexpr):
     ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
-    keys = tile.first + gl.arange(0, tile.pages.shape[0], ROWS)
-    return gl.convert_layout(tile.pages, ROWS, assert_trivial=True), keys
+    pages = gl.convert_layout(tile.pages, ROWS, assert_trivial=True)
+    if FORM.addressing == "list":
+        return gl.where(pages < 0, -1, (pages.to(gl.uint32) // FORM.page_size).to(gl.int32)), pages
+    else:
+        return pages, tile.first + gl.arange(0, tile.pages.shape[0], ROWS)
+
+
+@gluon.jit
+def marks_of(cache, tile, FORM: gl.constexpr):
+    """For each key, 0 if the cache holds it, or else `GAP` or `MISSING`."""
+    pages, keys = _as_rows(tile, _row_layout(8), FORM)
+    return gl.where(in_cache(cache, pages), 0, gl.where(keys < 0, GAP, MISSING))
 
 
 @gluon.jit
@@ -145,28 +169,29 @@ def _copy(rows, live, FIRST: gl.constexpr, destination):
 @gluon.jit
 def copy_latents(cache, tile, FIRST: gl.constexpr, destination, FORM: gl.constexpr):
     """Start filling `destination` with latent values, from word `FIRST` of each key on."""
-    pages, keys = _as_rows(tile, _row_layout(8))
+    pages, keys = _as_rows(tile, _row_layout(8), FORM)
     _copy(locate(cache.latent, pages, keys, FORM), in_cache(cache, pages), FIRST, destination)
 
 
 @gluon.jit
 def copy_ropes(cache, tile, destination, FORM: gl.constexpr):
-    pages, keys = _as_rows(tile, _row_layout(8))
-    rows, live = find_rows(cache, cache.rope, pages, keys, FORM.format != "mxfp4", FORM)
+    pages, keys = _as_rows(tile, _row_layout(8), FORM)
+    rows, live = find_rows(cache, cache.rope, pages, keys, FORM.stand_in and FORM.format != "mxfp4", FORM)
     _copy(rows, live, 0, destination)
 
 
 @gluon.jit
-def copy_queries(queries, part, sequence, first_row, FIRST: gl.constexpr, destination):
-    """Start filling `destination` with the bits of one part of a sequence's rows, from column `FIRST` on."""
+def copy_queries(queries, part, tokens, first_row, FIRST: gl.constexpr, destination, CUT: gl.constexpr):
+    """Start filling `destination` with the bits of one part of some tokens' rows, from column `FIRST` on."""
     rows = first_row + gl.arange(0, destination.shape[0], gl.SliceLayout(1, _row_layout(8)))
-    _copy(locate_queries(part, sequence, rows), rows < queries.count * queries.heads, FIRST, destination)
+    lines, live = locate_tokens(queries, part, tokens, rows, CUT)
+    _copy(lines, live, FIRST, destination)
 
 
 @gluon.jit
 def _prefetch_rows(cache, part, tile, BYTES: gl.constexpr, FORM: gl.constexpr):
     LINES: gl.constexpr = _row_layout(1)
-    pages, keys = _as_rows(tile, LINES)
+    pages, keys = _as_rows(tile, LINES, FORM)
     offsets = 128 * gl.arange(0, 8, gl.SliceLayout(0, LINES))[None, :]
     rows = locate(part, pages, keys, FORM).to(gl.pointer_type(gl.int8))
     prefetch(rows[:, None] + offsets, in_cache(cache, pages)[:, None] & (offsets < BYTES))
@@ -175,8 +200,12 @@ def _prefetch_rows(cache, part, tile, BYTES: gl.constexpr, FORM: gl.constexpr):
 @gluon.jit
 def prefetch_tile(cache, tile, FORM: gl.constexpr):
     """Ask L2 for a tile's keys, a line to a thread."""
-    _prefetch_rows(cache, cache.latent, tile, 1024 // values_per_word(FORM.format), FORM)
-    _prefetch_rows(cache, cache.rope, tile, 1, FORM)
+    if FORM.format == "fp8_blocks":  # whose tokens are in one piece
+        _prefetch_rows(cache, cache.latent, tile, 656, FORM)
+    else:
+        _prefetch_rows(cache, cache.latent, tile, 1024 // values_per_word(FORM.format), FORM)
+        if FORM.rope > 0:
+            _prefetch_rows(cache, cache.rope, tile, 1, FORM)
     if FORM.format == "mxfp4":
         _prefetch_rows(cache, cache.scales, tile, 1, FORM)
 
@@ -185,24 +214,27 @@ def prefetch_tile(cache, tile, FORM: gl.constexpr):
 def read_scales(cache, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, COPIES: gl.constexpr, FORM: gl.constexpr):
     """mxfp4's scale bytes from block `FIRST` on, each `COPIES` times. They are too loosely aligned for `cp.async`."""
     BYTES: gl.constexpr = _row_layout(1)
-    pages, keys = _as_rows(tile, BYTES)
+    pages, keys = _as_rows(tile, BYTES, FORM)
     blocks = FIRST + gl.arange(0, COUNT * COPIES, gl.SliceLayout(0, BYTES)) // COPIES
-    rows, live = find_rows(cache, cache.scales, pages, keys, FIRST == 16, FORM)
+    rows, live = find_rows(cache, cache.scales, pages, keys, FORM.stand_in and FIRST == 16, FORM)
     return gl.load(rows[:, None] + blocks[None, :], live[:, None], 0)
 
 
 @gluon.jit
 def read_values(cache, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, FORM: gl.constexpr):
     """Start loading `COUNT` quantised values of each key into registers, eight to a thread. 512 on are rotary."""
-    EACH: gl.constexpr = values_per_word(FORM.format)
+    EACH: gl.constexpr = 1 if FORM.format == "fp8_blocks" and FIRST == 512 else values_per_word(FORM.format)
     WORDS: gl.constexpr = _row_layout(8 // EACH)
-    pages, keys = _as_rows(tile, WORDS)
+    pages, keys = _as_rows(tile, WORDS, FORM)
     part = cache.latent if FIRST < 512 else cache.rope
-    rows, live = find_rows(cache, part, pages, keys, FIRST == 512 and FORM.format == "fp8", FORM)
+    rows, live = find_rows(cache, part, pages, keys, FORM.stand_in and FIRST == 512 and FORM.format == "fp8", FORM)
     rows = gl.multiple_of(rows.to(gl.pointer_type(gl.int16)), 16)
     columns = FIRST % 512 // EACH + gl.arange(0, COUNT // EACH, gl.SliceLayout(0, WORDS))
     words = gl.load(rows[:, None] + columns[None, :], live[:, None], 0)
-    if FORM.format == "fp8":
+    if FORM.format == "fp8" or EACH == 1:
         return (words,)
+    elif FORM.format == "fp8_blocks":
+        cells = locate(cache.scales, pages, keys, FORM).to(gl.pointer_type(gl.float32))
+        return words, gl.load(cells + FIRST // 128, live, 0.0)
     else:
         return words, read_scales(cache, tile, FIRST // 32, COUNT // 32, 4, FORM)

@@ -32,6 +32,7 @@ from headway.decode.latent.kernels.gather import (
 from headway.decode.latent.kernels.narrow_scores import score
 from headway.decode.latent.kernels.narrow_values import weigh_values
 from headway.decode.latent.kernels.schedule import segment_of
+from headway.decode.latent.kernels.tokens import tokens_of
 from headway.decode.latent.kernels.unpack import key_dtype, scale_values, values_per_word
 
 
@@ -131,8 +132,9 @@ def _load(queries, cache, batch, results, runs, segments, stages, FORM: gl.const
         segment = segment_of(results, run, run.sequence + m, tile.length, n, CUT)
         tiles, left = segment.stop - segment.first, segment.length - tile.first
         wait_until_free(segments.ring, m)
-        copy_queries(queries, queries.latent, segment.sequence, first_row, 0, slot(segments.latents, m))
-        copy_queries(queries, queries.rope, segment.sequence, first_row, 0, slot(segments.ropes, m))
+        tokens = tokens_of(queries, batch, segment.sequence, CUT)
+        copy_queries(queries, queries.latent, tokens, first_row, 0, slot(segments.latents, m), CUT)
+        copy_queries(queries, queries.rope, tokens, first_row, 0, slot(segments.ropes, m), CUT)
         async_copy.mbarrier_arrive(slot(segments.ring.full, m))
         post(segments.ring, segments.words, m, (tiles, segment.sequence, left, segment.slot))
         tile, at = _send_tiles(cache, batch, stages, tile, at, n, tiles, FORM, CUT)

@@ -12,23 +12,24 @@ from headway.decode.latent.kernels.schedule import (
     find_run,
     find_segment,
     flag_overflow,
-    keys_hidden,
-    locate_queries,
     look_up,
     reciprocal,
     store_lse,
     store_output,
 )
-from headway.decode.latent.kernels.tokens import store_rows, store_statistics, tokens_of
+from headway.decode.latent.kernels.tokens import (
+    keys_hidden_from,
+    locate_tokens,
+    store_rows,
+    store_statistics,
+    tokens_of,
+)
 
 
 @triton.jit
 def _load_queries(queries, part, tokens, rows, WIDTH: tl.constexpr, CUT: tl.constexpr):
-    if CUT.unit == "item":
-        lines = locate_queries(part, tokens.first + rows // queries.heads, rows % queries.heads)
-    else:
-        lines = locate_queries(part, tokens.owner, rows)
-    return tl.load(lines[:, None] + tl.arange(0, WIDTH)[None, :], (rows < tokens.count * queries.heads)[:, None], 0.0)
+    lines, live = locate_tokens(queries, part, tokens, rows, CUT)
+    return tl.load(lines[:, None] + tl.arange(0, WIDTH)[None, :], live[:, None], 0.0)
 
 
 @triton.jit
@@ -99,9 +100,8 @@ def decode_portable(
         tokens = tokens_of(queries, batch, sequence, CUT)
         q = _load_queries(queries, queries.latent, tokens, rows, FORM.latent, CUT)
         q_rope = _load_queries(queries, queries.rope, tokens, rows, FORM.rope, CUT) if FORM.rope > 0 else q
-        limits = segment.length - keys_hidden(queries, rows)
-        if CUT.unit == "item":  # which may have fewer tokens than there is room for
-            limits = tl.minimum(limits + (queries.count - tokens.count) * queries.causal, segment.length)
+        limits = segment.length - keys_hidden_from(queries, tokens, rows, CUT)
+        if CUT.unit == "item":
             length = tl.where(tokens.owner < 0, 0, segment.length)
             walk = batch.sequences, tl.maximum(tokens.owner, 0), length, segment.first, segment.stop
         elif CUT.unit == "lists":

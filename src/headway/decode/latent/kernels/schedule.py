@@ -49,7 +49,7 @@ def count_of(listed, token, size):
 
 
 @triton.jit
-def _extent_of(batch, sequence, CUT: tl.constexpr):
+def extent_of(batch, sequence, CUT: tl.constexpr):
     """The keys to visit. An item's end with those that its last token sees, and a second list begins a new tile."""
     if CUT.unit == "item":
         owner, _, count, first = read_items(batch.records, tl.minimum(sequence, batch.size - 1))
@@ -73,14 +73,14 @@ def tiles_in(length, CUT: tl.constexpr):
 
 @triton.jit
 def _tiles_of(batch, strip, sequences, FORM: tl.constexpr, CUT: tl.constexpr):
-    return tl.where(sequences < batch.size, tiles_in(_extent_of(batch, sequences, CUT), CUT), 0)
+    return tl.where(sequences < batch.size, tiles_in(extent_of(batch, sequences, CUT), CUT), 0)
 
 
 @triton.jit
 def _invariant_run(batch, number, CUT: tl.constexpr):
     """`CUT.splits` runs for each sequence, whose bounds depend on that sequence's length alone."""
     sequence = number // CUT.splits
-    tiles = tiles_in(_extent_of(batch, sequence, CUT), CUT)
+    tiles = tiles_in(extent_of(batch, sequence, CUT), CUT)
     quota = tl.maximum(ceil_div(tiles, CUT.splits), CUT.least_tiles)
     tile = number % CUT.splits * quota
     return Run(number, sequence, tile, tl.minimum(quota, tiles - tile), quota)
@@ -98,7 +98,7 @@ def find_run(batch, number, runs, lanes, CUT: tl.constexpr):
 @triton.jit
 def find_segment(batch, results, run, sequence, done, CUT: tl.constexpr):
     """The run's share of `sequence`, which it reaches after `done` tiles."""
-    return segment_of(results, run, sequence, _extent_of(batch, sequence, CUT), done, CUT)
+    return segment_of(results, run, sequence, extent_of(batch, sequence, CUT), done, CUT)
 
 
 @triton.jit
@@ -118,7 +118,7 @@ def find_share(batch, lanes, CUT: tl.constexpr):
     """
     run = find_run(batch, tl.program_id(0), tl.num_programs(0), lanes, CUT)
     earlier = ceil_div(run.tile, run.quota)
-    tiles = tiles_in(_extent_of(batch, run.sequence, CUT), CUT)
+    tiles = tiles_in(extent_of(batch, run.sequence, CUT), CUT)
     splits = earlier + ceil_div(tl.maximum(tiles - run.tile, 0), run.quota)
     workers = tl.where((run.count > 0) & (run.tile > 0), (splits - 1) * tl.num_programs(1), 0)
     worker = (earlier - 1) * tl.num_programs(1) + tl.program_id(1)

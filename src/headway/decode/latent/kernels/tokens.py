@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from headway.blocks.softmax import LN2, join_sink
-from headway.decode.latent.kernels.schedule import locate_output, split_lses
+from headway.decode.latent.kernels.schedule import keys_hidden, locate_output, locate_queries, split_lses
 from headway.decode.paged.kernels.items import read_items
 
 
@@ -25,6 +25,23 @@ def tokens_of(queries, batch, sequence, CUT: tl.constexpr):
         return Tokens(owner, token + first, tl.minimum(count - first, batch.tokens))
     else:
         return Tokens(sequence, sequence * queries.count, queries.count)
+
+
+@triton.jit
+def locate_tokens(queries, part, tokens, rows, CUT: tl.constexpr):
+    """Pointers to the tokens' rows in one part of q, and which of them there are."""
+    if CUT.unit == "item":
+        lines = locate_queries(part, tokens.first + rows // queries.heads, rows % queries.heads)
+    else:
+        lines = locate_queries(part, tokens.owner, rows)
+    return lines, rows < tokens.count * queries.heads
+
+
+@triton.jit
+def keys_hidden_from(queries, tokens, rows, CUT: tl.constexpr):
+    """As `keys_hidden`. An item may have fewer tokens than there is room for."""
+    hidden = keys_hidden(queries, rows)
+    return tl.maximum(hidden - (queries.count - tokens.count), 0) if CUT.unit == "item" else hidden
 
 
 @triton.jit

@@ -3,10 +3,12 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.chunks import by_row
+
 
 @gluon.constexpr_function
 def values_per_word(format):
-    return {"plain": 1, "fp8": 2, "mxfp4": 4}[format]
+    return {"plain": 1, "fp8": 2, "fp8_blocks": 2, "mxfp4": 4}[format]
 
 
 @gluon.constexpr_function
@@ -90,11 +92,16 @@ def unpack_pair(shared, scales, PAIR: gl.constexpr, AXIS: gl.constexpr, LAYOUT: 
 
 
 @gluon.jit
-def unpack_rows(read, dtype: gl.constexpr):
+def unpack_rows(read, dtype: gl.constexpr, FORM: gl.constexpr):
     """What `gather.read_values` gave, as `[keys, values]` in their own order."""
     words = read[0]
-    if len(read) == 1:
+    if FORM.format == "fp8":
         return _fp8_pair(words).reshape(words.shape[0], 2 * words.shape[1]).to(dtype)
+    elif len(read) == 1:  # the rotary values of fp8_blocks
+        return words.to(gl.bfloat16, bitcast=True).to(dtype)
+    elif FORM.format == "fp8_blocks":
+        values = _fp8_pair(words).reshape(words.shape[0], 2 * words.shape[1])
+        return (values.to(gl.float32) * by_row(read[1], values)).to(dtype)
     else:
         scales = scale_values(read[1], dtype)
         scales = gl.convert_layout(gl.join(scales, scales).reshape(words.shape), words.type.layout, assert_trivial=True)

@@ -7,7 +7,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from headway.blocks.hopper import barrier, fence_async_shared, mbarrier, warpgroup_mma, warpgroup_mma_wait
+from headway.blocks.hopper import (
+    arrive_after_copies,
+    barrier,
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 from headway.blocks.pipeline import (
     accumulator_layout,
     allocate_barriers,
@@ -25,10 +32,12 @@ from headway.blocks.pipeline import (
 )
 from headway.blocks.weights import lifted
 from headway.decode.latent.kernels.gather import (
+    GAP,
     copy_latents,
     copy_queries,
     copy_ropes,
     first_tile,
+    marks_of,
     my_run,
     prefetch_batch,
     prefetch_tile,
@@ -40,11 +49,16 @@ from headway.decode.latent.kernels.instructions import log2, round_pairs
 from headway.decode.latent.kernels.schedule import (
     find_segment,
     flag_overflow,
-    keys_hidden,
-    locate_queries,
     reciprocal,
     store_lse,
     store_output,
+)
+from headway.decode.latent.kernels.tokens import (
+    keys_hidden_from,
+    locate_tokens,
+    store_rows,
+    store_statistics,
+    tokens_of,
 )
 from headway.decode.latent.kernels.unpack import unpack_rows
 
@@ -55,6 +69,7 @@ _SLACK = gl.constexpr(4)
 _BY_LANE = gl.constexpr(
     gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
 )
+_IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
 _ONE = gl.constexpr(0x3F800000)  # a float's bits: a warp finds the least of 32 integers in one instruction
 
 
@@ -63,7 +78,8 @@ class Stages(NamedTuple):
 
     A tile is `PIECES` pieces, and its rotary values arrive with the last. Then `weighted` flips. Each piece is free as
     soon as it has been summed, and the rotary values' place, which the weights have taken, when all have: `summed`.
-    `norms` are a segment's factors for its output, and come with `normed`.
+    `norms` are a segment's factors for its output, and come with `normed`. Without a stand-in for missing keys, a tile's
+    `marks` arrive with its last piece. `scored` flips when the next tile's scores have been started.
     """
 
     latents: Any
@@ -74,11 +90,28 @@ class Stages(NamedTuple):
     summed: Any
     norms: Any
     normed: Any
+    marks: Any
+    scored: Any
 
 
 @gluon.jit
 def _wait_until_summed(stages, n):
     wait_for(stages.summed, n + 2)  # the phase of tile `n - 2`, which for the first two counts as past
+
+
+@gluon.jit
+def _mark(cache, tile, stages, n, FORM: gl.constexpr):
+    if not FORM.stand_in:
+        slot(stages.marks, n).store(marks_of(cache, tile, FORM))
+        barrier()
+
+
+@gluon.jit
+def _apply_marks(s, stages, n):
+    if gl.min(slot(stages.marks, n).load(_IN_EACH_WARP), 0) < 0:
+        marks = slot(stages.marks, n).load(gl.SliceLayout(0, s.type.layout))[None, :]
+        s = gl.where(marks == 0, s, gl.where(marks == GAP, float("-inf"), float("nan")))
+    return s
 
 
 @gluon.jit
@@ -91,8 +124,10 @@ def _copy_tile(cache, tile, stages, n, paced, FORM: gl.constexpr):
         copy_latents(cache, tile, WIDTH * i, slot(stages.latents, PIECES * n + i), FORM)
         if i == PIECES - 1:
             _wait_until_summed(stages, n)
-            copy_ropes(cache, tile, slot(stages.ropes, n), FORM)
-        async_copy.mbarrier_arrive(slot(stages.ring.full, PIECES * n + i), increment_count=False)
+            _mark(cache, tile, stages, n, FORM)
+            if FORM.rope > 0:
+                copy_ropes(cache, tile, slot(stages.ropes, n), FORM)
+        arrive_after_copies(slot(stages.ring.full, PIECES * n + i))
 
 
 @gluon.jit
@@ -100,12 +135,16 @@ def _unpack_tile(cache, tile, stages, n, FORM: gl.constexpr):
     """Each piece is unpacked while the next is on its way from L2."""
     ahead = read_values(cache, tile, 0, WIDTH, FORM)
     for i in gl.static_range(PIECES):
-        read, ahead = ahead, read_values(cache, tile, WIDTH * (i + 1), WIDTH if i < PIECES - 1 else 64, FORM)
+        read = ahead
+        if i < PIECES - 1 or FORM.rope > 0:
+            ahead = read_values(cache, tile, WIDTH * (i + 1), WIDTH if i < PIECES - 1 else 64, FORM)
         wait_until_free(stages.ring, PIECES * n + i)
-        slot(stages.latents, PIECES * n + i).store(unpack_rows(read, stages.latents.dtype))
+        slot(stages.latents, PIECES * n + i).store(unpack_rows(read, stages.latents.dtype, FORM))
         if i == PIECES - 1:
             _wait_until_summed(stages, n)
-            slot(stages.ropes, n).store(unpack_rows(ahead, stages.latents.dtype))
+            _mark(cache, tile, stages, n, FORM)
+            if FORM.rope > 0:
+                slot(stages.ropes, n).store(unpack_rows(ahead, stages.latents.dtype, FORM))
         barrier()
         mbarrier.arrive(slot(stages.ring.full, PIECES * n + i))
 
@@ -128,25 +167,27 @@ def _load(queries, cache, batch, runs, stages, FORM: gl.constexpr, CUT: gl.const
 
 
 @gluon.jit
-def _fetch_queries(queries, sequence, first_row, q):
+def _fetch_queries(queries, tokens, first_row, q, FORM: gl.constexpr, CUT: gl.constexpr):
     """Start filling `q`, and give the first pieces, for which it has no room, in registers."""
     OPERAND: gl.constexpr = operand_layout(64)
     HELD: gl.constexpr = PIECES - q[0].shape[0]
     for i in gl.static_range(HELD, PIECES):
-        copy_queries(queries, queries.latent, sequence, first_row, WIDTH * i, q[0].index(i - HELD))
-    copy_queries(queries, queries.rope, sequence, first_row, 0, q[1].index(0))
+        copy_queries(queries, queries.latent, tokens, first_row, WIDTH * i, q[0].index(i - HELD), CUT)
+    if FORM.rope > 0:
+        copy_queries(queries, queries.rope, tokens, first_row, 0, q[1].index(0), CUT)
     async_copy.commit_group()
     rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, OPERAND))
-    lines = gl.multiple_of(locate_queries(queries.latent, sequence, rows), 16)[:, None]
+    lines, live = locate_tokens(queries, queries.latent, tokens, rows, CUT)
+    lines = gl.multiple_of(lines, 16)[:, None]
     held = ()  # type: tuple[Any, ...]
     for i in gl.static_range(HELD):
         columns = WIDTH * i + gl.arange(0, WIDTH, gl.SliceLayout(0, OPERAND))
-        held += (gl.load(lines + columns[None, :], (rows < queries.count * queries.heads)[:, None], 0.0),)
+        held += (gl.load(lines + columns[None, :], live[:, None], 0.0),)
     return held
 
 
 @gluon.jit
-def _scores(stages, held, q, n, owed):
+def _scores(stages, held, q, n, owed, FORM: gl.constexpr):
     """Each piece is multiplied as it lands, which takes most of a tile's load off its time in the ring.
 
     The tile before may still be `owed` its signal.
@@ -162,8 +203,10 @@ def _scores(stages, held, q, n, owed):
             piece = q[0].index(i - HELD + opaque_zero(n))
         s = warpgroup_mma(piece, slot(stages.latents, PIECES * n + i).permute((1, 0)), s, use_acc=i > 0, is_async=True)
     if owed is not None:
-        mbarrier.arrive(slot(stages.weighted, n - 1), pred=owed)
-    return warpgroup_mma(q[1].index(opaque_zero(n)), slot(stages.ropes, n).permute((1, 0)), s)
+        mbarrier.arrive(slot(stages.scored, n - 1), pred=owed)
+    if FORM.rope > 0:
+        s = warpgroup_mma(q[1].index(opaque_zero(n)), slot(stages.ropes, n).permute((1, 0)), s, is_async=True)
+    return warpgroup_mma_wait(0, deps=[s])
 
 
 @gluon.jit
@@ -174,33 +217,42 @@ def _add_weights(totals, rescale, p):
 
 
 @gluon.jit
-def _weigh(queries, CACHE_SCALE, batch, results, runs, stages, q, FORM: gl.constexpr, CUT: gl.constexpr):
+def _weigh(
+    queries, CACHE_SCALE, batch, results, runs, stages, q, FORM: gl.constexpr, CUT: gl.constexpr, ENDING: gl.constexpr
+):
     """Where `row_max` lags, the largest weight is not 1, and keys that repeat share its rounding error. So the output
     is divided by the sum of the weights as they were rounded, while the LSE takes them as they are."""
     LAYOUT: gl.constexpr = accumulator_layout(64)
-    # A tile's sums may wait for the next one's scores, and then overlap its softmax. That pays only if quantised.
-    LATE: gl.constexpr = FORM.format != "plain"
+    LATE: gl.constexpr = CUT.late > 0
     cache_scale = gl.load(CACHE_SCALE) if FORM.format == "fp8" else 1.0
     run, first_row = my_run(queries, batch, runs, CUT)
     lanes = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))
     sequence, n = run.sequence, 0
     while n < run.count:
         late = first_row + opaque_zero(n)  # or the rows' addresses are found early, and spill
-        held, rows = _fetch_queries(queries, sequence, late, q), late + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
+        tokens = tokens_of(queries, batch, sequence, CUT)
+        held = _fetch_queries(queries, tokens, late, q, FORM, CUT)
+        rows = late + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
         segment = find_segment(batch, results, run, sequence, n, CUT)
-        hidden = keys_hidden(queries, rows)
+        hidden = keys_hidden_from(queries, tokens, rows, CUT)
         async_copy.wait_group(0)
         fence_async_shared()
         barrier()
         row_max = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
+        peak = row_max
         totals, divisors = gl.zeros([64, 4], gl.float32, _BY_LANE), gl.zeros([64, 4], gl.float32, _BY_LANE)
         for tile in range(segment.first, segment.stop):
-            s = _scores(stages, held, q, n, tile > segment.first if LATE else None) * (queries.scale * cache_scale)
+            s = _scores(stages, held, q, n, tile > segment.first if LATE else None, FORM) * (
+                queries.scale * cache_scale
+            )
             s, left = flag_overflow(s, queries, FORM), segment.length - tile * 64
+            if not FORM.stand_in:
+                s = _apply_marks(s, stages, n)
             if left < 64 + queries.count:
                 keys = lanes + opaque_zero(n)  # or they are kept through every tile, and spill
                 s = gl.where(keys[None, :] < (left - hidden)[:, None], s, float("-inf"))
             largest = gl.max(s, 1)
+            peak = gl.maximum(peak, largest)
             new_max = gl.where(largest - row_max > _SLACK, largest, row_max)
             finite = gl.where(new_max == float("-inf"), 0.0, new_max)
             p, rescale = gl.exp2(s - finite[:, None]), gl.exp2(row_max - finite)
@@ -209,15 +261,26 @@ def _weigh(queries, CACHE_SCALE, batch, results, runs, stages, q, FORM: gl.const
             barrier()
             slot(stages.rescales, n).store(rescale)
             publish(slot(stages.ropes, n), weights)
-            mbarrier.arrive(slot(stages.weighted, n), pred=tile == segment.stop - 1 if LATE else True)
+            if CUT.late < 2:
+                mbarrier.arrive(slot(stages.weighted, n))
+            if LATE:
+                mbarrier.arrive(slot(stages.scored, n), pred=tile == segment.stop - 1)
             totals, divisors = _add_weights(totals, rescale, p), _add_weights(divisors, rescale, rounded)
             row_max, n = new_max, n + 1
-        slot(stages.norms, sequence - run.sequence).store(reciprocal(gl.sum(divisors, 1)) * cache_scale)
+        rows = first_row + opaque_zero(n) + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
+        row_sum, divisor = [
+            gl.convert_layout(gl.sum(x, 1), rows.type.layout, assert_trivial=True) for x in (totals, divisors)
+        ]
+        norms = reciprocal(divisor) * cache_scale
+        if ENDING.by_token:  # which may return the largest score itself
+            row_sum *= gl.exp2(gl.where(row_max == peak, 0.0, row_max - peak))
+            tokens = tokens_of(queries, batch, sequence + opaque_zero(n), CUT)
+            norms *= store_statistics(queries, results, tokens, segment.slot, rows, peak, row_sum, ENDING)
+        slot(stages.norms, sequence - run.sequence).store(norms)
         barrier()
         mbarrier.arrive(slot(stages.normed, sequence - run.sequence))
-        rows = first_row + opaque_zero(n) + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
-        row_sum = gl.convert_layout(gl.sum(totals, 1), row_max.type.layout, assert_trivial=True)
-        store_lse(queries, results, sequence, segment.slot, rows, row_max, log2(row_sum))
+        if not ENDING.by_token:
+            store_lse(queries, results, sequence, segment.slot, rows, row_max, log2(row_sum))
         sequence += 1
 
 
@@ -231,28 +294,31 @@ def _sector_layout():
 
 
 @gluon.jit
-def _accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, HALF: gl.constexpr):
+def _accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, ENDING: gl.constexpr, HALF: gl.constexpr):
     """Sum pieces `HALF` and `HALF + 2`, so that the first two of a tile are the first to be free."""
     LAYOUT: gl.constexpr = accumulator_layout(128)
     ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
     SECTORS: gl.constexpr = _sector_layout()
-    IN_EACH_WARP: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
     run, first_row = my_run(queries, batch, runs, CUT)
     sequence, n = run.sequence, 0
     while n < run.count:
         segment = find_segment(batch, results, run, sequence, n, CUT)
         early, late = gl.zeros([64, WIDTH], gl.float32, LAYOUT), gl.zeros([64, WIDTH], gl.float32, LAYOUT)
         for _ in range(segment.first, segment.stop):
-            wait_for(stages.weighted, n)
-            if gl.min(slot(stages.rescales, n).load(IN_EACH_WARP).to(gl.int32, bitcast=True), 0) < _ONE:
+            wait_for(stages.weighted if CUT.late < 2 else stages.scored, n)
+            if gl.min(slot(stages.rescales, n).load(_IN_EACH_WARP).to(gl.int32, bitcast=True), 0) < _ONE:
                 rescales = slot(stages.rescales, n).load(ROWS)[:, None]
                 early, late = early * rescales, late * rescales
             piece, weights = PIECES * n + HALF, slot(stages.ropes, n)
             early_pending = warpgroup_mma(weights, slot(stages.latents, piece), early, is_async=True)
-            late_pending = warpgroup_mma(weights, slot(stages.latents, piece + 2), late, is_async=True)
-            early = warpgroup_mma_wait(1, deps=[early_pending])
+            if CUT.late != 1:
+                late_pending = warpgroup_mma(weights, slot(stages.latents, piece + 2), late, is_async=True)
+            early = warpgroup_mma_wait(0 if CUT.late == 1 else 1, deps=[early_pending])
             barrier()
             release(stages.ring, piece)
+            if CUT.late == 1:
+                wait_for(stages.scored, n)
+                late_pending = warpgroup_mma(weights, slot(stages.latents, piece + 2), late, is_async=True)
             late = warpgroup_mma_wait(0, deps=[late_pending])
             barrier()
             release(stages.ring, piece + 2)
@@ -264,20 +330,27 @@ def _accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, HALF: 
         for i in gl.static_range(2):
             out = gl.convert_layout(((late if i else early) * norms[:, None]).to(results.out.dtype.element_ty), SECTORS)
             columns = WIDTH * (HALF + 2 * i) + gl.arange(0, WIDTH, gl.SliceLayout(0, SECTORS))[None, :]
-            store_output(queries, results, sequence, segment.slot, rows, columns, out, 512)
+            if ENDING.by_token:
+                store_rows(
+                    queries, results, tokens_of(queries, batch, sequence, CUT), segment.slot, rows, columns, out, 512
+                )
+            else:
+                store_output(queries, results, sequence, segment.slot, rows, columns, out, 512)
         sequence += 1
 
 
 @gluon.jit
-def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: gl.constexpr):
+def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: gl.constexpr, ENDING: gl.constexpr):
     """A program owns 64 rows and a run of key tiles, and each tile passes through three kinds of warpgroup.
 
     The first loads or unpacks it. The second scores it, and writes the weights over its rotary keys. Two more each add
     the weighted values to half of the output's columns, while the second is already on the next tile.
     """
     dtype: gl.constexpr = results.out.dtype.element_ty
-    prefetch_batch(batch, FORM)
-    prepare_stand_in(cache)
+    if CUT.unit == "sequence":
+        prefetch_batch(batch, FORM)
+    if FORM.stand_in:
+        prepare_stand_in(cache)
     HELD: gl.constexpr = 2 if FORM.format == "plain" else 0  # pieces of q in registers, whose room goes to the ring
     stages = Stages(
         allocate_tiles(dtype, 2 * PIECES + HELD, 64, WIDTH),
@@ -288,14 +361,16 @@ def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: g
         allocate_barriers(2, 2),
         allocate_words(gl.float32, 4, 64),  # the scorer is at most three segments ahead
         allocate_barriers(4, 1),
+        allocate_words(gl.int32, 2, 64),
+        allocate_barriers(2, 1),
     )
     q = allocate_tiles(dtype, PIECES - HELD, 64, WIDTH), allocate_tiles(dtype, 1, 64, 64)
     gl.warp_specialize(
         [
-            (_weigh, (queries, cache.scales.data, batch, results, runs, stages, q, FORM, CUT)),
+            (_weigh, (queries, cache.scales.data, batch, results, runs, stages, q, FORM, CUT, ENDING)),
             (_load, (queries, cache, batch, runs, stages, FORM, CUT)),
-            (_accumulate, (queries, batch, results, runs, stages, CUT, gl.constexpr(0))),
-            (_accumulate, (queries, batch, results, runs, stages, CUT, gl.constexpr(1))),
+            (_accumulate, (queries, batch, results, runs, stages, CUT, ENDING, gl.constexpr(0))),
+            (_accumulate, (queries, batch, results, runs, stages, CUT, ENDING, gl.constexpr(1))),
         ],
         [4, 4, 4],
         [56 if FORM.format == "plain" else 96, 160, 160],

@@ -31,7 +31,7 @@ from headway.blocks.pipeline import (
 )
 from headway.blocks.score_mod import times_gain
 from headway.blocks.softmax import weights
-from headway.dense.hopper.backward.dq_sums import add_to_sums
+from headway.dense.hopper.backward.dq_adds import add_to_sums
 from headway.dense.hopper.backward.statistics import OF_DELTA, OF_LEVEL, fold_in, left_of
 from headway.dense.hopper.backward.steps import finish_scores, held, receive_step, send_gradient
 
