@@ -39,7 +39,7 @@ FAULTS = {
     ),
     "hopper-rescale": Fault("dense/hopper/forward/mainloop.py", "acc *= by_row(rescale, acc)", "pass"),
     "anchor-overflow": Fault("dense/hopper/forward/mainloop.py", "row_sum < TOO_LARGE", "row_sum >= 0", _WEIGHTS),
-    "anchor-ties": Fault("dense/hopper/forward/anchors.py", "row_sum * per_pair", "tile * per_pair", _WEIGHTS),
+    "anchor-ties": Fault("blocks/anchors.py", "row_sum * per_pair", "tile * per_pair", _WEIGHTS),
     "anchor-level": Fault("dense/hopper/forward/mainloop.py", " | too_high)", ")", _WEIGHTS),
     "sticky-repeat": Fault("dense/hopper/forward/kernel.py", "newest, usual", "newest, mode", _WEIGHTS),
     "swallowed-nan": Fault("blocks/rows.py", " | (row_sum != row_sum)", "", _WEIGHTS),

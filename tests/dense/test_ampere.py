@@ -6,7 +6,7 @@ import torch
 import headway
 from headway.runtime.card import A100, RTX_3090, card_of
 from tests.dense.conftest import forget_plans
-from tests.dense.harness import DEVICE, GPU, check, check_packed, draw, ints
+from tests.dense.harness import DEVICE, GPU, check, check_packed, draw, ints, run
 
 pytestmark = pytest.mark.skipif(GPU and not card_of(torch.device(DEVICE)).by_warps, reason="needs --as-card")
 
@@ -53,3 +53,21 @@ def test_packed_sequences_are_served_by_default():
     problem = draw(1, 300, dim=96)
     assert headway.explain(*problem[:3], backend="triton").name.count("ampere_") == 2
     check_packed("triton", *problem, (3, 70, 70, 290), (0, 9, 20, 300), causal=True)
+
+
+@pytest.mark.parametrize("gap", [-200.0, 30.0, 200.0])
+@pytest.mark.parametrize("window", [None, (70, 0)])
+def test_scores_far_from_the_anchor(gap, window):
+    """A row is anchored at its first keys, or at 0 where a window hides those. The later keys score `gap` more."""
+    q, k, v, dout = draw(1, 200, heads=1, dtype=torch.bfloat16)
+    q[..., 0], k[:, :40, :, 0], k[:, 40:, :, 0] = 8.0, 0.0, gap
+    assert headway.explain(q, k, v, backend="triton", window=window).forward.anchored
+    check("triton", q, k, v, dout, window=window)
+
+
+def test_a_nan_key_spoils_no_other_sequence():
+    """The rows of dQ's sums that follow a sequence's last are the next one's."""
+    q, k, v, dout = draw(2, 70, heads=1)
+    clean = run("triton", q, k, v, dout)["dq"][1]
+    k[0, 3] = torch.nan
+    torch.testing.assert_close(run("triton", q, k, v, dout)["dq"][1], clean)

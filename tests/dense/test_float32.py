@@ -43,7 +43,7 @@ def test_packed_sequences_and_documents(backend):
     ids=str,
 )
 def test_the_whole_range(backend, powers):
-    """Powers of two on q, k, v and dout that cancel in the scores leave every result as it was, but for its own power."""
+    """Powers of two that cancel in the scores leave every result as it was, but for its own power."""
     problem = draw(1, 70, heads=1, dim=32, dtype=F32)
     factors = [2.0**power for power in powers if power != "columns"]
     if len(factors) == 2:

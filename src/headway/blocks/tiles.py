@@ -204,8 +204,9 @@ def locate(work_tile, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, 
         heads, cu_seqlens, size = batch.heads, batch.cu_seqlens_q, batch.q_size
         tile = order.tiles - 1 - tile  # under a causal mask the last rows see most
     entry, head = batch_head // heads, batch_head % heads
-    if F.bias:  # entries most likely share it, and it is larger than what heads share
-        entry, head = batch_head % (order.batch_heads // heads), batch_head // (order.batch_heads // heads)
+    if F.bias:  # entries most likely share it, and beyond one tile it is larger than what heads share
+        if order.tiles > 1:
+            entry, head = batch_head % (order.batch_heads // heads), batch_head // (order.batch_heads // heads)
     i = entry
     if F.packed:
         i, tile = _find_packed(cu_seqlens, batch.count, size, tile, BLOCK)

@@ -23,7 +23,7 @@ def pick(plan: Plan, number: int | None, reshaped: bool) -> list[str]:
 
     def of(gives: frozenset[str]) -> list[str]:
         every = [name for name in names if kernel_in(name).gives == gives and not (reshaped and _keeps_an_axis(name))]
-        return [name for name in every if kernel_in(name).on_hopper] or every
+        return [name for name in every if kernel_in(name).rank] or every
 
     # A kernel that few problems can take comes last, and is taken whenever it can be.
     forwards, backwards = of(OUT), [of(DKDV)[:1] + of(DQ)[:1], *([name] for name in of(GRADIENTS))]

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from headway.call.problem import FP8, HALVES, Problem
-from headway.dense.launch import ampere, hopper, portable
+from headway.dense.launch import ampere, hopper, portable, slabs
 from headway.dense.launch.operands import Operands
 from headway.dense.tilings import (
     PLAIN,
@@ -55,12 +55,13 @@ class Kernel:
         float32: it is a Hopper kernel for that dtype, which the others do not take.
         on_ampere: it is in Gluon, for cards with `mma.sync`.
         splits: a tile's block range may be split among programs.
+        scratch: the sizes of the buffers between its launches, if it has several.
     """
 
     name: str
     gives: frozenset[str]
     shapes: Callable[[Problem, Card], _Shapes]
-    launch: Callable[[Operands, Tiling], Launch]
+    launch: Callable[[Operands, Tiling], Launch | list[Launch]]
     takes: frozenset[str] | None
     anchors: frozenset[str] | None = None
     folds: frozenset[str] | None = None
@@ -71,11 +72,16 @@ class Kernel:
     float32: bool = False
     on_ampere: bool = False
     splits: bool = True
+    scratch: Callable[[Problem, Tiling], dict[str, int]] | None = None
+
+    def launches(self, call: Operands, tiling: Tiling) -> list[Launch]:
+        made = self.launch(call, tiling)
+        return made if isinstance(made, list) else [made]
 
     @property
     def rank(self) -> int:
-        """Of those that offer a shape, only the highest are weighed."""
-        return 2 if self.on_ampere else int(self.on_hopper)
+        """Of those that offer a shape, only the highest are weighed. One of rank 2 has no rival where it does."""
+        return 2 if self.on_ampere or self.scratch else int(self.on_hopper)
 
     @property
     def short(self) -> bool:
@@ -91,7 +97,7 @@ def plain_width(problem: Problem) -> int:
 
 # By width, for plain calls. More groups hide more of the exponentials, and narrow tiles make less code.
 _PLAIN_FORWARD: dict[int, _Shapes] = {32: [(192, 128, 12, 3)], 64: [(256, 64, 16, 4)], 256: [(128, 64, 8, 2)]}
-_PLAIN_FORWARD |= {48: [(256, 64, 16, 4)], 128: [(128, 64, 8, 4), (128, 128, 8, 2)]}
+_PLAIN_FORWARD |= {48: [(192, 128, 12, 3)], 128: [(128, 64, 8, 4), (128, 128, 8, 2)]}
 _PLAIN_FORWARD |= {width: [(128, 128, 8, 3), (192, 64, 12, 4)] for width in (80, 96)}
 _PLAIN_FORWARD |= {width: [(128, 64, 8, 3)] for width in (144, 160, 192)}
 # Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
@@ -181,6 +187,12 @@ def _float32_shapes(gives: frozenset[str], problem: Problem, card: Card) -> _Sha
     return [(step, 64, 8, stages) if gives == DKDV else (128 if gives == OUT else 64, step, 8, stages)]
 
 
+def _slabs(problem: Problem, card: Card) -> _Shapes:
+    """A tile of 128 rows and keys must be worth its scratch."""
+    wide = max(problem.dim, problem.v_dim) > 256 and problem.dtype in HALVES
+    return [(128, 128, 8, 4 if card.roomy else 3)] if wide and min(problem.q_size, problem.kv_size) >= 128 else []
+
+
 def _suits_ampere(problem: Problem, card: Card) -> bool:
     """Hopper takes them for many tiny sequences with options, which would leave its own tiles three quarters empty.
 
@@ -198,7 +210,7 @@ def _ampere_forward(problem: Problem, card: Card) -> _Shapes:
     width, v_width = in_two_chunks(problem.dim), in_two_chunks(problem.v_dim)
     widest, plain = max(width, v_width), problem.given <= PLAIN
     if problem.q_size <= 64:
-        return [(64, 64, 4, 2 if widest <= 128 else 1, 2)]
+        return [(64, 64, 4, 2 if widest <= 128 else 1, 4 if widest <= 32 else 2)]
     if widest > 128:
         return [(128, 64, 8, 1) if 2 * (192 * width + 64 * v_width) < card.shared_bytes - 2048 else (64, 64, 4, 1)]
     if not plain:  # options take registers
@@ -220,7 +232,7 @@ def _ampere_backward(problem: Problem, card: Card) -> _Shapes:
     if columns > 192 and not card.roomy:
         return [(64, 64, 8, 1)]
     if columns > 128 or problem.kv_size <= 64 or not problem.given <= PLAIN:
-        return [(64, 64, 4, 1, 2)]
+        return [(64, 64, 4, 1, 3 if columns <= 64 and problem.kv_size <= 64 else 2)]
     return [(64 if columns <= 64 else 32, 128, 4, 1, 2)]
 
 
@@ -309,8 +321,9 @@ _TABLE = (
     _float32("hopper_float32_forward", OUT, "out"),
     _float32("hopper_float32_dkdv", DKDV, "dkdv"),
     _float32("hopper_float32_dq", DQ, "dq"),
-    _ampere("ampere_forward", OUT, _ampere_forward, ampere.forward),
+    _ampere("ampere_forward", OUT, _ampere_forward, ampere.forward, anchors=PLAIN),
     _ampere("ampere_backward", GRADIENTS, _ampere_backward, ampere.backward, by_keys=True, sums_dq=True),
+    Kernel("slab_backward", GRADIENTS, _slabs, slabs.backward, takes=None, splits=False, scratch=slabs.scratch),
     _portable("portable_forward", OUT, portable.forward),
     _portable("portable_dkdv", DKDV, portable.dkdv),
     _portable("portable_dq", DQ, portable.dq),

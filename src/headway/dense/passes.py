@@ -60,7 +60,8 @@ def _operands(problem: Problem, strides: Strides, bias: BiasLayout | None, other
 
 def _scratch(call: Operands, backward: bool, given: tuple[str, ...] = ()) -> dict[str, _Allocate]:
     device, forward = call.problem.device, call.plan.forward
-    dtypes = {"dout": call.problem.dtype, "taken": torch.int32, "mask": torch.int32}  # by a name's first word
+    own = call.problem.dtype
+    dtypes = {"dout": own, "slab": own, "taken": torch.int32, "mask": torch.int32}  # by a name's first word
     scratch: dict[str, _Allocate] = {
         name: Blank.of([n], dtypes.get(name.partition("_")[0], torch.float32), device).allocate
         for name, n in sequence.scratch(call, backward, given).items()

@@ -37,7 +37,7 @@ def levelled(call: Operands) -> tuple[str, ...]:
 
 
 def scratch(call: Operands, backward: bool, given: Collection[str] = ()) -> dict[str, int]:
-    """How many values a pass needs in each buffer of its own. They have 32 bits, but those of "dout"."""
+    """How many values a pass needs in each buffer of its own. Those of "dout" and a slab have q's dtype."""
     problem, plan = call.problem, call.plan
     assert plan.forward is not None
     rows = problem.entries * problem.heads * problem.q_size
@@ -48,6 +48,8 @@ def scratch(call: Operands, backward: bool, given: Collection[str] = ()) -> dict
             sizes |= {"dout": rows * padded_row(problem.v_dim, problem.dtype), "lse": rows, "dlse": rows}
         if KERNELS[plan.backward[0].kernel].sums_dq:  # the last tile may overhang
             sizes["sums"] = (rows + plan.backward[0].rows + _ROW_TILE // plan.width) * plan.backward[0].width
+        if between := KERNELS[plan.backward[0].kernel].scratch:
+            sizes |= between(problem, plan.backward[0])
         if any(tiling.dynamic_schedule for tiling in plan.backward):
             sizes["taken"] = 2
         if "dbias" in given and (splits := _bias_tiling(call).splits) > 1:
@@ -72,7 +74,7 @@ def forward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
     tiling, copy = call.plan.forward, hopper.transposed_tiles(call)
     assert tiling is not None
     steps = _mask_tables(call, False) + ([hopper.transpose(call, copy)] if copy else [])
-    steps.append(KERNELS[tiling.kernel].launch(call, tiling))
+    steps += KERNELS[tiling.kernel].launches(call, tiling)
     if tiling.splits > 1:
         steps.append(_combine_splits(call, tiling))
     return [*steps, portable.max_score(call)] if "max_score" in given else steps
@@ -86,7 +88,7 @@ def backward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
         call = Operands(problem, plan, call.strides | {"dout": padded_strides(problem, "dout")}, call.bias)
         steps.append(_level_rows(call, dout, "dlse" in given))
     steps.append(preprocess(call, "dlse" in given))
-    steps += [KERNELS[tiling.kernel].launch(call, tiling) for tiling in plan.backward]
+    steps += [step for tiling in plan.backward for step in KERNELS[tiling.kernel].launches(call, tiling)]
     if KERNELS[plan.backward[0].kernel].sums_dq:
         layout = plan.backward[0].width, plan.backward[0].on_hopper
         steps.append(_by_rows(call, dq_from_sums, SUMS, *call.views("dq"), problem.scale, *layout))
@@ -130,7 +132,7 @@ def _bias_tiling(call: Operands) -> Tiling:
 
 def _dbias(call: Operands) -> list[Launch]:
     problem, tiling = call.problem, _bias_tiling(call)
-    steps = [KERNELS[tiling.kernel].launch(call, tiling)]
+    steps = KERNELS[tiling.kernel].launches(call, tiling)
     if tiling.splits > 1:
         size, buffers = math.prod(problem.axes("bias")), (BIAS_SPLITS, pointer(problem, "dbias", "bias"))
         args = (*buffers, size, tiling.splits, _ROW_TILE // 64, 64, call.plan.overlap)

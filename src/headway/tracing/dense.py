@@ -14,6 +14,7 @@ from headway.blocks import masking, tiles, views
 from headway.call.strides import outer_strides
 from headway.dense import reference
 from headway.dense.common import splits
+from headway.dense.hopper.backward import order
 from headway.dense.kernels import GRADIENTS, KERNELS
 from headway.runtime.sizes import cdiv
 from headway.tracing.base import Trace
@@ -82,17 +83,19 @@ class DenseTrace(Trace):
         self._call, self._machine, self._traffic = call, Machine(call.extras), _TRAFFIC[call.pass_name]
         self._batch, self._order = self._machine.value((args["batch"], args["order"]))
         self._features, self._hopper = args["F"], tiling.on_hopper
-        self._by_keys = tiling.by_keys
+        self._by_keys, self._one_loop = tiling.by_keys, kernel.rank > 0
+        self._pairs = self._machine.value(args["pairs"]) if "pairs" in args else None
         self._own, self._step = (tiling.keys, tiling.rows) if self._by_keys else (tiling.rows, tiling.keys)
         self._group = call.problem.heads // call.problem.kv_heads if self._by_keys else 1
         self._heads = self._group // tiling.teams
         # Query heads of a group that share one block range. A listed mask may give each its own.
         self._alike = 1 if self._features.listed else self._heads
         # Each warpgroup of a Hopper kernel that owns rows has its own strip of them, and its own span.
-        self._strip = args["Q"].block[2] if self._hopper and not self._by_keys else self._own
+        in_strips = self._hopper and not (self._by_keys or kernel.float32)
+        self._strip = args["Q"].block[2] if in_strips else self._own
         # At head size 512 the Hopper forward's groups divide the columns, and each finds all the scores.
-        self._repeats = cdiv(tiling.warps * 16, tiling.rows) if self._hopper and not self._by_keys else 1
-        self._widths = (tiling.width, tiling.v_width) if self._hopper else (call.plan.width, call.plan.v_width)
+        self._repeats = cdiv(tiling.warps * 16, tiling.rows) if in_strips else 1
+        self._widths = (tiling.width, tiling.v_width) if kernel.rank else (call.plan.width, call.plan.v_width)
         self._sums_dq = kernel.sums_dq
         if kernel.short and kernel.gives == GRADIENTS:  # all that stays on chip visits every tile
             self._traffic, self._strip = _TRAFFIC["few keys" if self._by_keys else "few rows"], self._own
@@ -108,7 +111,7 @@ class DenseTrace(Trace):
             self.notes.append(f"Each strip of {self._strip} rows visits its own tiles.")
         if tiling.splits > 1:
             self.notes.append(f"Each tile is split in {tiling.splits} parts, in float32, which another kernel joins.")
-        self._as_it_is = not self._hopper and tiling.splits == 1
+        self._as_it_is = kernel.rank == 0 and tiling.splits == 1
         self.totals = self._totals()
 
     def runnable(self) -> Trace:
@@ -119,11 +122,11 @@ class DenseTrace(Trace):
 
     def _locate(self, ids: Tensor, one_head: bool = False) -> tiles.Work:
         """With `one_head`, `ids` count in a grid that has only the first head of each batch entry."""
-        batch, order = self._batch, self._order
+        batch, grid = self._batch, self._order
         if one_head:
-            batch, order = batch._replace(heads=1, group=1), order._replace(batch_heads=batch.count, tail=1)
+            batch, grid = batch._replace(heads=1, group=1), grid._replace(batch_heads=batch.count, tail=1)
         work: tiles.Work = self._machine.call(
-            tiles.locate, Block(ids), order, batch, self._own, self._by_keys, self._features
+            tiles.locate, Block(ids), grid, batch, self._own, self._by_keys, self._features
         )
         return work
 
@@ -255,19 +258,23 @@ class DenseTrace(Trace):
     def _visits(self, work: tiles.Work) -> list[Tensor]:
         """Every visit's program, strip, head within a group, tile and whether it is masked, in the kernel's order.
 
-        A Hopper kernel takes its span from end to end: backwards for dK/dV, with a group's heads at each tile. A
+        A Gluon kernel takes its span in one loop: for dK/dV as a rule backwards, with a group's heads at each tile. A
         portable one has a loop for the full tiles and another for the masked ones, which dK/dV takes first.
         """
         call, loops = self._machine.call, []
         for (start, member), block_range in self._ranges(work, self._strip).items():
-            for masked in (None,) if self._hopper else (self._by_keys, not self._by_keys):
+            for masked in (None,) if self._one_loop else (self._by_keys, not self._by_keys):
                 span = block_range.steps
                 count = (span.end - span.start if masked is None else call(tiles.tile_count, span, masked)).data
                 program, step = spread(count * self._alike)
                 head, n, own = step // count[program], Block(step % count[program]), _take(block_range, program)
-                if self._hopper and self._by_keys:
+                if self._one_loop and self._by_keys:
                     head, n = step % self._alike, Block(count[program] - 1 - step // self._alike)
                 at = own.steps.start + n if masked is None else call(tiles.nth_tile, own.steps, n, masked)
+                if self._pairs is not None:
+                    place = _take(work.first, program) // self._own
+                    walk = call(order.walk_of, own.steps, place, self._order, self._pairs, self._features)
+                    at = call(order.step_of, walk, own.steps, Block(step // self._alike), self._features)
                 loops.append(
                     torch.stack([program, torch.full_like(head, start), member + head, *self._tiles_at(own, at)])
                 )

@@ -12,7 +12,7 @@ from headway.call.mask_tables import tile_tables
 from headway.call.problem import FP8, Problem, describe
 from headway.call.stacking import stacked, stacked_strides
 from headway.call.strides import addressable
-from headway.dense.kernels import DKDV, DQ, KERNELS, OUT
+from headway.dense.kernels import DKDV, DQ, KERNELS, OUT, shapes_for
 from headway.dense.launch.operands import Operands
 from headway.dense.launch.scores import BiasLayout
 from headway.dense.plan.planner import plan, whole_tiling
@@ -60,7 +60,7 @@ class DenseCall:
         layout = None if bias is None else BiasLayout(torch.empty(bias[0], device="meta").stride(), aligned=True)
         call = Operands(self.problem, self.plan, {name: self.strides(name) for name in names}, layout)
         if self.pass_name != "delta":
-            return KERNELS[self.tiling.kernel].launch(call, self.tiling)
+            return KERNELS[self.tiling.kernel].launches(call, self.tiling)[0]
         delta = preprocess(call, has_dlse=False)
         if self.tile is None:
             return delta
@@ -90,7 +90,7 @@ class DenseCall:
 
 def portable_plan(problem: Problem, card: Card, rows: int, keys: int) -> Plan:
     """The portable kernels with any tile. They are never compiled, so warps and stages mean nothing."""
-    names = {kernel.gives: kernel.name for kernel in KERNELS.values() if not kernel.on_hopper}
+    names = {kernel.gives: kernel.name for kernel in KERNELS.values() if kernel.rank == 0}
     forward, dkdv, dq = (whole_tiling(problem, card, Shape(names[x], rows, keys, 4, 1)) for x in (OUT, DKDV, DQ))
     return Plan("triton", (), forward, (dkdv, dq), *widths(problem, "triton"))
 
@@ -124,6 +124,16 @@ def _with_backend(problem: Problem, backend: str) -> Problem:
     return problem._replace(options=problem.options._replace(backend=backend, plan=None))
 
 
+def _with_portable_backward(problem: Problem, card: Card) -> Plan:
+    problem = _with_backend(problem, "triton")
+    shapes = [x for x in shapes_for(problem, card, "triton") if KERNELS[x.kernel].gives in (DKDV, DQ)]
+    chosen = plan(problem, card)
+    if len(chosen.backward) == 2:
+        return chosen
+    pinned = "+".join(f"{x.kernel}:{x.rows}x{x.keys}/1" for x in shapes)
+    return plan(problem._replace(options=problem.options._replace(plan=pinned)), card)
+
+
 def _own_plan(problem: Problem, card: Card, pass_name: str, notes: list[str]) -> Plan:
     advice = "Name a tile to trace the tile logic all the same."
     chosen = plan(problem, card)
@@ -131,11 +141,14 @@ def _own_plan(problem: Problem, card: Card, pass_name: str, notes: list[str]) ->
         raise ValueError(f"no kernel serves this call: {dict(chosen.passed_over)['triton']}. {advice}")
     if pass_name in ("dkdv", "dq") and KERNELS[chosen.backward[0].kernel].short:
         notes.append("One kernel finds all three gradients. It keeps the short side on chip, and streams the other.")
+    elif pass_name in ("dkdv", "dq") and KERNELS[chosen.backward[0].kernel].scratch:
+        notes.append("This plan's backward passes P and dS through memory. This is the portable kernel in its place.")
+        return _with_portable_backward(problem, card)
     elif pass_name == "dq" and len(chosen.backward) == 1:
-        if problem.options.backend is not None:
+        if problem.options.backend == "hopper":
             raise ValueError(f"{_ONE_KERNEL} Trace that pass, or the backend 'triton'.")
         notes.append(f"{_ONE_KERNEL} This is the portable back end's.")
-        return plan(_with_backend(problem, "triton"), card)
+        return _with_portable_backward(problem, card)
     return chosen
 
 

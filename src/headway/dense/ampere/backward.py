@@ -20,10 +20,10 @@ from headway.dense.ampere.tiles import (
     allocate_heads,
     dots,
     fetch_rows,
-    no_sums,
     operand_layout,
     result_layout,
     store_sums,
+    zeros,
 )
 from headway.dense.common.scores import finish_by_key
 from headway.dense.common.splits import heads_of, origin_of, share
@@ -45,12 +45,6 @@ class Backward(NamedTuple):
 
 
 @gluon.jit
-def _step(block_range, heads, i, ROWS: gl.constexpr, F: gl.constexpr):
-    """Its tile and its query head. Rows go from the last, so that under a causal mask all programs begin on the same."""
-    return tile_at(block_range, block_range.steps.end - 1 - i // heads[1], ROWS, F), heads[0] + i % heads[1]
-
-
-@gluon.jit
 def _fetch(views, tiles, call, tile, head, W: gl.constexpr):
     """Start to fetch a step's rows. Returns their statistics, a row to a thread."""
     ROWS: gl.constexpr = tiles[0][0].shape[0]
@@ -64,7 +58,7 @@ def _fetch(views, tiles, call, tile, head, W: gl.constexpr):
 
 @gluon.jit
 def _add_dq(SUMS, ds, k, first_row, live_rows, LAYOUT: gl.constexpr):
-    """`dq_sums` has the buffer's layout. Rows past the length add zeros: a branch around each add would cost more."""
+    """`dq_sums` has the buffer's layout. Rows past any `live_rows` add zeros, even if a key is NaN."""
     WIDTH: gl.constexpr = columns_of(k)
     ROWS: gl.constexpr = ds.shape[1]
     left, rows = (
@@ -76,15 +70,18 @@ def _add_dq(SUMS, ds, k, first_row, live_rows, LAYOUT: gl.constexpr):
         SUMS + (first_row & -8).to(gl.int64) * WIDTH + (shifted & 8) * WIDTH + (shifted & 7) * 4 + (rows & ~7) * WIDTH
     )
     for i in gl.static_range(gl.constexpr(len(k))):
-        dq = add_product(no_sums(ROWS, k[i].shape[1], LAYOUT), left, (k[i],), LAYOUT)[0]
+        dq = add_product(zeros(ROWS, k[i].shape[1], LAYOUT), left, (k[i],), LAYOUT)[0]
         columns = i * k[0].shape[1] + gl.arange(0, k[i].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
         cells = lines + ((columns & ~7) * 8 + (columns & 1) * 32 + (columns & 6) // 2)
-        gl.atomic_add(cells, gl.where(rows < live_rows, dq, 0.0), sem="relaxed")
+        gl.atomic_add(cells, dq if live_rows is None else gl.where(rows < live_rows, dq, 0.0), sem="relaxed")
 
 
 @gluon.jit
 def _visit(sums, views, shared, call, heads, P: gl.constexpr, W: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
-    """The rows of so many query `heads` from the first, which all have the same block range."""
+    """The rows of so many query `heads` from the first, which all have the same block range.
+
+    Rows go from the last, so that under a causal mask all programs begin on the same.
+    """
     LAYOUT: gl.constexpr = result_layout(P.score_warps, gl.num_warps())
     OF_KEYS: gl.constexpr = result_layout(P.key_warps, gl.num_warps())
     OF_ROWS: gl.constexpr = result_layout(P.row_warps, gl.num_warps())
@@ -98,9 +95,10 @@ def _visit(sums, views, shared, call, heads, P: gl.constexpr, W: gl.constexpr, M
     block_range = share(block_range, work, order, F)
     count = heads[1] * (block_range.steps.end - block_range.steps.start)
     keys, columns = gl.arange(0, P.keys, gl.SliceLayout(1, LAYOUT)), gl.arange(0, P.rows, BY_COLUMN)
-    tile, head = gl.cdiv(work.q.length, P.rows), heads[0]  # whose rows are all hidden
+    step, head = block_range.steps.end - 1, heads[0]
+    tile = gl.cdiv(work.q.length, P.rows)  # whose rows are all hidden
     if count > 0:
-        tile, head = _step(block_range, heads, 0, P.rows, F)
+        tile = tile_at(block_range, step, P.rows, F)
     ahead = _fetch(views, (q, dout), call, tile, head, W)
     for i in range(count):
         first_row, live_rows = flat_row(batch, work, head, tile * P.rows), work.q.length - tile * P.rows
@@ -125,9 +123,14 @@ def _visit(sums, views, shared, call, heads, P: gl.constexpr, W: gl.constexpr, M
             dk = add_product(dk, ds_tile.load(LEFT), q, OF_KEYS)
         barrier()
         if i + 1 < count:  # the next rows arrive beside dQ
-            tile, head = _step(block_range, heads, i + 1, P.rows, F)
+            same = head + 1 < heads[0] + heads[1]
+            step, head = gl.where(same, step, step - 1), gl.where(same, head + 1, heads[0])
+            tile = tile_at(block_range, step, P.rows, F)
             ahead = _fetch(views, (q, dout), call, tile, head, W)
-        _add_dq(SUMS, ds_tile, k, first_row, live_rows, OF_ROWS)
+        if live_rows < P.rows:
+            _add_dq(SUMS, ds_tile, k, first_row, live_rows, OF_ROWS)
+        else:
+            _add_dq(SUMS, ds_tile, k, first_row, None, OF_ROWS)
     wait_for_copies(0)
     barrier()
     return dk, dv
@@ -172,7 +175,7 @@ def ampere_backward(
     fetch_rows(K, work, work.kv, work.head, work.first, shared[0], W.dim)
     fetch_rows(V, work, work.kv, work.head, work.first, shared[1], W.v_dim)
     commit_copies()
-    sums = no_sums(P.keys, P.width, OF_KEYS), no_sums(P.keys, P.v_width, OF_KEYS)
+    sums = zeros(P.keys, P.width, OF_KEYS), zeros(P.keys, P.v_width, OF_KEYS)
     call, heads = (work, batch, order, scale, LSE, DELTA, SUMS), heads_of(work, batch, order, F)
     if F.listed:  # each head may have its own tiles
         for head in range(heads[0], heads[0] + heads[1]):

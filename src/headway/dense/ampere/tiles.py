@@ -50,7 +50,7 @@ def allocate_heads(view, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.cons
 
 
 @gluon.jit
-def no_sums(ROWS: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
+def zeros(ROWS: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
     FIRST: gl.constexpr = _first_chunk(WIDTH)
     sums = (gl.zeros([ROWS, FIRST], gl.float32, LAYOUT),)
     if FIRST < WIDTH:
@@ -68,10 +68,13 @@ def fetch_rows(view, work, extent, head, first, tile, DIM: gl.constexpr):
 
 @gluon.jit
 def _fetch_chunk(origin, stride, live_rows, chunk, COLUMN: gl.constexpr, DIM: gl.constexpr):
+    """A row is a constant `step`, which all threads share, from the thread's `own`. Whole offsets would spill."""
     LAYOUT: gl.constexpr = _row_layout(chunk.shape[1], gl.num_warps())
+    AT_ONCE: gl.constexpr = 256 // min(64, chunk.shape[1]) * gl.num_warps()
     rows = gl.arange(0, chunk.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     columns = COLUMN + gl.arange(0, chunk.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    start_copy(chunk, origin + (rows * stride + columns), (rows < live_rows) & (columns < DIM))
+    own, step = rows & (AT_ONCE - 1), rows & -AT_ONCE
+    start_copy(chunk, origin + (own * stride + columns) + step * stride, (step < live_rows - own) & (columns < DIM))
 
 
 @gluon.jit

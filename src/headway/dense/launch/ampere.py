@@ -15,13 +15,18 @@ def _results(call: Operands, tiling: Tiling, *names: str) -> list[Any]:
     return [split.first, split.second][: len(names)]
 
 
+def _launch(call: Operands, kernel: Any, tiling: Tiling, *args: Any) -> Launch:
+    registers = min(255, 2048 // tiling.warps // tiling.residents // 8 * 8)
+    return call.launch(kernel, tiling, *args, call.widths, num_warps=tiling.warps, maxnreg=registers)
+
+
 def forward(call: Operands, tiling: Tiling) -> Launch:
     from headway.dense.ampere.forward import Forward, ampere_forward
 
     hold_q = call.problem.given <= PLAIN and tiling.rows // tiling.warps * (tiling.width + 2 * tiling.v_width) <= 6144
-    how = Forward(tiling.rows, tiling.keys, tiling.stages, tiling.width, tiling.v_width, hold_q)
+    how = Forward(tiling.rows, tiling.keys, tiling.stages, tiling.width, tiling.v_width, hold_q, tiling.anchored)
     args = (*call.views("q", "k", "v"), *_results(call, tiling, "out"), lse_of(tiling), *call.work(tiling))
-    return call.launch(ampere_forward, tiling, *args, how, call.widths, num_warps=tiling.warps)
+    return _launch(call, ampere_forward, tiling, *args, how)
 
 
 def _warps_down(tiling: Tiling) -> tuple[int, int, int]:
@@ -44,4 +49,4 @@ def backward(call: Operands, tiling: Tiling) -> Launch:
 
     how = Backward(tiling.rows, tiling.keys, tiling.width, tiling.v_width, *_warps_down(tiling))
     args = (*call.views("q", "k", "v", "dout"), *_results(call, tiling, "dk", "dv"), LSE, DELTA, SUMS)
-    return call.launch(ampere_backward, tiling, *args, *call.work(tiling), how, call.widths, num_warps=tiling.warps)
+    return _launch(call, ampere_backward, tiling, *args, *call.work(tiling), how)

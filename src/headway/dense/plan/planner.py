@@ -41,6 +41,8 @@ _MAX_SPLITS, _FEWEST_ROUNDS, _MOST_ROUNDS = 64, 4, 6
 _DOUBT = 1.02
 # SMs differ a little in speed. Beyond so many equal work tiles to each, that costs more than a dynamic schedule does.
 _MANY_WAVES = 8
+# A long packed sequence may come last. With so many heads together, there is work for the other SMs until it is done.
+_PACKED_TAIL = 8
 
 
 def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
@@ -94,7 +96,7 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
     each = each._replace(
         width=width,
         v_width=v_width,
-        tail=1 if problem.options.right is None or problem.packed else tail,
+        tail=min(each.batch_heads, _PACKED_TAIL) if problem.packed else 1 if problem.options.right is None else tail,
         anchored=anchors and problem.dtype == torch.bfloat16 and not problem.deterministic,
         by_keys=kernel.by_keys,
         bias_tiles=kernel.persistent and tiles_bias(problem),
@@ -198,7 +200,7 @@ def _quickest(problem: Problem, card: Card, backend: str) -> tuple[Tiling, ...]:
     out, dkdv, dq = (tuple(x for x in pinned if KERNELS[x.kernel].gives >= gives) for gives in (OUT, DKDV, DQ))
     backward = tuple(dict.fromkeys((dkdv or choose(DKDV)) + (dq or choose(DQ))))
     single = () if dkdv or dq else choose(GRADIENTS)
-    if single and (KERNELS[single[0].kernel].on_ampere or cost(*single) <= sum(map(cost, backward)) * _DOUBT):
+    if single and (KERNELS[single[0].kernel].rank == 2 or cost(*single) <= sum(map(cost, backward)) * _DOUBT):
         backward = single
     return (out or choose(OUT)) + backward
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.anchors import land_stores
 from headway.blocks.hopper import barrier
 from headway.blocks.pipeline import release
-from headway.dense.hopper.forward.anchors import land_stores
 from headway.dense.hopper.forward.fp8 import attend_fp8
 from headway.dense.hopper.forward.lean import attend_lean
 from headway.dense.hopper.forward.mainloop import attend

@@ -3,6 +3,15 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.anchors import (
+    TOO_LARGE,
+    add_weights,
+    join_threads,
+    no_peaks,
+    no_sums,
+    rounding_of,
+    thread_sums,
+)
 from headway.blocks.chunks import (
     by_row,
     finish,
@@ -29,15 +38,6 @@ from headway.blocks.pipeline import (
 )
 from headway.blocks.rows import scores
 from headway.blocks.softmax import decay, level_of_max, softmax_step, weights
-from headway.dense.hopper.forward.anchors import (
-    TOO_LARGE,
-    add_weights,
-    join_threads,
-    no_peaks,
-    no_sums,
-    rounding_of,
-    thread_sums,
-)
 from headway.dense.hopper.row_tiles import EXACT, Sums, finish_scores, read_bias
 
 # The first tile's weights are measured from its maximum, and the anchored ones from the level of that, which is

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.anchors import land_stores
 from headway.blocks.hopper import barrier, fence_async_shared, tma_store_wait, warpgroup_mma_wait
 from headway.blocks.masking import key_range
 from headway.blocks.overlap import follow
@@ -17,7 +18,6 @@ from headway.blocks.rows import finish_rows, scores
 from headway.blocks.tiles import locate, mask_keys, needs_mask
 from headway.blocks.tma import Bounded
 from headway.dense.common.splits import between, origin_of, share, store_lse
-from headway.dense.hopper.forward.anchors import land_stores
 from headway.dense.hopper.forward.one_loop import add_tile, no_tiles, sums_of
 from headway.dense.hopper.row_tiles import store_result
 from headway.dense.hopper.short.slots import Source, allocate_slots, fetch

@@ -8,26 +8,30 @@ for the divisor would cost a tenth of the time, so `rounding_of` finds the error
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.chunks import by_row
 from headway.blocks.pipeline import accumulator_layout
-from headway.blocks.softmax import reciprocal
+from headway.blocks.softmax import level_of_max, reciprocal, weights
 
 # A weight above this, from a score 55 above the anchor, may overflow a row's sum, or its product with V.
 TOO_LARGE = gl.constexpr(2.0**80)
 # The bits of 2^-100, which no rounding changes, and a number whose addition rounds to an integer.
 _NEGLIGIBLE, _ROUNDER = gl.constexpr(27 << 23), gl.constexpr(1.5 * 2**23)
+# A row's weights sum to about 1 or more, unless it had no anchor. Far less may have lost bits of its product with V.
+_TOO_SMALL = gl.constexpr(2.0**-24)
+_NARROWEST = gl.constexpr(accumulator_layout(8))
 _LARGEST = gl.constexpr("{ .reg .b32 t; max.s32 t, $2, $3; max.s32 $0, $1, t; }")
 
 
 @gluon.jit
 def _pair_sums(p):
-    """`[64, keys / 8, 4]`. The last axis is the four threads of a row."""
-    return gl.sum(p.reshape(64, p.shape[1] // 8, 4, 2), 3)
+    """`[rows, keys / 8, 4]`. The last axis is the four threads of a row."""
+    return gl.sum(p.reshape(p.shape[0], p.shape[1] // 8, 4, 2), 3)
 
 
 @gluon.jit
-def no_sums():
-    """Four for each row, each within one thread. Threads join them only once, at the end."""
-    return gl.sum(gl.zeros([64, 8], gl.float32, accumulator_layout(8)).reshape(64, 4, 2), 2)
+def no_sums(ROWS: gl.constexpr = 64, LAYOUT: gl.constexpr = _NARROWEST):
+    """Four for each row of products in that `LAYOUT`, each within one thread. Threads join them only at the end."""
+    return gl.sum(gl.zeros([ROWS, 8], gl.float32, LAYOUT).reshape(ROWS, 4, 2), 2)
 
 
 @gluon.jit
@@ -36,16 +40,16 @@ def thread_sums(p):
 
 
 @gluon.jit
-def no_peaks():
+def no_peaks(ROWS: gl.constexpr = 64, LAYOUT: gl.constexpr = _NARROWEST):
     """A thread's largest sum of two neighbouring weights, and of a tile's. They are bits, which compare faster."""
-    return no_sums().to(gl.int32) + _NEGLIGIBLE, no_sums().to(gl.int32)
+    return no_sums(ROWS, LAYOUT).to(gl.int32) + _NEGLIGIBLE, no_sums(ROWS, LAYOUT).to(gl.int32)
 
 
 @gluon.jit
 def _add_pairs(pairs, row_sum, peak):
     """Two at a time and in order, which holds few registers, and lets one instruction take a maximum of three."""
     if pairs.shape[1] > 2:
-        left, right = gl.split(pairs.reshape(64, 2, pairs.shape[1] // 2, 4).permute(0, 2, 3, 1))
+        left, right = gl.split(pairs.reshape(pairs.shape[0], 2, pairs.shape[1] // 2, 4).permute(0, 2, 3, 1))
         row_sum, peak = _add_pairs(left, row_sum, peak)
         return _add_pairs(right, row_sum, peak)
     else:
@@ -86,6 +90,33 @@ def rounding_of(row_sum, peaks, with_anchor, dtype: gl.constexpr):
 @gluon.jit
 def join_threads(sums, like):
     return gl.convert_layout(gl.sum(sums, 1), like.type.layout)
+
+
+@gluon.jit
+def _anchor(s):
+    """The largest of a row's first 16 scores, or 0 if it sees none of those."""
+    for _ in gl.static_range(3):
+        if s.shape[1] > 16:
+            s = gl.split(s.reshape(s.shape[0], 2, s.shape[1] // 2).permute(0, 2, 1))[0]
+    row_max = gl.max(s, 1)
+    return gl.where(row_max == float("-inf"), 0.0, row_max)
+
+
+@gluon.jit
+def anchored_weights(s, anchors, is_first, scale, F: gl.constexpr):
+    """For a loop that treats every tile alike. Also gives the anchors, which the first tile sets."""
+    if is_first:
+        anchors = gl.convert_layout(_anchor(s), anchors.type.layout, assert_trivial=True)
+    return weights(s, level_of_max(anchors, scale, F.scaled)[:, None], scale, F.scaled), anchors
+
+
+@gluon.jit
+def close_rows(anchors, row_sum, peaks, dtype: gl.constexpr):
+    """After such a loop: each row's sum, its divisor, and whether that sum is out of range, on either side."""
+    with_anchor = by_row(anchors != 0, row_sum)  # 0 stands in for the anchor of a row that has none
+    divisor = join_threads(row_sum + rounding_of(row_sum, peaks, with_anchor, dtype), anchors)
+    row_sum = join_threads(row_sum, anchors)
+    return row_sum, divisor, ~((row_sum > _TOO_SMALL) & (row_sum < TOO_LARGE))
 
 
 @gluon.jit
