@@ -57,7 +57,7 @@ def compiled_for(launch):
 
     parameters = inspect.signature(launch.kernel.fn).parameters.values()
     kernel = SimpleNamespace(params=[SimpleNamespace(is_constexpr=x.annotation is not x.empty) for x in parameters])
-    return Variant.of(kernel, launch.args, launch.options)._replace(kernel=launch.kernel)
+    return Variant.of(kernel, launch.args, launch.options)._replace(kernel=launch.kernel.fn)
 
 
 def check_parameters(launch, compiled):

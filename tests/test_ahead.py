@@ -12,8 +12,7 @@ import headway
 from headway.call.arguments import named_settings
 from headway.call.problem import describe
 from headway.call.strides import padded_strides
-from headway.decode.paged import launches as paged
-from headway.decode.paged.plan import plan_for
+from headway.decode.paged import ops as paged
 from headway.dense import ahead as dense
 from headway.dense import sequence
 from headway.dense.launch.operands import Operands
@@ -42,7 +41,7 @@ def test_one_paged_call_foresees_every_size(card, packed, kind):
         if packed:
             sizes = {"tokens": dice.randint(1, batch * queries), "hint": dice.choice([None, queries])}
         call = problem(batch=batch, length=16 * pages, **sizes, **kind)
-        needed |= paged_variants(paged.launches_for(call, plan_for(call, card)))
+        needed |= paged_variants(paged.launches_on(call, card))
     assert needed <= foreseen and len(foreseen) <= 25
 
 

@@ -26,6 +26,7 @@ class Fault(NamedTuple):
 _SHORT_FORWARD, _HUGE = "dense/hopper/short/forward.py", "dense/test_huge_bias.py"
 _SHORT_Q, _WEIGHTS = "dense/hopper/short/q_backward.py", "dense/test_weights.py"
 _MIXED, _INVARIANT = "paged/test_mixed.py", "paged/test_invariance.py"
+_PAIRS, _AMPERE, _SLABS = "dense/test_pairs.py", "dense/test_ampere.py", "dense/portable/slabs.py"
 _CUSTOM = "custom/test_attention.py"
 _LATENT, _SPARSE, _PACKED = "decode/latent/kernels/", "latent/test_sparse.py", "latent/test_mixed.py"
 FAULTS = {
@@ -37,17 +38,20 @@ FAULTS = {
     "moving-mean": Fault(
         "dense/portable/tangents.py", " + (mean - moved)[:, None] * acc[0]", "", "dense/test_forward_mode.py"
     ),
-    "hopper-rescale": Fault("dense/hopper/forward/mainloop.py", "acc *= by_row(rescale, acc)", "pass"),
+    "hopper-rescale": Fault("dense/hopper/forward/mainloop.py", "acc = times_rows(acc, rescale)", "pass"),
     "anchor-overflow": Fault("dense/hopper/forward/mainloop.py", "row_sum < TOO_LARGE", "row_sum >= 0", _WEIGHTS),
     "anchor-ties": Fault("blocks/anchors.py", "row_sum * per_pair", "tile * per_pair", _WEIGHTS),
     "anchor-level": Fault("dense/hopper/forward/mainloop.py", " | too_high)", ")", _WEIGHTS),
-    "sticky-repeat": Fault("dense/hopper/forward/kernel.py", "newest, usual", "newest, mode", _WEIGHTS),
+    "sticky-repeat": Fault("dense/hopper/forward/repeats.py", "newest, usual", "newest, mode", _WEIGHTS),
     "swallowed-nan": Fault("blocks/rows.py", " | (row_sum != row_sum)", "", _WEIGHTS),
     "fp8-tail": Fault("dense/hopper/forward/fp8.py", "row_max - deepest", "row_max", _WEIGHTS),
     "barrier": Fault("dense/hopper/forward/mainloop.py", "release(shared.v_ring, last)", "pass"),
     "last-dq": Fault("dense/hopper/backward/mainloop.py", "shared, m, end - 1, ME", "shared, m, start, ME"),
     "early-store": Fault(
-        "dense/hopper/backward/mainloop.py", "wait_for(shared.ring.empty, end - 1)", "pass", "dense/test_scores.py"
+        "dense/hopper/backward/wide.py",
+        "wait_for(shared.handover.ring.empty, steps[1] - 1)",
+        "pass",
+        "dense/test_chunks.py",
     ),
     "32-bit-offset": Fault("blocks/views.py", "entry * view.entry", "(entry * view.entry).to(tl.int32)"),
     "hidden-nan": Fault("dense/portable/forward.py", "keys < work.kv.length if", "keys < work.kv.size if"),
@@ -70,9 +74,7 @@ FAULTS = {
         "shared.statistics, n,",
         "dense/test_short.py",
     ),
-    "no-anchor": Fault(
-        "dense/hopper/forward/one_loop.py", "row_sum > _TOO_SMALL", "row_sum >= 0", "dense/test_short.py"
-    ),
+    "no-anchor": Fault("blocks/anchors.py", "row_sum > _TOO_SMALL", "row_sum >= 0", "dense/test_short.py"),
     "early-strip": Fault(_SHORT_FORWARD, "overflowed |= sums", "overflowed = sums", "dense/test_short.py"),
     "repeat-phase": Fault(_SHORT_FORWARD, "strips if AGAIN else 0", "0", "dense/test_short.py"),
     "lean-stage": Fault("dense/hopper/forward/lean.py", "(n & 1) * P.strips", "0", "dense/test_lean.py"),
@@ -86,6 +88,16 @@ FAULTS = {
     "huge-merged": Fault("dense/portable/large_bias.py", "* 2.0**-23", "* 1.0", _HUGE),
     "huge-parts": Fault("dense/common/splits.py", "0.0, row_sum)", "0.0, 1.0)", _HUGE),
     "huge-sink": Fault("blocks/rows.py", "(level, tl.where(live, row_sum, 1.0),", "(lse, 1.0,", _HUGE),
+    "paired-walk": Fault("dense/hopper/backward/order.py", "step + walk.count, step)", "step, step)", _PAIRS),
+    "paired-partner": Fault("dense/hopper/backward/order.py", "2 * before_middle - 1", "before_middle", _PAIRS),
+    "third-piece": Fault("blocks/products.py", "rest.to(_PIECE)", "(rest * 0).to(_PIECE)", "dense/test_float32.py"),
+    "slab-carry": Fault(_SLABS, "live & (slab.first > 0)", "live & (slab.first < 0)", "dense/test_slabs.py"),
+    "slab-hidden": Fault(_SLABS, "tl.store(slab.ds + at, 0.0)", "pass", "dense/test_slabs.py"),
+    "ampere-repeat": Fault("dense/ampere/forward.py", "gl.int32), 0) != 0", "gl.int32), 0) < 0", _AMPERE),
+    "ampere-overhang": Fault("dense/ampere/backward.py", "if live_rows < P.rows", "if live_rows < 0", _AMPERE),
+    "piece-bounds": Fault(
+        "decode/paged/kernels/pieces.py", "(i + 1) * tiles", "(i + 2) * tiles", "paged/test_hopper.py"
+    ),
     "custom-gain": Fault("blocks/score_mod.py", "tl.where(x == 0, 0.0, x * gain)", "x * gain", _CUSTOM),
     "custom-rows": Fault("blocks/custom.py", "at.rows < at.work.q.length", "at.rows >= 0", _CUSTOM),
     "custom-bias": Fault("blocks/custom.py", "F.bias or not FOLLOWS_S", "not FOLLOWS_S", _CUSTOM),
@@ -113,7 +125,7 @@ FAULTS = {
     "split-sink": Fault(_LATENT + "tokens.py", "tl.where(slot < 0, share, 1.0)", "share", _SPARSE),
     "v4-tail": Fault(_LATENT + "portable_keys.py", "columns < 448", "columns <= 448", _SPARSE),
     "item-reach": Fault(_LATENT + "schedule.py", "count - first - batch.tokens, 0)", "count - first, 0)", _PACKED),
-    "short-item": Fault(_LATENT + "portable.py", "(queries.count - tokens.count) *", "0 *", _PACKED),
+    "short-item": Fault(_LATENT + "tokens.py", "hidden - (queries.count - tokens.count)", "hidden", _PACKED),
     "block-scale": Fault(_LATENT + "append_blocks.py", "0x1FFFFF", "0x200000", "latent/test_token_formats.py"),
     "depth-norm": Fault("depth/kernels/backward_single.py", " - (slope * z * rstd / D) * v", "", "depth"),
     "depth-carry": Fault("depth/kernels/merge_backward.py", "dp += later.to(tl.float32)", "pass", "depth"),

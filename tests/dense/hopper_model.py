@@ -8,6 +8,7 @@ missing fence, a wrong layout or a race between warps.
 
 import functools
 import math
+import itertools
 import random
 import re
 import types
@@ -288,8 +289,8 @@ def install(monkeypatch, seed=0, card=CARD):
     def run(launch, buffers):
         machine = Hopper(buffers, delays)
         machine.warps = launch.options.get("num_warps", 4)
-        for program in range(launch.grid[0]):
-            machine.run(launch, program)
+        for program in itertools.product(*map(range, launch.grid)):
+            machine.run(launch, *program)
             assert not machine.loads, "a program ended with a load in flight"
 
     monkeypatch.setattr(Block, "type", types.SimpleNamespace(layout=None), raising=False)

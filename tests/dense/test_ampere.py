@@ -31,7 +31,7 @@ def plans(problem, splits=1, **options):
     return [f"{x}/{splits}+{backwards[i % len(backwards)]}/{splits}" for i, x in enumerate(forwards)]
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [(7, 7), (40, 40), (64, 64), (72, 72), (128, 24), (192, 128), (256, 256)])
+@pytest.mark.parametrize(("dim", "v_dim"), [(8, 8), (40, 40), (64, 64), (72, 72), (128, 24), (192, 128), (256, 256)])
 def test_head_sizes_and_lengths(dim, v_dim):
     problem = draw(2, 150, 170, heads=2, kv_heads=1, dim=dim, v_dim=v_dim, dtype=torch.bfloat16)
     for plan in plans(problem):

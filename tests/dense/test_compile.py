@@ -15,10 +15,10 @@ from tests.compiling import TRITONS, compile_all, release_of
 
 CARDS = {card.arch: card for card in (A100, RTX_3090, H100)}
 SPLIT = {
-    "hopper": "hopper_forward:128x64/2+hopper_backward:64x64/2",
+    "hopper": "hopper_forward:128x64/2+hopper_dkdv:64x64/2+hopper_dq:128x64/2",
     "triton": "portable_forward:64x32/2+portable_dkdv:32x64/2+portable_dq:64x32/2",
 }
-TALL = "portable_forward:128x32/2+portable_dkdv:32x128/2+portable_dq:128x32/2"
+TALL = "portable_dkdv:32x128/2+portable_dq:128x32/2"
 FEW_KEYS = [(128, f"main hopper_lean_forward:{rows}x64") for rows in (128, 192)]
 FEW_KEYS += [(dim, "main hopper_short_forward:256x64") for dim in (64, 128)]
 # Known spills, in bytes. This one is outside the loop: it is what a repeat after an overflow needs.
@@ -38,11 +38,13 @@ def meta(*shape, dtype=torch.float32):
 
 def problem_of(backend, dim, kind):
     """A "main" problem is plain bf16. "rare" has every option that changes code, and values of another size."""
-    if kind == "rare":
+    if kind.startswith("rare"):
         q, v, cu = *(meta(9000, 8, n, dtype=torch.float16) for n in (dim, 72)), meta(4, dtype=torch.int64)
         options = {"layout": "thd", "window": (9, 0), "scale": -1.0, "softcap": 3.0, "dropout": 0.1}
         options |= {"mask": meta(99, 99, dtype=torch.bool), "bias": meta(99, 99), "dropout_seed": cu[0]}
         options |= {"sinks": meta(8), "alibi_slopes": meta(8), "backend": backend, "plan": SPLIT[backend]}
+        if kind != "rare":
+            del options["plan"]
         return describe(q, q, v, *named_settings(q, options, (cu, cu, None, None)))
     if kind == "tall":  # with every option that such tiles take
         q, cu = meta(9000, 8, dim, dtype=torch.float16), meta(4, dtype=torch.int64)
@@ -74,12 +76,12 @@ def launches(backend, arch, cases):
         problem = problem_of(backend, dim, kind)
         names = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
         strides = {name: meta(*problem.shape_of(name)).stride() for name in names}
-        bias, learned = (BiasLayout((99, 1), False), ["dbias", "dsinks"]) if kind == "rare" else (None, [])
+        bias, learned = (BiasLayout((99, 1), False), ["dbias", "dsinks"]) if kind.startswith("rare") else (None, [])
         if kind == "bias":
             bias, learned = BiasLayout((8192, 1), True), ["dbias"]
         if kind == "main windows":
             call = Operands(problem, plan(problem, CARDS[arch]), strides, BiasLayout((2401, 49, 1), True))
-            yield from ((f"{kind} {x.kernel.__name__}", x, arch) for x in sequence.backward(call, ["dbias"])[-2:])
+            yield from ((f"{kind} {x.kernel.__name__}", x, arch) for x in sequence.backward(call, ["dbias"]))
             continue
         call = Operands(problem, plan(problem, CARDS[arch]), strides, bias)
         forward_only = kind == "e4m3" or kind.startswith("main hopper")
@@ -100,6 +102,11 @@ def launches(backend, arch, cases):
         pytest.param("hopper", 90, [(128, "e4m3"), (512, "e4m3"), (512, "wide")], id="hopper fp8 and 512"),
         pytest.param("triton", 80, [(64, "main"), (128, "main"), (40, "rare"), (64, "e4m3")], id="sm_80"),
         pytest.param("triton", 86, [(256, "main"), (256, "float32"), (512, "wide"), (128, "tall")], id="sm_86"),
+        pytest.param(
+            "triton", 86, [(128, "main"), (128, "float32"), (160, "rare free"), (320, "rare free")], id="small"
+        ),
+        pytest.param("hopper", 90, [(72, "main"), (96, "main"), (40, "main")], id="hopper chunks"),
+        pytest.param("hopper", 90, [(64, "float32"), (128, "float32"), (320, "rare free")], id="hopper float32"),
         pytest.param("triton", 90, [(128, "main"), (128, "e4m3"), (32, "main windows")], id="sm_90"),
     ],
 )

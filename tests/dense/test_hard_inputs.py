@@ -1,5 +1,7 @@
 """Inputs on which other attention kernels have gone wrong."""
 
+import re
+
 import pytest
 import torch
 
@@ -123,7 +125,7 @@ def test_peaked_rows(backend, dtype):
 def test_long_sums_in_float32(q_len, kv_len):
     """Terms of one sign, whose sum soon dwarfs each of them."""
     q, k, v, dout = draw(1, q_len, kv_len, heads=1, dim=16, dtype=torch.float32)
-    whole = "portable_forward:32x32/1+portable_dkdv:32x32/1+portable_dq:32x32/1"
+    whole = re.sub(r"/\d+", "/1", headway.explain(q, k, v, backend="triton").name)
     problem = (q / 8, k, v + 50 * (kv_len > 1), dout + (q_len > 1))
     results = run("triton", *problem, plan=whole)
     assert_accurate(results, *problem)

@@ -53,9 +53,13 @@ def test_masks(backend, options):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("dim", [32, 128, 256])
 def test_dtypes(backend, dtype, dim):
-    if (backend, dtype) == ("hopper", torch.float32) or (backend, dtype, GPU) == ("triton", torch.bfloat16, False):
+    if (backend, dtype, dim) == ("hopper", torch.float32, 256) or (backend, dtype, GPU) == (
+        "triton",
+        torch.bfloat16,
+        False,
+    ):
         with pytest.raises(ValueError, match=f"backend='{backend}' cannot serve"):
-            run(backend, *draw(dtype=dtype))
+            run(backend, *draw(dim=dim, dtype=dtype))
     else:
         check(backend, *draw(1, 400 if GPU else 70, dim=dim, dtype=dtype), causal=True)
 

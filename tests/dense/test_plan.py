@@ -20,9 +20,10 @@ def planned(card, batch=4, length=4096, kv_len=None, heads=8, dim=128, dtype=tor
     ("card", "change", "backend", "reason"),
     [
         (H100, {}, "hopper", "hopper is faster"),
-        (H100, {"dtype": torch.float32}, "triton", "no kernel for torch.float32"),
+        (H100, {"dtype": torch.float32}, "hopper", "forward: hopper_float32_forward"),
+        (H100, {"dtype": torch.float32, "dim": 129}, "triton", "no kernel for float32 heads of over 128"),
         (H100, {"dtype": torch.float64}, "reference", "no kernel for torch.float64"),
-        (H100, {"dim": 257}, "hopper", "backward: portable_dkdv"),
+        (H100, {"dim": 257}, "hopper", "backward: slab_backward"),
         (H100, {"dtype": torch.float8_e4m3fn}, "triton", "too coarse for the LSE"),
         (H100, {"length": 2**30, "batch": 1, "heads": 1}, "reference", "lengths up to"),
         (H100, {"batch": 2**16}, "reference", "rows over all heads"),
@@ -73,26 +74,36 @@ def test_long_block_ranges_of_uneven_lengths_are_split_in_rounds():
     assert planned(H100, 4, 16, 1000).forward.rounds == 1
 
 
-def test_a_backward_gives_each_program_one_head_where_a_groups_rows_outgrow_l2():
-    def teams(card=H100, length=8192, **options):
-        return planned(card, 3, length, heads=48, group=6, **options).backward[0].teams
+def test_a_causal_backward_pairs_its_tiles_where_a_groups_rows_outgrow_l2():
+    def pairs(card=H100, length=8192, **options):
+        (tiling,) = planned(card, 3, length, heads=48, group=6, **options).backward
+        assert tiling.splits == 1
+        return tiling.pairs
 
-    assert teams(causal=True) == teams(length=40_000, window=(4000, 0)) == 6
-    assert teams() == teams(length=100_000, causal=True) == teams(H100._replace(l2_bytes=1 << 30), causal=True) == 1
+    assert (pairs(causal=True), pairs(length=40_000, window=(4000, 0))) == (32, 16)
+    assert pairs() == pairs(H100._replace(l2_bytes=1 << 30), causal=True) == 0
 
 
 def test_long_rows_of_a_padded_narrow_head_are_not_fetched_again_for_every_64_queries():
     assert planned(H100, 8, dim=40, dtype=torch.float16).forward.rows > 64
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_with_mma_sync_a_long_plain_call_takes_tall_tiles(dim):
-    def sides(card=A100, **change):
-        chosen = planned(card, dim=dim, causal=True, **change)
-        return [x.keys if x.by_keys else x.rows for x in (chosen.forward, *chosen.backward)]
+@pytest.mark.parametrize("card", [A100, A100._replace(arch=120)])
+def test_with_mma_sync_the_gluon_kernels_serve_what_they_can(card):
+    assert (
+        kernels(planned(card)) == kernels(planned(card, dim=72, softcap=9.0)) == ["ampere_forward", "ampere_backward"]
+    )
+    assert kernels(planned(card, deterministic=True)) == ["ampere_forward", "portable_dkdv", "portable_dq"]
+    assert {kernels(planned(card, **x))[0] for x in ({"dim": 59}, {"dtype": torch.float32})} == {"portable_forward"}
+    long, short = (planned(card, 256, length, dim=64) for length in (4096, 40))
+    assert (long.forward.rows, long.backward[0].keys, short.forward.rows, short.backward[0].keys) == (128, 128, 64, 64)
+    assert planned(card, dim=64, plan=short).name == short.name
 
-    assert sides() == sides(A100._replace(arch=120)) == [128] * 3
-    assert max(sides(batch=256, length=40) + sides(softcap=9.0)) <= 64
+
+def test_hopper_takes_them_only_for_many_tiny_sequences_with_options():
+    assert kernels(planned(H100, 4096, 49, softcap=9.0)) == ["ampere_forward", "ampere_backward"]
+    for chosen in planned(H100, 4096, 49), planned(H100, 4, 49, softcap=9.0), planned(H100, 4096, 65, softcap=9.0):
+        assert all(name.startswith("hopper") for name in kernels(chosen))
 
 
 def test_the_gradient_of_a_small_shared_bias_fills_the_card():
@@ -117,11 +128,12 @@ def test_short_axes_take_the_kernels_with_the_least_overhead():
         assert kernels(planned(H100, length=8000, dim=dim)) == ["hopper_forward", "hopper_backward"]
 
 
-@pytest.mark.parametrize("dim", [80, 128])
-def test_wide_heads_over_few_keys_take_the_forwards_with_little_code(dim):
-    chosen = {keys: planned(H100, 8, 30_000, keys, dim=dim).forward for keys in (30, 77, 160, 3000)}
+def test_wide_heads_over_few_keys_take_the_forwards_with_little_code():
+    chosen = {keys: planned(H100, 8, 30_000, keys).forward for keys in (30, 77, 160, 3000)}
     assert KERNELS[chosen[30].kernel].short and chosen[30].rows > 64
     assert [chosen[keys].kernel for keys in (77, 160, 3000)] == ["hopper_lean_forward"] * 2 + ["hopper_forward"]
+    in_chunks = [planned(H100, 8, 30_000, keys, dim=80).forward for keys in (77, 3000)]
+    assert [(x.kernel, x.width) for x in in_chunks] == [("hopper_lean_forward", 80), ("hopper_forward", 80)]
 
 
 def test_a_kernel_that_keeps_an_axis_on_chip_refuses_a_longer_one():

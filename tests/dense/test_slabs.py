@@ -55,3 +55,8 @@ def test_the_scratch_is_linear_in_length(length):
     problem = describe(q, k, k, *named_settings(q, {"causal": True}))
     sizes = slabs.scratch(problem, *plan(problem, H100).backward)
     assert sizes == {"slab_p": q.numel(), "slab_ds": q.numel(), "carried_dk": k.numel(), "carried_dv": k.numel()}
+
+
+def test_it_takes_no_splits():
+    with pytest.raises(ValueError, match="plan names 'slab_backward:128x128/2', but that kernel takes no splits"):
+        headway.explain(*draw(dim=512)[:3], plan="slab_backward:128x128/2")

@@ -9,6 +9,15 @@ from tests.paged.harness import E4M3, E5M2, draw, ints, normal
 
 pytestmark = on_hopper
 BF16, FP16 = torch.bfloat16, torch.float16
+OPTIONS = [
+    {"causal": False},
+    {"scale": -0.3},
+    {"softcap": 3.0, "window": (200, 0)},
+    {"window": (15, 9), "causal": False},
+    {"alibi_slopes": (0.5, 0.1, 0.01)},
+    {"q_offset": 7},
+    {"q_offset": (600, -20, 0), "q_lengths": (50, 1, 0)},
+]
 
 
 @pytest.fixture
@@ -44,19 +53,7 @@ def test_head_sizes_and_a_padded_batch(backend, dim, v_dim, layout):
     draw([300, 41], queries=37, kv_heads=1, dim=dim, v_dim=v_dim, dtype=BF16).check(backend, layout=layout)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"causal": False},
-        {"scale": -0.3},
-        {"softcap": 3.0, "window": (200, 0)},
-        {"window": (15, 9), "causal": False},
-        {"alibi_slopes": (0.5, 0.1, 0.01)},
-        {"q_offset": 7},
-        {"q_offset": (600, -20, 0), "q_lengths": (50, 1, 0)},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_options(backend, options):
     options = {
         name: torch.tensor(x, device=DEVICE) if name != "window" and isinstance(x, tuple) else x

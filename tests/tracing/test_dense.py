@@ -9,8 +9,9 @@ import torch
 import headway
 from headway.call.arguments import named_settings
 from headway.call.problem import describe
-from headway.dense.kernels import DQ, OUT, kernel_in
+from headway.dense.kernels import kernel_in
 from headway.dense.plan.planner import plan, with_candidates
+from headway.dense.tilings import DQ, OUT
 from headway.runtime.card import H100, Card
 from headway.tracing import TooLarge, trace_decode, trace_depth
 from headway.tracing.cards import MOST_DEALT, balance
@@ -111,7 +112,7 @@ def test_the_trace_follows_the_plan_of_each_card():
     assert persistent.totals.programs == 256 and persistent.program(140).details["taken_by"] == 8
     assert persistent.totals.waves == 256 / 132 and persistent.totals.balance == 256 / (2 * 132)
     assert "taken_by" not in headway.trace(q, q, q, causal=True).program(140).details
-    assert headway.trace(q, q, q, card="A100").kernel.startswith("portable_forward")
+    assert headway.trace(q, q, q, card="A100").kernel.startswith("ampere_forward")
     assert headway.trace(q, q, q, card=Card(90, 16, 227 << 10, 1 << 20)).grid == (16,)
     assert "no dQ kernel" in headway.trace(q, q, q, pass_name="dq").notes[0]
 

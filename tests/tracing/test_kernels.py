@@ -5,7 +5,7 @@ import torch
 
 import headway
 from headway.call.arguments import Extras
-from headway.dense.portable import scores
+from headway.dense.common import scores
 from headway.runtime.card import INTERPRETER, interpreting
 from headway.tracing import trace_decode, trace_depth
 from tests.dense.harness import HOPPER

@@ -1,8 +1,8 @@
 """Heads in chunks of columns, for the persistent Hopper kernels.
 
 A tile's sides are powers of two, so a head of 80 would cost what one of 128 does. It is held as 64 columns and then 16
-instead, each with its own descriptor, swizzle and product. So a tensor, a ring of tiles, a tile and a sum are all tuples
-here, with one member for each chunk. Most heads have a single chunk.
+instead, each with its own descriptor, swizzle and product. So a tensor, a ring of tiles, a tile and a sum are all
+tuples here, with one member for each chunk. Most heads have a single chunk.
 """
 
 from typing import Any  # noqa: F401
@@ -151,6 +151,6 @@ def start_adding(sums, weights, tile):
 
 @gluon.jit
 def finish(pending, operands, LEFT: gl.constexpr = 0):
-    """Wait for the chunks' products, with so many later ones `LEFT`. `operands` are kept in their registers till then."""
+    """Wait for the chunks' products, with so many later ones `LEFT`. `operands` keep their registers till then."""
     done = warpgroup_mma_wait(LEFT, deps=pending + operands)
     return done[: len(pending)] if len(pending + operands) > 1 else (done,)

@@ -1,8 +1,8 @@
 """Which kernels a dense problem pins."""
 
 from headway.check.dice import Dice
-from headway.dense.kernels import DKDV, DQ, GRADIENTS, OUT, kernel_in
-from headway.dense.tilings import Plan
+from headway.dense.kernels import kernel_in
+from headway.dense.tilings import DKDV, DQ, GRADIENTS, OUT, Plan
 
 
 def _keeps_an_axis(name: str) -> bool:
@@ -34,6 +34,8 @@ def pick(plan: Plan, number: int | None, reshaped: bool) -> list[str]:
 
 def parts(name: str, dice: Dice) -> str:
     """How to split that kernel's tiles: evenly, or at times in rounds, if it takes those."""
+    if kernel_in(name).scratch:
+        return "1"
     if not kernel_in(name).by_keys and dice.chance(0.3):
         return f"{dice.count(3)}x{dice.randint(2, 4)}"
     return str(1 + dice.count(9))

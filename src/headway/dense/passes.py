@@ -171,7 +171,7 @@ def _run(
     problem: Problem, tensors: list[Tensor], others: dict[str, Tensor], extras: Extras, staged: bool = False
 ) -> None:
     """Run a pass. `tensors` are those with a head axis: any that a kernel cannot address goes through a copy."""
-    given, bias = ((), None) if extras is NO_EXTRAS else _readable(extras)
+    given, bias = ([], None) if extras is NO_EXTRAS else _readable(extras)
     mask = None if extras.mask is None else given[-1].stride()  # it is the last extra
     run = _prepare(problem, tuple(others), bias, mask, *map(Tensor.stride, tensors))
     addresses = [*map(Tensor.data_ptr, tensors)]

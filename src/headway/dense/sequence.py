@@ -108,15 +108,16 @@ def preprocess(call: Operands, has_dlse: bool) -> Launch:
     """It finds each row's delta, and clears the sums of dQ and the counters."""
     buffers, dlse = scratch(call, backward=True), Pointer("dlse" if has_dlse else None, torch.float32, 4)
     sums, (counters, dynamic_schedule) = SUMS if "sums" in buffers else None, taken("taken" in buffers)
-    args = (dlse, DELTA, sums, counters, int(has_dlse), dynamic_schedule, call.features.sinks)
-    args += (call.plan.backward[0].width if sums else 0,)
+    width = call.plan.backward[0].width if sums else 0
+    args = (dlse, DELTA, sums, counters, int(has_dlse), dynamic_schedule, call.features.sinks, width)
     return _by_rows(call, delta_rows, *call.views("out", "dout"), *args)
 
 
 def _level_rows(call: Operands, dout: View, has_dlse: bool) -> Launch:
+    """Keys are seldom read. Tiles of few of them leave the registers for many programs to copy at once."""
     rows = (Pointer(name, torch.float32, 4) for name in ("given_lse", "given_dlse" if has_dlse else None))
     copies = Upstream(call.views("dout")[0], LSE, Pointer("dlse", torch.float32, 4))
-    tiling = over_heads(call.problem, Shape("level_rows", *square(call.problem)), by_keys=False)
+    tiling = over_heads(call.problem, Shape("level_rows", square(call.problem)[0], 16, 4, 1), by_keys=False)
     args = (*call.views("q", "k"), Upstream(dout, *rows), copies, int(has_dlse), *call.work(tiling))
     return portable.tiled(call, level_rows, tiling, *args)
 

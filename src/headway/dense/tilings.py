@@ -9,6 +9,10 @@ from headway.call.arguments import INDICES
 from headway.call.problem import FP8, Problem
 from headway.runtime.sizes import cdiv, width_of
 
+# What a kernel may give. The forward's LSE goes with its output.
+OUT, DQ, DKDV, DBIAS = map(frozenset, (["out"], ["dq"], ["dk", "dv"], ["dbias"]))
+GRADIENTS = DQ | DKDV
+
 # These are allow-lists, so an option that is new to the library stays off every shortcut until it is entered here.
 # The plain options leave each score that is seen a scaled product, and hide keys by their position alone.
 PLAIN = frozenset({*INDICES, "causal", "window", "scale", "sinks", "out_dtype", "dropout_seed"})
@@ -24,8 +28,9 @@ class Tiling(NamedTuple):
     tile makes `splits` work tiles, which `programs` programs share: in turn, or under a `dynamic_schedule` as they come
     free. A kernel with `bias_tiles` has room for the bias in shared memory. The splits of a tile of keys first divide
     its query heads, in `teams`. Those of a tile of rows may come in `rounds` that halve in size. A `folded` backward
-    may take the rows' statistics through its products. A Gluon kernel holds a head of q in `width` columns, and one of v
-    in `v_width`. The backward's `pairs` of tiles are in each of its first `paired_heads`: see `hopper.backward.order`.
+    may take the rows' statistics through its products. A Gluon kernel holds a head of q in `width` columns, and one of
+    v in `v_width`. The backward's `pairs` of tiles are in each of its first `paired_heads`: see
+    `hopper.backward.order`.
     """
 
     kernel: str
@@ -84,9 +89,9 @@ class Shape(NamedTuple):
 class Plan(NamedTuple):
     """The back end that serves a call, its kernels, and why each other back end does not.
 
-    A head of q pads to a power of two in `width` columns, and one of v in `v_width`. With `overlap`, each begins while the
-    one before ends. In a plan from `explain`, `candidates` name the tilings worth trying, each of which `plan=` takes.
-    A `stacked` plan serves one query's grouped heads as the rows of their KV head.
+    A head of q pads to a power of two in `width` columns, and one of v in `v_width`. With `overlap`, each begins while
+    the one before ends. In a plan from `explain`, `candidates` name the tilings worth trying, each of which `plan=`
+    takes. A `stacked` plan serves one query's grouped heads as the rows of their KV head.
     """
 
     backend: str

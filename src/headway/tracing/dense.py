@@ -15,7 +15,8 @@ from headway.call.strides import outer_strides
 from headway.dense import reference
 from headway.dense.common import splits
 from headway.dense.hopper.backward import order
-from headway.dense.kernels import GRADIENTS, KERNELS
+from headway.dense.kernels import KERNELS
+from headway.dense.tilings import GRADIENTS
 from headway.runtime.sizes import cdiv
 from headway.tracing.base import Trace
 from headway.tracing.blocks import Block, spread

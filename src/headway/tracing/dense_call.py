@@ -12,12 +12,12 @@ from headway.call.mask_tables import tile_tables
 from headway.call.problem import FP8, Problem, describe
 from headway.call.stacking import stacked, stacked_strides
 from headway.call.strides import addressable
-from headway.dense.kernels import DKDV, DQ, KERNELS, OUT, shapes_for
+from headway.dense.kernels import KERNELS, shapes_for
 from headway.dense.launch.operands import Operands
 from headway.dense.launch.scores import BiasLayout
 from headway.dense.plan.planner import plan, whole_tiling
 from headway.dense.sequence import preprocess
-from headway.dense.tilings import Plan, Shape, Tiling, widths
+from headway.dense.tilings import DKDV, DQ, OUT, Plan, Shape, Tiling, widths
 from headway.runtime.card import Card
 from headway.runtime.launch import Launch
 from headway.runtime.sizes import cdiv

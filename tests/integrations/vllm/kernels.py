@@ -2,8 +2,7 @@
 
 from unittest import mock
 
-from headway.decode.paged import launches, ops
-from headway.decode.paged.plan import plan_for
+from headway.decode.paged import ops
 from headway.runtime.ahead import blocks
 from headway.runtime.card import H100
 from tests.integrations.vllm import engines
@@ -16,9 +15,9 @@ def count(folder, prompts, **settings):
 
     def note(problem):
         if blocks.open:
-            foreseen.update(paged_variants(launches.resized(problem, H100)))
+            foreseen.update(paged_variants(ops.resized(problem, H100)))
         else:
-            needed.update(paged_variants(launches.launches_for(problem, plan_for(problem, H100))))
+            needed.update(paged_variants(ops.launches_on(problem, H100)))
         return choose(problem)
 
     ops._prepare.cache_clear()

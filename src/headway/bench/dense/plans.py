@@ -11,7 +11,8 @@ from headway.bench.dense.models import Packed
 from headway.bench.dense.row import Row
 from headway.bench.dense.workloads import BOTH, FORWARD, Workload
 from headway.bench.run import OURS, Run
-from headway.dense.kernels import OUT, kernel_in
+from headway.dense.kernels import kernel_in
+from headway.dense.tilings import OUT
 from headway.testing.tables import factor, geometric_mean, new_table, over
 
 _PREFIX = f"{OURS} "

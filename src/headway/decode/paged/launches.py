@@ -15,7 +15,7 @@ from headway.decode.paged.kernels.decode import paged_decode
 from headway.decode.paged.kernels.items import FIELDS, list_items
 from headway.decode.paged.kernels.merge import paged_merge
 from headway.decode.paged.operands import Format, format_of, table_of, values_of
-from headway.decode.paged.plan import Plan
+from headway.decode.paged.plan import Cut, Plan
 from headway.decode.paged.problem import Problem
 from headway.runtime.arguments import Long, Pointer
 from headway.runtime.launch import Launch
@@ -138,6 +138,24 @@ def listing(problem: Problem, rows: int, items: int) -> tuple[Any, ...]:
     return bounds, Pointer("items", torch.int32), problem.sequences, problem.q_size, problem.group, rows, items
 
 
+class How(NamedTuple):
+    """What the kernel for `mma.sync` is compiled for."""
+
+    form: Form
+    cut: Cut
+
+
+def _ampere(problem: Problem, plan: Plan, args: tuple[Any, ...], form: Form) -> Launch:
+    """A fused product and sum could round a row differently in a light item."""
+    from headway.decode.paged.kernels.ampere import ampere_paged
+
+    mods, lift = mods_of(problem), 15 * (problem.dtype == torch.float16)
+    features = Features(False, True, bool(mods.functions) or problem.scale < 1e-30, paged=True, lift=lift)
+    options = {"num_warps": plan.warps, "enable_fp_fusion": not (features.scaled or problem.batch_invariant)}
+    args += (How(form, plan.cut), mods, features)
+    return Launch(ampere_paged, problem.device, (plan.strips * plan.runs,), args, maxnreg=255, **options)
+
+
 def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
     """The listing of a packed call's items, the decoding kernel, and the merge if there can be splits."""
     device, cut, programs = problem.device, plan.cut, plan.strips * plan.runs
@@ -151,7 +169,10 @@ def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
     launches = (
         [Launch(list_items, device, (1,), x, num_stages=1)] if (x := listing(problem, cut.rows, plan.items)) else []
     )
-    launches.append(Launch(paged_decode, device, (programs,), args, num_stages=1, **registers))
+    if plan.warps:
+        launches.append(_ampere(problem, plan, args[:6], form))
+    else:
+        launches.append(Launch(paged_decode, device, (programs,), args, num_stages=1, **registers))
     if not cut.split:
         return launches
     merged = MergeForm.of(form)

@@ -55,14 +55,20 @@ def _chosen(problem: Problem) -> tuple[str, Card] | None:
     return choose("paged attention", backend, kernels, problem.device, functools.partial(_refusal, problem))
 
 
-def _resized(problem: Problem, card: Card) -> list[Launch]:
+def launches_on(problem: Problem, card: Card) -> list[Launch]:
+    """Of the back end that the call takes on that card."""
+    if problem.options.backend != "triton" and _refusal(problem, card, "hopper") is None:
+        return _hopper_launches(problem, card)
+    return launches.launches_for(problem, plan_for(problem, card))
+
+
+def resized(problem: Problem, card: Card) -> list[Launch]:
     """The launches of the same call at any other sizes. A kernel depends on those only through its plan."""
     found: dict[Any, list[Launch]] = {}
     for each in plan.other_sizes(problem):
-        if problem.options.backend != "triton" and _refusal(each, card, "hopper") is None:
-            found.setdefault("hopper", _hopper_launches(each, card))
-        elif (key := ((own := plan_for(each, card)).cut, own.merge_depth)) not in found:
-            found[key] = launches.launches_for(each, own)
+        own = plan_for(each, card)
+        if (key := (own.cut, own.merge_depth, prompts.is_worth(each))) not in found:
+            found[key] = launches_on(each, card)
     return [launch for each in found.values() for launch in each]
 
 
@@ -85,7 +91,7 @@ def _prepare(
     else:
         blanks |= launches.scratch_for(problem, own := plan_for(problem, card))
         steps = launches.launches_for(problem, own)
-    chain = Chain(steps, (*names, *blanks), functools.partial(_resized, problem, card))
+    chain = Chain(steps, (*names, *blanks), functools.partial(resized, problem, card))
     return Prepared(problem, tuple(blanks.values()), chain)
 
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from headway.call.problem import HALVES
 from headway.decode.paged.problem import Problem
 from headway.runtime.card import Card, card_refusal
+from headway.runtime.launch import is_known_triton
 from headway.runtime.sizes import cdiv, even_runs, width_of
 
 # Kernels count a sequence's keys, a KV head's rows and the programs in 32 bits.
@@ -20,6 +22,7 @@ class Cut(NamedTuple):
     They then read `lanes` lengths at a time, to find their shares: more than once only if there are `many`.
     From sm_90 on, the merge's launch may `overlap` the decoding kernel. A `quartered` score is four sums.
     `aligned` tiles begin at multiples of `keys`, so that a row meets the same tiles beside any other rows.
+    With `halves`, an item that fills at most half of the rows is *light*, and its tiles have twice the keys.
     """
 
     rows: int
@@ -31,12 +34,14 @@ class Cut(NamedTuple):
     overlap: bool = False
     quartered: bool = False
     aligned: bool = False
+    halves: bool = False
 
 
 class Plan(NamedTuple):
     """Each of the `strips` has at most so many `items`, and `runs` programs. An SM holds `resident` at once.
 
     A split has `split_rows` rows. A merging program reads `merge_rows` of them, from `merge_depth` splits at once.
+    The kernel for `mma.sync` has so many `warps`, which are 0 for the portable one.
     """
 
     cut: Cut
@@ -48,6 +53,7 @@ class Plan(NamedTuple):
     merge_rows: int
     merge_depth: int
     native_fp8: bool
+    warps: int = 0
 
 
 def refusal(problem: Problem, card: Card | None) -> str | None:
@@ -103,6 +109,21 @@ def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
     return Cut(rows, keys, stages, quartered=quartered), resident
 
 
+def _for_prompts(problem: Problem, card: Card) -> tuple[Cut, int, int] | None:
+    """The tiles, residents and warps of the kernel for `mma.sync`, if that serves. Decodes alone do not need it."""
+    tensors, width = [problem.tensor(name) for name in ("q", "k_cache", "v_cache")], width_of(problem.dim)
+    if not (card.by_warps and is_known_triton()) or most_rows(problem) <= 32:
+        return None
+    if problem.dtype not in HALVES or not all(x.dtype == problem.dtype and x.in_vectors for x in tensors):
+        return None
+    if problem.has("draft_mask", "q_descale", "k_descale", "v_descale") or width != width_of(problem.v_dim):
+        return None
+    if not 32 <= width <= (256 if card.roomy else 128):
+        return None
+    cut = Cut(128, 64 if width <= 64 else 32, 3 if card.roomy and width > 128 else 2, halves=width <= 128)
+    return cut, 2 if width <= (128 if card.roomy else 64) else 1, 4 if width <= 128 else 8
+
+
 def _splits(programs: int, slots: int, longest: int) -> bool:
     """Whether to pay for a merge, where whole sequences of up to `longest` tiles would make so many `programs`.
 
@@ -113,7 +134,7 @@ def _splits(programs: int, slots: int, longest: int) -> bool:
 
 
 def plan_for(problem: Problem, card: Card) -> Plan:
-    cut, resident = _tiles(problem, card)
+    cut, resident, warps = _for_prompts(problem, card) or (*_tiles(problem, card), 0)
     count, slots, longest = problem.q_size * problem.group, card.sms * resident, cdiv(problem.capacity, cut.keys)
     strips, items = problem.kv_heads * cdiv(count, cut.rows), problem.sequences
     if problem.packed:
@@ -127,10 +148,10 @@ def plan_for(problem: Problem, card: Card) -> Plan:
     pieces = 4096 // width_of(problem.v_dim)
     depth = min(pieces, 32 if runs > 8 * items else 8 if cut.rows == 16 else 4)
     merging = min(cut.rows, count), min(cut.rows, pieces // depth), depth
-    cut = cut._replace(split=split, overlap=split and card.arch >= 90, aligned=problem.batch_invariant)
+    cut = cut._replace(split=split, overlap=split and card.arch >= 90 and not warps, aligned=problem.batch_invariant)
     if split and items > cut.lanes:  # else the lengths fit one warp, and their sums need no barrier
         cut = cut._replace(lanes=128, many=True)
-    return Plan(cut, resident, strips, items, runs, *merging, card.arch >= 89)
+    return Plan(cut, resident, strips, items, runs, *merging, card.arch >= 89, warps)
 
 
 def other_sizes(problem: Problem) -> Iterator[Problem]:

@@ -1,1 +1,1 @@
-"""Gluon kernels for cards whose warps each multiply by themselves, with `mma.sync`: Ampere, Ada and GeForce Blackwell."""
+"""Gluon kernels for cards whose warps multiply with `mma.sync`: Ampere, Ada and GeForce Blackwell."""

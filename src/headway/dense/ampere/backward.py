@@ -162,10 +162,10 @@ def ampere_backward(
     OF_KEYS: gl.constexpr = result_layout(P.key_warps, gl.num_warps())
     dtype: gl.constexpr = Q.base.dtype.element_ty
     shared = (
-        tile_in(allocate_heads(K, 1, P.keys, P.width), 0),
-        tile_in(allocate_heads(V, 1, P.keys, P.v_width), 0),
-        tile_in(allocate_heads(Q, 1, P.rows, P.width), 0),
-        tile_in(allocate_heads(DOUT, 1, P.rows, P.v_width), 0),
+        tile_in(allocate_heads(dtype, 1, P.keys, P.width), 0),
+        tile_in(allocate_heads(dtype, 1, P.keys, P.v_width), 0),
+        tile_in(allocate_heads(dtype, 1, P.rows, P.width), 0),
+        tile_in(allocate_heads(dtype, 1, P.rows, P.v_width), 0),
         () if P.score_warps + P.key_warps == 2 * gl.num_warps() else allocate_tiles(dtype, 1, P.keys, P.rows).index(0),
         allocate_tiles(dtype, 1, P.keys, P.rows).index(0),
         allocate_words(gl.float32, 2, P.rows),

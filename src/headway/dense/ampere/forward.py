@@ -67,8 +67,9 @@ def _run(
     STAGES: gl.constexpr = P.stages
     LAYOUT: gl.constexpr = result_layout(gl.num_warps(), gl.num_warps())
     Q, K, V, OUT, LSE, batch, order, scale = call
-    q = tile_in(allocate_heads(Q, 1, ROWS, P.width), 0)
-    k, v = allocate_heads(K, STAGES, KEYS, P.width), allocate_heads(V, STAGES, KEYS, P.v_width)
+    dtype: gl.constexpr = Q.base.dtype.element_ty
+    q = tile_in(allocate_heads(dtype, 1, ROWS, P.width), 0)
+    k, v = allocate_heads(dtype, STAGES, KEYS, P.width), allocate_heads(dtype, STAGES, KEYS, P.v_width)
     work, args = locate(work_tile, order, batch, ROWS, False, F), batch.score_args
     fetch_rows(Q, work, work.q, work.head, work.first, q, W.dim)
     block_range = share(key_range(work, work.first, args, ROWS, KEYS, F), work, order, F)

@@ -1,4 +1,4 @@
-"""Tiles that come by `cp.async`, and their products by `mma.sync`. A head is in chunks, as `headway.blocks.chunks` has it.
+"""Tiles that come by `cp.async`, and their products by `mma.sync`. A head is in chunks: see `blocks.chunks`.
 
 A `LAYOUT` says how a product's result is divided among the warps. Triton would choose
 that by the tile's shape, and send the softmax through shared memory wherever a head is wider than its tile is tall.
@@ -34,25 +34,25 @@ def _first_chunk(width):
 
 
 @gluon.constexpr_function
-def _row_layout(columns, warps):
+def row_layout(columns, warps):
     """Each thread has 16 bytes of a row."""
     along = min(8, columns // 8)
     return gl.BlockedLayout([1, 8], [32 // along, along], [warps, 1], [1, 0])
 
 
 @gluon.jit
-def allocate_heads(view, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr):
+def allocate_heads(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr):
     FIRST: gl.constexpr = _first_chunk(WIDTH)
-    ring = (allocate_tiles(view.base.dtype.element_ty, COUNT, ROWS, FIRST),)
+    ring = (allocate_tiles(dtype, COUNT, ROWS, FIRST),)  # type: tuple[Any, ...]
     if FIRST < WIDTH:
-        ring += (allocate_tiles(view.base.dtype.element_ty, COUNT, ROWS, WIDTH - FIRST),)
+        ring += (allocate_tiles(dtype, COUNT, ROWS, WIDTH - FIRST),)
     return ring
 
 
 @gluon.jit
 def zeros(ROWS: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
     FIRST: gl.constexpr = _first_chunk(WIDTH)
-    sums = (gl.zeros([ROWS, FIRST], gl.float32, LAYOUT),)
+    sums = (gl.zeros([ROWS, FIRST], gl.float32, LAYOUT),)  # type: tuple[Any, ...]
     if FIRST < WIDTH:
         sums += (gl.zeros([ROWS, WIDTH - FIRST], gl.float32, LAYOUT),)
     return sums
@@ -69,7 +69,7 @@ def fetch_rows(view, work, extent, head, first, tile, DIM: gl.constexpr):
 @gluon.jit
 def _fetch_chunk(origin, stride, live_rows, chunk, COLUMN: gl.constexpr, DIM: gl.constexpr):
     """A row is a constant `step`, which all threads share, from the thread's `own`. Whole offsets would spill."""
-    LAYOUT: gl.constexpr = _row_layout(chunk.shape[1], gl.num_warps())
+    LAYOUT: gl.constexpr = row_layout(chunk.shape[1], gl.num_warps())
     AT_ONCE: gl.constexpr = 256 // min(64, chunk.shape[1]) * gl.num_warps()
     rows = gl.arange(0, chunk.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     columns = COLUMN + gl.arange(0, chunk.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
@@ -100,7 +100,7 @@ def add_product(sums, weights, tile, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def _store_chunk(result, chunk, work, extent, first, COLUMN: gl.constexpr, DIM: gl.constexpr):
-    LAYOUT: gl.constexpr = _row_layout(chunk.shape[1], gl.num_warps())
+    LAYOUT: gl.constexpr = row_layout(chunk.shape[1], gl.num_warps())
     rows = first + gl.arange(0, chunk.shape[0], gl.SliceLayout(1, LAYOUT))
     columns = COLUMN + gl.arange(0, chunk.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     cells = row_pointers(result, work.entry, work.head, extent.start + rows)[:, None] + columns

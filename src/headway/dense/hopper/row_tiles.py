@@ -181,7 +181,7 @@ def store_result(
     if not F.split:
         STAGED: gl.constexpr = staging[0].shape[1]
         if outs[0].shape[1] == STAGED:
-            pieces = (outs,)
+            pieces = (outs,)  # type: tuple[Any, ...]
         else:
             left, right = gl.split(outs[0].reshape(64, 2, STAGED).permute(0, 2, 1))
             pieces = (left,), (right,)

@@ -38,7 +38,7 @@ def _warps_down(tiling: Tiling) -> tuple[int, int, int]:
     narrowest = min(*chunks_of(tiling.width), *chunks_of(tiling.v_width))
     of_dq = min(rows // 16, max(1, 16 * warps // narrowest))
     if warps == 8:
-        return 4, 2 if narrowest >= 32 else 4, of_dq
+        return keys // 16, keys // 32 if narrowest >= 32 else 4, max(of_dq, keys // 64)
     if keys == 32:
         return 2, 1 if narrowest >= 32 else 2, of_dq
     return (2, 2, 2) if narrowest >= 128 else (4, 4, of_dq)

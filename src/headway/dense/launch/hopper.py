@@ -23,7 +23,7 @@ _HELD = {80: 2, 96: 1}
 
 
 def bounded(name: str, dtype: torch.dtype, strides: tuple[int, ...], dim: int, *block: int) -> tuple[Tiles, Any]:
-    """A descriptor as `blocks.tma` explains, and its steps, from the `strides` of a tensor's entries, rows and heads."""
+    """A descriptor as `blocks.tma` explains, and its steps. `strides` are those of entries, rows and heads."""
     from headway.blocks import tma
 
     unit = math.gcd(*strides) or 16

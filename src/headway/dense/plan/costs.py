@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 
 from headway.call.problem import Problem
-from headway.dense.kernels import DQ, KERNELS, OUT
+from headway.dense.kernels import KERNELS
 from headway.dense.plan.rates import Rates, rates_of
-from headway.dense.tilings import Tiling
+from headway.dense.tilings import DQ, OUT, Tiling
 from headway.runtime.card import Card
 from headway.runtime.sizes import cdiv
 

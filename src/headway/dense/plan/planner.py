@@ -9,20 +9,15 @@ import torch
 from headway.call.arguments import BACKENDS
 from headway.call.problem import FP8, MAX_LENGTH, MAX_ROWS, Problem
 from headway.call.stacking import stacked, stacks
-from headway.dense.kernels import (
+from headway.dense.kernels import KERNELS, TANGENTS, portable_bias_tiling, shapes_for
+from headway.dense.plan.costs import duration, outgrows_l2
+from headway.dense.shapes import plain_width
+from headway.dense.tilings import (
     DBIAS,
     DKDV,
     DQ,
     GRADIENTS,
-    KERNELS,
     OUT,
-    TANGENTS,
-    plain_width,
-    portable_bias_tiling,
-    shapes_for,
-)
-from headway.dense.plan.costs import duration, outgrows_l2
-from headway.dense.tilings import (
     Plan,
     Shape,
     Tiling,
@@ -168,6 +163,8 @@ def _pinned(problem: Problem, card: Card, shapes: list[Shape]) -> list[Tiling]:
             choices = ", ".join(f"{each}/N" for each in known)
             raise ValueError(f"plan names {name!r}. With N from 1 to {_MAX_SPLITS}, this call can take: {choices}")
         whole = whole_tiling(problem, card, known[match[1]])
+        if KERNELS[whole.kernel].scratch and int(match[2]) * rounds > 1:
+            raise ValueError(f"plan names {name!r}, but that kernel takes no splits")
         if rounds > 1 and whole.by_keys:
             raise ValueError(f"plan names {name!r}, but only a kernel that splits the keys takes rounds")
         pinned.append(tiling := _split(problem, card, whole, int(match[2]) * rounds, rounds))
@@ -191,9 +188,8 @@ def _quickest(problem: Problem, card: Card, backend: str) -> tuple[Tiling, ...]:
     def choose(gives: frozenset[str]) -> tuple[Tiling, ...]:
         """The quickest of the kernels that give just that, if any does. One that is made for the card is quicker."""
         fitting = [shape for shape in shapes if KERNELS[shape.kernel].gives == gives]
-        fitting = [
-            shape for shape in fitting if KERNELS[shape.kernel].rank == max(KERNELS[x.kernel].rank for x in fitting)
-        ]
+        rank = max((KERNELS[shape.kernel].rank for shape in fitting), default=0)
+        fitting = [shape for shape in fitting if KERNELS[shape.kernel].rank == rank][: 1 if rank == 2 else None]
         every = [tiling for shape in fitting for tiling in _with_splits(problem, card, shape)]
         return (min(every, key=cost),) if every else ()
 

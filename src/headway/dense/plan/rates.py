@@ -11,7 +11,8 @@ stream keys of that width are `padded` by what heads of 40 take beside heads of 
 import functools
 from typing import NamedTuple
 
-from headway.dense.kernels import DKDV, DQ, GRADIENTS, OUT, Kernel
+from headway.dense.kernels import Kernel
+from headway.dense.tilings import DKDV, DQ, GRADIENTS, OUT
 
 
 class Rates(NamedTuple):

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 
 from headway.blocks.dropout import drop_and_boost, score_gradient
-from headway.blocks.masking import HIDDEN, key_range, plan_range, slot_of, tile_at
+from headway.blocks.masking import COLUMNS as LINE
+from headway.blocks.masking import HIDDEN, ORDER, key_range, plan_range, slot_of
 from headway.blocks.overlap import follow
 from headway.blocks.rows import backward_statistics, clear_rows, load_row_statistics
 from headway.blocks.score_mod import times_gain
@@ -55,6 +56,13 @@ def _first_tile(work, F: tl.constexpr):
 def _offset(slab, batch, work, head, row_tile, key_tile, F: tl.constexpr):
     line = (work.entry * batch.heads + head) * slab.tiles + _first_tile(work, F) + row_tile - slab.first
     return (line.to(tl.int64) * slab.key_tiles + key_tile) * (TILE * TILE)
+
+
+@triton.jit
+def _nth_tile(block_range, n, F: tl.constexpr):
+    """A loop finds it a step early. Were it loaded in its own step, Triton would halve the loop's stages."""
+    step = block_range.steps.start + n
+    return tl.load(block_range.line + step * LINE + ORDER, step < block_range.steps.end, 0) if F.listed else step
 
 
 @triton.jit
@@ -135,12 +143,16 @@ def slab_dq(
     columns, lanes = tl.program_id(0) % PARTS * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)
     block_range = key_range(work, work.first, batch.score_args, TILE, TILE, F)
     dq = tl.zeros([TILE, COLUMNS], tl.float32)
-    for i in range((block_range.steps.end - block_range.steps.start) * STEPS):
-        step = block_range.steps.start * STEPS + i
-        tile, keys = tile_at(block_range, step // STEPS, TILE, F), step % STEPS * STEP + lanes
+    count = (block_range.steps.end - block_range.steps.start) * STEPS
+    i = count * 0
+    tile = _nth_tile(block_range, i, F)
+    for _ in range(count):
+        keys = i % STEPS * STEP + lanes
         ds = slab.ds + _offset(slab, batch, work, work.head, work.first // TILE, tile, F)
         k = _piece(K, work, work.kv, work.head // batch.group, tile * TILE + keys, columns, W.dim)
         dq = tl.dot(tl.load(ds + (tl.arange(0, TILE)[:, None] * TILE + keys[None, :])), k, dq)
+        i += 1
+        tile = _nth_tile(block_range, i // STEPS, F)
     _store(DQ, dq * scale, work, work.q, columns, W.dim)
 
 
@@ -152,13 +164,14 @@ def _add_heads(sums, fixed, head, heads, STEP: tl.constexpr, DIM: tl.constexpr, 
     block_range = plan_range(band, work, head, work.first, batch.score_args, TILE, F)
     count = (block_range.steps.end - block_range.steps.start) * STEPS
     i = count * 0
+    tile = _nth_tile(block_range, i, F)
     for _ in range(count * heads):  # one loop, so that its loads run on from head to head
-        tile = tile_at(block_range, block_range.steps.start + i // STEPS, TILE, F)
         rows = i % STEPS * STEP + tl.arange(0, STEP)
         cells = factors + _offset(slab, batch, work, head, tile, work.first // TILE, F)
         x = _piece(X, work, work.q, head, tile * TILE + rows, columns, DIM)
         sums = tl.dot(tl.load(cells + (rows[:, None] * TILE + tl.arange(0, TILE)[None, :])).T, x, sums)
         head, i = tl.where(i + 1 < count, head, head + 1), tl.where(i + 1 < count, i + 1, 0)
+        tile = _nth_tile(block_range, i // STEPS, F)
     return sums
 
 

@@ -51,7 +51,7 @@ class Cursor(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Each key's page, or from a list its slot, or -1. Also the first key's number in its sequence, and that sequence's length."""
+    """Each key's page, or from a list its slot, or -1. Also the first key's number, and its sequence's length."""
 
     pages: Any
     first: Any

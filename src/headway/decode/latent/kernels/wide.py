@@ -78,8 +78,8 @@ class Stages(NamedTuple):
 
     A tile is `PIECES` pieces, and its rotary values arrive with the last. Then `weighted` flips. Each piece is free as
     soon as it has been summed, and the rotary values' place, which the weights have taken, when all have: `summed`.
-    `norms` are a segment's factors for its output, and come with `normed`. Without a stand-in for missing keys, a tile's
-    `marks` arrive with its last piece. `scored` flips when the next tile's scores have been started.
+    `norms` are a segment's factors for its output, and come with `normed`. Without a stand-in for missing keys, a
+    tile's `marks` arrive with its last piece. `scored` flips when the next tile's scores have been started.
     """
 
     latents: Any

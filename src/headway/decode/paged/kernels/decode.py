@@ -16,7 +16,8 @@ from headway.decode.paged.kernels.schedule import (
     find_strip,
     in_span,
     keys_seen,
-    look_up,
+    pages_of,
+    places_on,
     reach_of_drafts,
     read,
 )
@@ -86,7 +87,8 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
     for tile in tl.range(first, stop, num_stages=STAGES):
         base = span.origin + tile * CUT.keys
         keys = base + columns
-        pages, places, present = look_up(batch, span, keys, FORM, CUT)
+        pages = pages_of(batch, span, keys, FORM, CUT)
+        places, present = places_on(pages, batch, span, keys, FORM, CUT)
         if FORM.page_size > 0:
             missing |= in_span(span, keys, CUT) & ~present
         k = load_keys(K, pages, places, strip.kv_head, present, K_FORMAT)
@@ -134,12 +136,12 @@ def paged_decode(
         span = find_span(batch, strip, index, FORM, CUT)
         stop = tl.minimum(span.tiles, first + left)
         sums = _attend((Q, K, V, batch, scoring, strip), span, first, stop, FORM, CUT, MODS, F)
+        lanes, columns = tl.arange(0, CUT.rows), tl.arange(0, FORM.v_width)
         if CUT.split and stop - first < span.tiles:
             slot = 2 * tl.program_id(0) + (first == 0).to(tl.int32)
-            store_split(results, slot, split_rows(results, batch, span.item, FORM), sums, FORM)
+            store_split(results, slot, split_rows(results, batch, span.item, FORM), lanes, columns, sums, FORM)
         else:
-            rows = span.item.first_row + tl.arange(0, CUT.rows)
-            store_result(results, batch, span.item, strip.kv_head, rows, sums, FORM)
+            store_result(results, batch, span.item, strip.kv_head, span.item.first_row + lanes, columns, sums, FORM)
         index += 1
         left -= stop - first
         first *= 0

@@ -1,7 +1,7 @@
 """Paged attention on Hopper, for calls with prompts among their sequences.
 
-It is the dense Hopper forward's main loop behind another `loader`. A work tile is 128 rows of one KV head, which are its
-query heads at each query, over some of their keys. A decode fills only a few rows of the first warpgroup, which is
+It is the dense Hopper forward's main loop behind another `loader`. A work tile is 128 rows of one KV head, which are
+its query heads at each query, over some of their keys. A decode fills only a few rows of the first warpgroup, which is
 still quicker than its keys arrive.
 """
 

@@ -34,7 +34,7 @@ def _join(batch, results, kv_head, item, where, held, rows, FORM: tl.constexpr, 
         row_sum = row_sum * rescale + tl.sum(totals * weights, 1)
         acc = acc * rescale[:, None] + tl.sum(sums * weights[:, :, None], 1)
     rows = tl.where(rows < held, item.first_row + rows, item.room * batch.group)  # past the last
-    store_result(results, batch, item, kv_head, rows, (acc, row_max, row_sum), FORM)
+    store_result(results, batch, item, kv_head, rows, tl.arange(0, V_WIDTH), (acc, row_max, row_sum), FORM)
 
 
 @triton.jit

@@ -3,8 +3,9 @@
 A *piece* is some of an item's key tiles, and is served once for each KV head. Most items are one piece. One that would
 end long after the others is split, and its pieces leave their sums in *slots* of scratch, for the merge.
 
-Pieces wait in two queues. Prompts' items are bound by the tensor cores. A *light* one has all its sequence's rows, and is
-bound by memory. Some programs begin on each queue, so that both are busy at once, and turn to the other when theirs is empty.
+Pieces wait in two queues. Prompts' items are bound by the tensor cores. A *light* one has all its sequence's rows, and
+is bound by memory. Some programs begin on each queue, so that both are busy at once, and turn to the other when theirs
+is empty.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ _LATE, _FEWEST_KEYS = tl.constexpr(1 / 32), tl.constexpr(384)
 
 
 class Queues(NamedTuple):
-    """`words` holds the counters, two queues with `room` for so many pieces each, and then each split item's first piece.
+    """`words` holds the counters, two queues with `room` for so many pieces each, and each split item's first piece.
 
     There are so many `slots` for each KV head.
     """
@@ -37,7 +38,7 @@ class Queues(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Tiles `first` to `stop` of an item, which has `count` pieces. If that is 1, it has no `slot`, which is then -1."""
+    """Tiles `first` to `stop` of an item, which has `count` pieces. If that is 1, its `slot` is -1."""
 
     owner: Any
     item: Any

@@ -1,7 +1,7 @@
 """Where sums go: to the outputs, or to scratch as splits.
 
-A portable program leaves at most two splits: in slot `2 * program` the end or the middle of a sequence that an earlier run
-began, and in the next slot the beginning of one. Scratch holds `[slots, split_rows, v_width]` sums of values, then
+A portable program leaves at most two splits: in slot `2 * program` the end or the middle of a sequence that an earlier
+run began, and in the next slot the beginning of one. Scratch holds `[slots, split_rows, v_width]` sums of values, then
 `[slots, split_rows, 2]` maxima and sums of weights.
 """
 
@@ -30,18 +30,17 @@ def split_rows(results, batch, item, FORM: tl.constexpr):
 
 
 @triton.jit
-def store_split(results, slot, count, sums, FORM: tl.constexpr):
+def store_split(results, slot, count, rows, columns, sums, FORM: tl.constexpr):
     acc, row_max, row_sum = sums
-    rows = tl.arange(0, acc.shape[0])
     values, row_maxes = locate_split(results, slot, rows, FORM)
     stored = rows < count
-    tl.store(values[:, None] + tl.arange(0, FORM.v_width)[None, :], acc, stored[:, None])
+    tl.store(values[:, None] + columns[None, :], acc, stored[:, None])
     tl.store(row_maxes, row_max, stored)
     tl.store(row_maxes + 1, row_sum, stored)
 
 
 @triton.jit
-def store_result(results, batch, item, kv_head, rows, sums, FORM: tl.constexpr):
+def store_result(results, batch, item, kv_head, rows, columns, sums, FORM: tl.constexpr):
     """Normalise the sums over all of the rows' keys, with the sinks, and store outputs and LSEs."""
     acc, row_max, row_sum = sums
     queries, heads = rows // batch.group, kv_head * batch.group + rows % batch.group
@@ -52,8 +51,7 @@ def store_result(results, batch, item, kv_head, rows, sums, FORM: tl.constexpr):
         kept, lse = join_sink(row_max, row_sum, read(results.sinks, 0, heads).to(tl.float32))
         factor *= kept
     out = tl.where(empty[:, None], 0.0, acc * factor[:, None])
-    columns = tl.arange(0, FORM.v_width)[None, :]
-    cells = locate_rows(results.out, item.entry, item.token + queries, heads)[:, None] + columns
-    tl.store(cells, out.to(cells.dtype.element_ty), stored[:, None] & (columns < FORM.v_dim))
+    cells = locate_rows(results.out, item.entry, item.token + queries, heads)[:, None] + columns[None, :]
+    tl.store(cells, out.to(cells.dtype.element_ty), stored[:, None] & (columns < FORM.v_dim)[None, :])
     all_heads = tl.cast(item.entry, tl.int64) * batch.kv_heads * batch.group + heads
     tl.store(results.lse + all_heads * batch.queries + (item.token + queries), lse, stored)

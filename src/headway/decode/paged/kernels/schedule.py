@@ -96,6 +96,11 @@ def find_span(batch, strip, items, FORM: tl.constexpr, CUT: tl.constexpr):
 
 
 @triton.jit
+def is_light(batch, item, CUT: tl.constexpr):
+    return item.room * batch.group - item.first_row <= CUT.rows // 2
+
+
+@triton.jit
 def span_of(batch, owners, item, FORM: tl.constexpr, CUT: tl.constexpr):
     if FORM.packed:
         sequences = tl.maximum(owners, 0)
@@ -124,6 +129,8 @@ def span_of(batch, owners, item, FORM: tl.constexpr, CUT: tl.constexpr):
     end = tl.where(seen, end, 0)
     origin = start & -CUT.keys if CUT.aligned else start
     tiles = tl.maximum(ceil_div(tl.maximum(end - origin, 0), CUT.keys), 1)
+    if CUT.halves:
+        tiles = tl.where(is_light(batch, item, CUT), (tiles + 1) >> 1, tiles)
     unsound = given > batch.capacity
     if FORM.packed:
         tiles, unsound = tl.where(item.room > 0, tiles, 0), unsound | (owners == UNSOUND)
@@ -138,11 +145,16 @@ def _tiles_of(batch, strip, items, FORM: tl.constexpr, CUT: tl.constexpr):
 
 @triton.jit
 def find_run(batch, strip, FORM: tl.constexpr, CUT: tl.constexpr):
+    return run_among(batch, strip, tl.arange(0, CUT.lanes), FORM, CUT)
+
+
+@triton.jit
+def run_among(batch, strip, lanes, FORM: tl.constexpr, CUT: tl.constexpr):
     """A strip's programs divide its tiles equally. Without `CUT.split`, a run is one whole item."""
     number = tl.program_id(0) // strip.count
     if CUT.split:
         runs = tl.num_programs(0) // strip.count
-        return balanced_run(batch, strip, number, runs, tl.arange(0, CUT.lanes), _tiles_of, FORM, CUT)
+        return balanced_run(batch, strip, number, runs, lanes, _tiles_of, FORM, CUT)
     else:
         tiles = find_span(batch, strip, number, FORM, CUT).tiles
         return Run(number, number, tl.cast(0, tl.int32), tiles, tiles)
@@ -154,13 +166,19 @@ def in_span(span, keys, CUT: tl.constexpr):
 
 
 @triton.jit
-def look_up(batch, span, keys, FORM: tl.constexpr, CUT: tl.constexpr):
-    """Each key's page and row, and whether to read it. One on no page of the cache is never read."""
+def pages_of(batch, span, keys, FORM: tl.constexpr, CUT: tl.constexpr):
     if FORM.page_size > 0:
         line = batch.block_table.data + span.sequence.to(tl.int64) * batch.block_table.sequence_stride
-        pages = tl.load(
-            page_entries(line, batch.block_table.item_stride, keys, FORM.page_size), in_span(span, keys, CUT)
-        )
-        return pages, keys.to(tl.uint32) % FORM.page_size, in_span(span, keys, CUT) & in_cache(batch, pages)
+        entries = page_entries(line, batch.block_table.item_stride, keys, FORM.page_size)
+        return tl.load(entries, in_span(span, keys, CUT))
     else:
-        return span.sequence, keys, in_span(span, keys, CUT)
+        return span.sequence
+
+
+@triton.jit
+def places_on(pages, batch, span, keys, FORM: tl.constexpr, CUT: tl.constexpr):
+    """Each key's row, and whether to read it. One on no page of the cache is never read."""
+    if FORM.page_size > 0:
+        return keys.to(tl.uint32) % FORM.page_size, in_span(span, keys, CUT) & in_cache(batch, pages)
+    else:
+        return keys, in_span(span, keys, CUT)

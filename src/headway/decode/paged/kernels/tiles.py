@@ -40,10 +40,15 @@ def store_rows(values, rows, tile, live, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def load_keys(cache, pages, places, kv_head, present, FORMAT: tl.constexpr):
+def locate_keys(cache, pages, places, kv_head, FORMAT: tl.constexpr):
     SHORT: tl.constexpr = FORMAT.short_strides
     offsets = offset_of(pages, cache.entry_stride, SHORT) + offset_of(places, cache.row_stride, SHORT)
-    return load_rows(cache, cache.data + kv_head.to(tl.int64) * cache.head_stride + offsets, present, FORMAT)
+    return cache.data + kv_head.to(tl.int64) * cache.head_stride + offsets
+
+
+@triton.jit
+def load_keys(cache, pages, places, kv_head, present, FORMAT: tl.constexpr):
+    return load_rows(cache, locate_keys(cache, pages, places, kv_head, FORMAT), present, FORMAT)
 
 
 @triton.jit

@@ -2,8 +2,8 @@
 
 It finds P again from the LSE, and dQ in one of two ways. Most calls run this kernel `with_dq`: five products a tile, of
 which dQ's goes to a float32 buffer by atomic adds (see `dq_sums`). Otherwise the kernel in `dq` finds P and dS a second
-time. That pair is deterministic. It also serves heads of over 128 and short block ranges, where the buffer costs more than two
-products, and a bias beside heads of up to 64.
+time. That pair is deterministic. It also serves heads of over 128 and short block ranges, where the buffer costs more
+than two products, and a bias beside heads of up to 64.
 """
 
 from typing import Any, NamedTuple

@@ -40,7 +40,7 @@ from headway.dense.hopper.backward.steps import finish_scores, held, receive_ste
 def _p_and_ds(
     pending, shared, n, work, step, scoring, ME: gl.constexpr, P: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr
 ):
-    """P and dS of a group's keys, rounded. Of S and dP, which are `pending`, dP stays in flight through the exponentials."""
+    """P and dS of a group's keys, rounded. S and dP are `pending`, and dP stays so through the exponentials."""
     EARLY: gl.constexpr = shared.q[0].shape[1] == 64  # there are registers to load the statistics ahead of each wait
     scale, score_args = scoring
     if EARLY:
@@ -88,7 +88,7 @@ def _add_dq(SUMS, shared, dq, rows, ME: gl.constexpr):
 def _step(
     sums, keys, SUMS, shared, place, scoring, ME: gl.constexpr, P: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr
 ):
-    """The new dK and dV. `with_dq`, it also adds the dQ of the `trailing` tile, which has that first row and so many left."""
+    """The new dK and dV. `with_dq`, it also adds the dQ of the `trailing` tile: its first row, and the rows left."""
     ROWS: gl.constexpr = shared.q[0].shape[1]
     OPERAND: gl.constexpr = operand_layout(shared.q[0].shape[2])
     dk, dv = sums
@@ -114,7 +114,7 @@ def _step(
 
 @gluon.jit
 def _tight_step(sums, keys, shared, place, scoring, ME: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
-    """Beside a dK and a dV of over 256 columns there is no room for both S and dP. So dS is found from the rounded P."""
+    """Beside a dK and a dV of over 256 columns there is no room for both S and dP. So dS comes from the rounded P."""
     dk, dv = sums
     work, step, _, n, _ = place
     q, dout = slot_in(shared.q, n), slot_in(shared.dout, n)

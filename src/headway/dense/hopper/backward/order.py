@@ -16,7 +16,7 @@ import triton.language as tl
 
 
 class Pairs(NamedTuple):
-    """A head's last tiles make `count` pairs, from the outside in. In the first `heads`, a program takes both of one."""
+    """A head's last tiles make `count` pairs, from the outside in. In the first `heads`, one program takes both."""
 
     count: Any
     heads: Any

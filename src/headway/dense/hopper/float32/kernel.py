@@ -253,7 +253,7 @@ def hopper_float32(
     MODS: gl.constexpr,
     F: gl.constexpr,
 ):
-    """`JOB` is "out", "dkdv" or "dq". `kept` and `results` have a tensor for each group. A step has `STEP` keys or rows."""
+    """`JOB` is "out", "dkdv" or "dq". `kept` and `results` have a tensor for each group. `STEP` is keys or rows."""
     shared = Shared(
         allocate_pieces(2, 64, W.width),
         (allocate_pieces(STAGES, STEP, W.width), allocate_pieces(STAGES, STEP, W.width)),

@@ -73,7 +73,7 @@ def sum_rows(
     MODS: gl.constexpr,
     F: gl.constexpr,
 ):
-    """The sums of a group's `own` rows in work tile `n`, the scale of their maxima, and the new count of key `tiles`."""
+    """The sums of a group's `own` rows in work tile `n`, the scale of their maxima, and the new count of `tiles`."""
     rings = shared.k_ring, shared.v_ring
     span, origin = own.block_range.steps, tiles - work_tile.start
     if F.left:

@@ -1,0 +1,193 @@
+"""Paged attention for cards with `mma.sync`, for calls with prompts. It has the portable kernel's runs and merge."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from headway.blocks.anchors import join_threads, no_sums
+from headway.blocks.chunks import by_row, slot_in, strip_of, tile_in, times_rows
+from headway.blocks.hopper import barrier, commit_copies, start_copy, wait_for_copies
+from headway.blocks.pipeline import opaque, opaque_zero
+from headway.blocks.score_mod import Place, modify
+from headway.blocks.softmax import softmax_step
+from headway.blocks.split_kv import ceil_div
+from headway.blocks.tiles import mask_between
+from headway.decode.paged.kernels.results import split_rows, store_result, store_split
+from headway.decode.paged.kernels.schedule import (
+    find_span,
+    find_strip,
+    in_span,
+    is_light,
+    keys_seen,
+    pages_of,
+    places_on,
+    run_among,
+)
+from headway.decode.paged.kernels.tiles import locate_keys, locate_rows
+from headway.dense.ampere.tiles import (
+    add_product,
+    allocate_heads,
+    dots,
+    operand_layout,
+    result_layout,
+    row_layout,
+    zeros,
+)
+
+
+class Call(NamedTuple):
+    """`tensors` are q, K and V, and `shared` has a tile of q and the rings of the others."""
+
+    tensors: Any
+    batch: Any
+    scoring: Any
+    kv_head: Any
+    shared: Any
+
+
+@gluon.jit
+def _lanes(ROWS: gl.constexpr, tile):
+    """The rows of a copy to `tile`."""
+    return gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(tile[0].shape[-1], gl.num_warps())))
+
+
+@gluon.jit
+def _fetch(tile, lines, live, DIM: gl.constexpr):
+    LAYOUT: gl.constexpr = row_layout(tile[0].shape[1], gl.num_warps())
+    for i in gl.static_range(gl.constexpr(len(tile))):
+        columns = i * tile[0].shape[1] + gl.arange(0, tile[0].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+        start_copy(tile[i], gl.multiple_of(lines, 16)[:, None] + columns, live[:, None] & (columns < DIM))
+
+
+@gluon.jit
+def _fetch_keys(call, span, state, keys, end, n, FORM: gl.constexpr, CUT: gl.constexpr):
+    """Step `n`'s `keys` before the `end`, as one group of copies. `state` has their pages, and which were missing.
+
+    The next step's pages are looked up now, so that they are known when they are needed.
+    """
+    K_FORMAT: gl.constexpr = FORM.k
+    V_FORMAT: gl.constexpr = FORM.v
+    pages, missing = state
+    places, present = places_on(pages, call.batch, span, keys, FORM, CUT)
+    if FORM.page_size > 0:
+        missing |= (keys < end) & in_span(span, keys, CUT) & ~present
+    k_lines = locate_keys(call.tensors[1], pages, places, call.kv_head, K_FORMAT)
+    _fetch(slot_in(call.shared[1], n), k_lines, present & (keys < end), FORM.k.dim)
+    v_lines = locate_keys(call.tensors[2], pages, places, call.kv_head, V_FORMAT)
+    _fetch(slot_in(call.shared[2], n), v_lines, present & (keys < end), FORM.v.dim)
+    commit_copies()
+    return pages_of(call.batch, span, keys + CUT.keys, FORM, CUT), missing
+
+
+@gluon.jit
+def _queries(span, lanes, call):
+    """The query and the head of each of an item's rows."""
+    rows, group = span.item.first_row + lanes, call.batch.group
+    return rows // group, call.kv_head * group + rows % group
+
+
+@gluon.jit
+def _attend(call, span, begin, end, ROWS: gl.constexpr, HOW: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
+    """An item's first `ROWS` over its keys from `begin` to `end`: sums of values, maxima and sums of weights."""
+    FORM: gl.constexpr = HOW.form
+    CUT: gl.constexpr = HOW.cut
+    KEYS: gl.constexpr = CUT.keys
+    AHEAD: gl.constexpr = CUT.stages - 1
+    LAYOUT: gl.constexpr = result_layout(gl.num_warps(), gl.num_warps())
+    Q, batch, scoring = call.tensors[0], call.batch, call.scoring
+    q, k, v = call.shared
+    item, scale = span.item, scoring.mods.scale
+    if CUT.rows > ROWS:
+        q = strip_of(q, 0)
+    queries, heads = _queries(span, _lanes(ROWS, q), call)
+    _fetch(q, locate_rows(Q, item.entry, item.token + queries, heads), queries < span.queries, FORM.q.dim)
+    keys = begin + _lanes(KEYS, k)
+    state = pages_of(batch, span, keys, FORM, CUT), keys < 0
+    for i in gl.static_range(AHEAD):
+        state = _fetch_keys(call, span, state, keys + i * KEYS, end, i, FORM, CUT)
+    if ROWS // gl.num_warps() * FORM.v_width <= 2048:  # there are registers to hold q
+        wait_for_copies(AHEAD - 1)
+        barrier()
+        q = (q[0].load(operand_layout(0, LAYOUT)),)
+
+    lanes, columns = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))
+    queries, heads = _queries(span, lanes, call)
+    first = item.first_row // batch.group
+    last = gl.minimum((item.first_row + ROWS - 1) // batch.group, span.queries - 1)
+    all_from = keys_seen(batch, span.offset + last, span.length)[0]
+    all_to = keys_seen(batch, span.offset + first, span.length)[1]
+    acc, totals = zeros(ROWS, FORM.v_width, LAYOUT), no_sums(ROWS, LAYOUT)
+    row_max = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
+    for n in range(ceil_div(gl.maximum(end - begin, 0), KEYS)):
+        base = begin + n * KEYS
+        wait_for_copies(AHEAD - 1)
+        barrier()
+        state = _fetch_keys(call, span, state, keys + (n + AHEAD) * KEYS, end, n + AHEAD, FORM, CUT)
+        s = dots(q, slot_in(k, n), LAYOUT)
+        if F.scaled:
+            at = Place(span, heads[:, None], queries[:, None], base, columns[None, :], ())
+            s = modify(s * scale, at, scoring, True, MODS, F)[0]
+        if (base < all_from) | (base + KEYS > all_to):
+            own_queries = _queries(span, lanes + opaque_zero(n), call)[0]  # or the bounds leave the loop, and spill
+            low, high = keys_seen(batch, span.offset + own_queries, span.length)
+            s = mask_between(s, low - base, high - base, columns)
+        p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, True, F.lift)
+        own = gl.convert_layout(gl.sum(gl.sum(p.reshape(ROWS, KEYS // 8, 4, 2), 3), 1), totals.type.layout)
+        totals = times_rows((totals,), rescale)[0] + own
+        p = gl.convert_layout(p.to(k[0].dtype), operand_layout(0, LAYOUT), assert_trivial=True)
+        acc = add_product(times_rows(acc, rescale), p, slot_in(v, n), LAYOUT)
+    wait_for_copies(0)
+    barrier()
+
+    live = item.first_row + lanes < span.queries * batch.group
+    spoilt = span.unsound | (gl.max(state[1].to(gl.int32), 0) > 0)
+    row_sum = gl.where(spoilt, float("nan"), join_threads(totals, row_max) * 2.0**-F.lift)
+    row_max = gl.where(live, row_max if F.scaled else row_max * scale, float("-inf"))
+    return acc, row_max, gl.where(live, row_sum, 0.0)
+
+
+@gluon.jit
+def _serve(call, results, span, tiles, ROWS: gl.constexpr, HOW: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
+    """Find and store the results of some of an item's `tiles`."""
+    FORM: gl.constexpr = HOW.form
+    CUT: gl.constexpr = HOW.cut
+    TILE: gl.constexpr = CUT.keys * CUT.rows // ROWS
+    batch, first, stop = call.batch, tiles[0], tiles[1]
+    end = gl.minimum(span.origin + stop * TILE, span.end)
+    acc, row_max, row_sum = _attend(call, span, span.origin + first * TILE, end, ROWS, HOW, MODS, F)
+    lanes = gl.arange(0, ROWS, row_max.type.layout) + opaque(first * 0)  # or addresses are found early, and spill
+    for i in gl.static_range(gl.constexpr(len(acc))):
+        columns = i * acc[0].shape[1] + gl.arange(0, acc[0].shape[1], gl.SliceLayout(0, acc[0].type.layout))
+        sums = gl.where(by_row(row_sum != 0, acc[i]), acc[i] * 2.0**-F.lift, 0.0), row_max, row_sum
+        if CUT.split and stop - first < span.tiles:
+            slot = 2 * gl.program_id(0) + (first == 0).to(gl.int32)
+            store_split(results, slot, split_rows(results, batch, span.item, FORM), lanes, columns, sums, FORM)
+        else:
+            store_result(results, batch, span.item, call.kv_head, span.item.first_row + lanes, columns, sums, FORM)
+
+
+@gluon.jit
+def ampere_paged(Q, K, V, batch, scoring, results, HOW: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
+    """Each warp has its own rows. A light item, such as a decode, takes half of them. `HOW` is a `launches.How`."""
+    FORM: gl.constexpr = HOW.form
+    CUT: gl.constexpr = HOW.cut
+    dtype: gl.constexpr = Q.data.dtype.element_ty
+    q = tile_in(allocate_heads(dtype, 1, CUT.rows, FORM.v_width), 0)
+    k = allocate_heads(dtype, CUT.stages, CUT.keys, FORM.v_width)
+    v = allocate_heads(dtype, CUT.stages, CUT.keys, FORM.v_width)
+    strip = find_strip(batch, FORM, CUT)
+    lanes = gl.arange(0, CUT.lanes, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    run = run_among(batch, strip, lanes, FORM, CUT)
+    call = Call((Q, K, V), batch, scoring, strip.kv_head, (q, k, v))
+    index, first, left = run.sequence, run.tile, run.count
+    while left > 0:
+        span = find_span(batch, strip, index, FORM, CUT)
+        stop = gl.minimum(span.tiles, first + left)
+        if CUT.halves and is_light(batch, span.item, CUT):
+            _serve(call, results, span, (first, stop), CUT.rows // 2, HOW, MODS, F)
+        else:
+            _serve(call, results, span, (first, stop), CUT.rows, HOW, MODS, F)
+        index += 1
+        left -= stop - first
+        first *= 0
