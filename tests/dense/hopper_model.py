@@ -7,8 +7,8 @@ missing fence, a wrong layout or a race between warps.
 """
 
 import functools
-import math
 import itertools
+import math
 import random
 import re
 import types

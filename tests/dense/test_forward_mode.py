@@ -303,6 +303,7 @@ def test_memory_is_linear_in_length(monkeypatch):
         inputs = dict(zip("qkv", draw(1, length, heads=1, dim=16, dtype=torch.float32), strict=False))
         return peak_bytes(lambda: trained(by_jvp)(ours("reference"), inputs))
 
+    peak(64)  # on a GPU, the first product allocates cuBLAS's workspace
     assert peak(1024) < min(2.2 * peak(512), 4 * 1024**2)
 
 

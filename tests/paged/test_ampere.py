@@ -24,7 +24,7 @@ def on_few_sms(monkeypatch):
 
     def planned(problem, card):
         plan = plan_for(problem, card._replace(sms=3))
-        assert plan.warps
+        assert plan.on_ampere
         return plan
 
     monkeypatch.setattr(ops, "plan_for", planned)

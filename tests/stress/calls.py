@@ -18,8 +18,8 @@ from tests.paged import harness as paged
 SIZE = 10 if dense.GPU else 1
 
 
-def _dense(backend, rows, keys, dim, heads=1 + SIZE, pinned=None, **options):
-    q, k, v, dout = dense.draw(1 + SIZE // 3, rows, keys, heads, dim=dim)
+def _dense(backend, rows, keys, dim, heads=1 + SIZE, pinned=None, dtype=dense.HALF, **options):
+    q, k, v, dout = dense.draw(1 + SIZE // 3, rows, keys, heads, dim=dim, dtype=dtype)
     options |= {"backend": backend}
     if backend == "hopper" and pinned:
         options["plan"] = pinned
@@ -65,8 +65,8 @@ def _latent(backend, format, heads):
     return functools.partial(latent.draw([300 * SIZE, 0, 7, 70 * SIZE], format, heads=heads).decode, backend)
 
 
-def _sparse(backend, format, width):
-    sources = (draw_source((2 * SIZE,), top_k * SIZE, format, width, seed=top_k) for top_k in (13, 200))
+def _sparse(backend, format, width, top_ks=(13, 200)):
+    sources = (draw_source((2 * SIZE,), top_k * SIZE, format, width, seed=top_k) for top_k in top_ks)
     return functools.partial(Sparse(*sources, heads=16, sinks=latent.normal(16)).attend, backend)
 
 
@@ -80,8 +80,8 @@ def _paged(backend):
     return functools.partial(paged.draw([300 * SIZE, 0, 7, 70 * SIZE], dim=128).attend, backend)
 
 
-def _mixed(backend, **options):
-    case = paged.draw([300 * SIZE, 0, 7, 70 * SIZE], queries=[1, 0, 3, 20 * SIZE], dim=128)
+def _mixed(backend, cache_dtype=None, **options):
+    case = paged.draw([300 * SIZE, 0, 7, 70 * SIZE], queries=[1, 0, 3, 20 * SIZE], dim=128, cache_dtype=cache_dtype)
     (q, bounds), tensors = case.packed(), (case.k_cache, case.v_cache, case.lengths)
     options |= {"block_table": case.table, "cu_seqlens_q": bounds, "return_lse": True, "backend": backend}
     return lambda: headway.paged_attention(q, *tensors, **options)
@@ -102,6 +102,8 @@ ON_HOPPER = {
     **{f"dense {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, causal=True) for dim in (32, 64, 128, 512)},
     "dense 256": _dense_of(70 * SIZE, 70 * SIZE, 256, pinned="hopper_dkdv:64x64/1", causal=True),
     **{f"dense chunks {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, causal=True) for dim in (40, 80, 96, 160)},
+    **{f"dense float32 {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, dtype=torch.float32) for dim in (64, 128)},
+    "dense tiny windows": _dense_of(49, 49, 32, 1 + 3 * SIZE**2, softcap=5.0),
     "dense deterministic": _dense_of(70 * SIZE, 70 * SIZE, 128, window=(200, 0), deterministic=True),
     "dense few queries": _dense_of(9, 200 * SIZE**2, 64, 1),
     "dense few keys": _dense_of(200 * SIZE**2, 9, 64, 1),
@@ -136,7 +138,8 @@ ON_HOPPER = {
     },
 }
 ON_HOPPER |= {"mixed": _mixed, "invariant": functools.partial(_mixed, batch_invariant=True)}
+ON_HOPPER |= {"mixed fp8": functools.partial(_mixed, cache_dtype=paged.E4M3), "latent mixed": _latent_mixed}
+ON_HOPPER["sparse, one cache"] = functools.partial(_sparse, format="fp8_blocks", width=576, top_ks=[200])
 CALLS = ON_HOPPER | {"paged": _paged}
 CALLS |= {f"sparse {x}": functools.partial(_sparse, format=x, width=n) for x, n in latent.TOKEN_WIDTHS.items()}
-CALLS |= {"latent mixed": _latent_mixed}
 CALLS |= {f"depth {n}": functools.partial(_depth, queries=n) for n in (1, 8)}

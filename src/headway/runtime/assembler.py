@@ -24,14 +24,19 @@ OLDER_PTX = 88
 
 # An sm_90 instruction has 16 bytes, and its operation in the first nine bits. These write uniform registers.
 _SIZE, _UNIFORM = 16, {*range(0x80, 0xD0), 0x1C3, 0x1C4}
-_MOVE, _ADD, _WRITE_PAIRS = 0x82, 0x90, (0x97, 0xA5)
-# `UIADD3` with a descriptor's high word as its constant, for each of the three swizzles.
-_HIGH_HALF = re.compile(b"\x90\x78..(?:\x40\0\0\x40|\x20\0\0\x80|\x10\0\0\xc0)", re.DOTALL)
-_ZERO, _NO_PREDICATE = 63, 7
+_ADDS, _WRITE_PAIRS = (0x10, 0x90), (0x05, 0x25, 0x97, 0xA5)
+# `IADD3` or `UIADD3` with a descriptor's high word as its constant, for each of the three swizzles.
+_HIGH_HALF = re.compile(b"[\x10\x90]\x78..(?:\x40\0\0\x40|\x20\0\0\x80|\x10\0\0\xc0)", re.DOTALL)
+# `UMOV`, `MOV`, `IMAD.MOV` and `CS2R`, from a register that is always zero.
+_CLEARS = re.compile(rb"\x82\x7c..\x3f|\x02\x72..\xff|\x24\x72.\xff\xff...\xff\0|\x05\x78.{7}\xff", re.DOTALL)
+_NO_PREDICATE = 7
 
 
 class _Instruction(NamedTuple):
+    """ptxas builds descriptors in `uniform` registers, and in a thread's own where it has too few of those."""
+
     operation: int
+    uniform: bool
     result: int
     operand: int
     carry_out: int
@@ -42,11 +47,11 @@ class _Instruction(NamedTuple):
     def at(cls, cubin: bytes, start: int) -> "_Instruction":
         word = cubin[start : start + _SIZE]
         bits = int.from_bytes(word, "little")
-        clears = word[:2] == bytes([_MOVE, 0x7C]) and word[4] == _ZERO
-        return cls(bits & 0x1FF, word[2], word[3], bits >> 81 & 7, bits >> 87 & 7, clears)
+        operation, clears = bits & 0x1FF, _CLEARS.match(word) is not None
+        return cls(operation, operation in _UNIFORM, word[2], word[3], bits >> 81 & 7, bits >> 87 & 7, clears)
 
     def writes(self, register: int) -> bool:
-        return self.operation in _UNIFORM and 0 <= register - self.result <= (self.operation in _WRITE_PAIRS)
+        return 0 <= register - self.result <= (self.operation in _WRITE_PAIRS)
 
 
 def assemble(compiled: Any, ptxas: str, *flags: str, arch: str | None = None) -> tuple[bytes, str]:
@@ -66,13 +71,15 @@ def _is_widened(cubin: bytes, start: int) -> bool:
     """A descriptor is a constant plus a 32-bit address. So the sum's high half, at `start`, must add a register that
     was last cleared, and that has not served the low half since."""
     high = _Instruction.at(cubin, start)
-    if high.operand == _ZERO or high.carry_in == _NO_PREDICATE:
+    if high.operand == (63 if high.uniform else 255) or high.carry_in == _NO_PREDICATE:
         return True
     before_low = False
     for earlier in (_Instruction.at(cubin, at) for at in range(start - _SIZE, -1, -_SIZE)):
+        if earlier.uniform != high.uniform:
+            continue
         if earlier.writes(high.operand):
             return earlier.clears
-        if not before_low and earlier.operation == _ADD and earlier.carry_out == high.carry_in:
+        if not before_low and earlier.operation in _ADDS and earlier.carry_out == high.carry_in:
             if earlier.operand == high.operand:
                 return False
             before_low = True

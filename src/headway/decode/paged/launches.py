@@ -151,7 +151,7 @@ def _ampere(problem: Problem, plan: Plan, args: tuple[Any, ...], form: Form) -> 
 
     mods, lift = mods_of(problem), 15 * (problem.dtype == torch.float16)
     features = Features(False, True, bool(mods.functions) or problem.scale < 1e-30, paged=True, lift=lift)
-    options = {"num_warps": plan.warps, "enable_fp_fusion": not (features.scaled or problem.batch_invariant)}
+    options = {"num_warps": 4, "enable_fp_fusion": not (features.scaled or problem.batch_invariant)}
     args += (How(form, plan.cut), mods, features)
     return Launch(ampere_paged, problem.device, (plan.strips * plan.runs,), args, maxnreg=255, **options)
 
@@ -169,7 +169,7 @@ def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
     launches = (
         [Launch(list_items, device, (1,), x, num_stages=1)] if (x := listing(problem, cut.rows, plan.items)) else []
     )
-    if plan.warps:
+    if plan.on_ampere:
         launches.append(_ampere(problem, plan, args[:6], form))
     else:
         launches.append(Launch(paged_decode, device, (programs,), args, num_stages=1, **registers))

@@ -41,7 +41,7 @@ class Plan(NamedTuple):
     """Each of the `strips` has at most so many `items`, and `runs` programs. An SM holds `resident` at once.
 
     A split has `split_rows` rows. A merging program reads `merge_rows` of them, from `merge_depth` splits at once.
-    The kernel for `mma.sync` has so many `warps`, which are 0 for the portable one.
+    The kernel is the portable one, or `on_ampere` the one for `mma.sync`.
     """
 
     cut: Cut
@@ -53,7 +53,7 @@ class Plan(NamedTuple):
     merge_rows: int
     merge_depth: int
     native_fp8: bool
-    warps: int = 0
+    on_ampere: bool = False
 
 
 def refusal(problem: Problem, card: Card | None) -> str | None:
@@ -109,19 +109,30 @@ def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
     return Cut(rows, keys, stages, quartered=quartered), resident
 
 
-def _for_prompts(problem: Problem, card: Card) -> tuple[Cut, int, int] | None:
-    """The tiles, residents and warps of the kernel for `mma.sync`, if that serves. Decodes alone do not need it."""
+def _for_prompts(problem: Problem, card: Card) -> tuple[Cut, int] | None:
+    """The same for the kernel for `mma.sync`, if that serves. Decodes alone do not need it."""
     tensors, width = [problem.tensor(name) for name in ("q", "k_cache", "v_cache")], width_of(problem.dim)
     if not (card.by_warps and is_known_triton()) or most_rows(problem) <= 32:
         return None
     if problem.dtype not in HALVES or not all(x.dtype == problem.dtype and x.in_vectors for x in tensors):
         return None
-    if problem.has("draft_mask", "q_descale", "k_descale", "v_descale") or width != width_of(problem.v_dim):
+    if problem.has("draft_mask", "q_descale", "k_descale", "v_descale"):
         return None
-    if not 32 <= width <= (256 if card.roomy else 128):
+    if width != width_of(problem.v_dim) or not 32 <= width <= 256:
         return None
-    cut = Cut(128, 64 if width <= 64 else 32, 3 if card.roomy and width > 128 else 2, halves=width <= 128)
-    return cut, 2 if width <= (128 if card.roomy else 64) else 1, 4 if width <= 128 else 8
+    if width <= 64:
+        return Cut(128, 64, 2, halves=True), 2
+    if width == 128:  # the tiles are the largest of which two programs fit
+        return Cut(64, 64 if card.roomy else 32, 2), 2
+    return Cut(64, 16, 2), 2 if card.roomy else 1
+
+
+def _is_swamped(problem: Problem, cut: Cut, slots: int) -> bool:
+    """Whether the longest prompt alone gives each program several times the work of the longest item."""
+    queries = min(problem.q_size, problem.options.max_seqlen_q or 0) if problem.packed else problem.q_size
+    left = problem.options.left
+    keys = min(queries // 2, problem.capacity if left is None else left)
+    return queries * problem.heads // cut.rows * keys >= 4 * slots * problem.capacity
 
 
 def _splits(programs: int, slots: int, longest: int) -> bool:
@@ -134,7 +145,8 @@ def _splits(programs: int, slots: int, longest: int) -> bool:
 
 
 def plan_for(problem: Problem, card: Card) -> Plan:
-    cut, resident, warps = _for_prompts(problem, card) or (*_tiles(problem, card), 0)
+    of_ampere = _for_prompts(problem, card)
+    cut, resident = of_ampere or _tiles(problem, card)
     count, slots, longest = problem.q_size * problem.group, card.sms * resident, cdiv(problem.capacity, cut.keys)
     strips, items = problem.kv_heads * cdiv(count, cut.rows), problem.sequences
     if problem.packed:
@@ -143,15 +155,16 @@ def plan_for(problem: Problem, card: Card) -> Plan:
         slots = card.sms
     runs = 1 if problem.batch_invariant else min(slots // strips, items * longest)
     split = runs > 1 and items * longest <= MOST and _splits(items * strips, slots, longest)
+    split = split and not (of_ampere and _is_swamped(problem, cut, slots))
     runs = even_runs(runs, items) if split else items
     # A merging thread reads 32 values at once: from many splits of a row if sequences are few, else from several rows.
     pieces = 4096 // width_of(problem.v_dim)
     depth = min(pieces, 32 if runs > 8 * items else 8 if cut.rows == 16 else 4)
     merging = min(cut.rows, count), min(cut.rows, pieces // depth), depth
-    cut = cut._replace(split=split, overlap=split and card.arch >= 90 and not warps, aligned=problem.batch_invariant)
+    cut = cut._replace(split=split, overlap=split and card.arch >= 90, aligned=problem.batch_invariant)
     if split and items > cut.lanes:  # else the lengths fit one warp, and their sums need no barrier
         cut = cut._replace(lanes=128, many=True)
-    return Plan(cut, resident, strips, items, runs, *merging, card.arch >= 89, warps)
+    return Plan(cut, resident, strips, items, runs, *merging, card.arch >= 89, of_ampere is not None)
 
 
 def other_sizes(problem: Problem) -> Iterator[Problem]:
