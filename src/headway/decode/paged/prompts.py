@@ -148,8 +148,11 @@ def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
         for name, columns in (("k_cache", width), ("v_cache", v_width))
     )
     scaled = bool(mods.functions) or problem.scale < 1e-30
-    features = Features(False, problem.options.left is not None, scaled, native_math=True, overlap=True, paged=True)
-    features = features._replace(group=problem.group, lift=15 * (problem.dtype == torch.float16))
+    native_math = not _is_fp8(problem)  # such a cache's LSE is held to float32, which an 11-bit tanh would miss
+    features = Features(False, problem.options.left is not None, scaled, overlap=True, paged=True)
+    features = features._replace(
+        native_math=native_math, group=problem.group, lift=15 * (problem.dtype == torch.float16)
+    )
     steady = problem.custom is None and len(mods.functions) == len(problem.given & steady_mods())
     anchored = steady and problem.dtype == torch.bfloat16 and not problem.batch_invariant
     how = How(form, cut, Pipeline(2, 2, cut.stages, anchored, width <= 128), 4 * _is_fp8(problem))
