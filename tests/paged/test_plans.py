@@ -8,6 +8,7 @@ import torch
 
 from headway.call.arguments import Options
 from headway.decode.paged.launches import launches_for, scratch_for
+from headway.decode.paged.ops import launches_on
 from headway.decode.paged.plan import plan_for
 from headway.decode.paged.problem import describe
 from headway.runtime.build import build
@@ -125,3 +126,29 @@ def test_kernels_compile_and_fit(triton):
         resident = plan_for(problem(**shape), card).resident
         assert resident * (cost.shared_bytes + 1024) <= card.shared_bytes + 1024, (name, cost)
         assert not cost.serialised_wgmma and cost.spilled_bytes <= spills, (name, cost)
+
+
+FOR_PROMPTS = {
+    "hopper": (H100, {}),
+    "hopper fp8": (H100, {"cache": torch.float8_e4m3fn}),
+    "hopper 256 with options": (H100, {"dim": 256, "options": True}),
+    "ampere": (A100, {}),
+    "ampere 64": (RTX_3090, {"dim": 64}),
+    "ampere 256 with options": (RTX_3090, {"dim": 256, "options": True, "q": torch.float16}),
+}
+
+
+def prompt_launches():
+    for name, (card, shape) in FOR_PROMPTS.items():
+        for launch in launches_on(problem(batch=64, tokens=2048, **shape), card):
+            assert launch.kernel.__name__ != "paged_decode"
+            if launch.kernel.is_gluon() or name == "hopper":
+                yield f"{name}: {launch.kernel.__name__}", launch, card.arch
+
+
+@pytest.mark.parametrize("triton", TRITONS)
+def test_the_kernels_for_prompts_compile_and_fit(triton):
+    for name, cost in compile_all(prompt_launches, triton).items():
+        card, shape = FOR_PROMPTS[name.partition(":")[0]]
+        assert cost.shared_bytes <= card.shared_bytes and not cost.serialised_wgmma, (name, cost)
+        assert "options" in shape or cost.spilled_bytes <= PROMPT_SPILLS.get(name, 0), (name, cost)

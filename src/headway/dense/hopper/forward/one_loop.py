@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from headway.blocks.anchors import add_weights, anchored_weights, close_rows, no_peaks, no_sums
 from headway.blocks.chunks import finish, slot_in, start_adding, times_rows, zeros_for
+from headway.blocks.hopper import warpgroup_mma
 from headway.blocks.pipeline import accumulator_layout, operand_layout, wait_for
 from headway.blocks.softmax import softmax_step
 from headway.dense.hopper.row_tiles import Sums
@@ -30,8 +31,11 @@ def add_tile(state, s, is_first, values, arrivals, n, scale, ANCHORED: gl.conste
         row_sum = row_sum * rescale + gl.sum(p, 1)
     p = gl.convert_layout(p.to(values[0].dtype), operand_layout(acc[0].shape[1]))
     wait_for(arrivals, n)
-    pending = start_adding(acc if ANCHORED else times_rows(acc, rescale), p, slot_in(values, n))
-    return finish(pending, (p,)), row_max, row_sum, peaks
+    acc = acc if ANCHORED else times_rows(acc, rescale)
+    if values[0].shape[0] > 1 and values[0].shape[2] == 32:  # ptxas orders this loop 6% better so, and others worse
+        return (warpgroup_mma(p, slot_in(values, n)[0], acc[0]),), row_max, row_sum, peaks
+    else:
+        return finish(start_adding(acc, p, slot_in(values, n)), (p,)), row_max, row_sum, peaks
 
 
 @gluon.jit
