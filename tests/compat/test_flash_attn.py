@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -156,15 +157,18 @@ def test_packed_queries_over_pages():
     assert_close(results[:2], define_packed(q, k, v, cu_q, cu_k, causal=True))
     with pytest.raises(ValueError, match="block_table must be an int tensor with a row"):
         flash_attn_varlen_func(q, *caches, cu_q, cu_k, 5, 9, block_table=table[:2])
-    if DEVICE == "cpu":
-        with pytest.raises(ValueError, match="sequence 2 9 keys, but max_seqlen_k has room for 8"):
-            flash_attn_varlen_func(q, *caches, cu_q, cu_k, 5, 8, block_table=table)
+    with mock.patch("headway.compat._pages._gather", None):  # the pages are read in place, whatever the hint
+        in_place = flash_attn_varlen_func(q, *caches, cu_q, cu_k, 5, 8, causal=True, block_table=table)
+    assert_close([in_place], results[:1])
+    gathered = with_gradients(lambda x: flash_attn_varlen_func(x, *caches, cu_q, cu_k, 5, 9, block_table=table), q)
+    assert_close(gathered, with_gradients(lambda x: flash_attn_varlen_func(x, k, v, cu_q, cu_k, 5, 9), q))
 
 
-def over_pages(table, cu_seqlens_k, longest=12, **options):
+def over_pages(table, cu_seqlens_k, longest=12, gathers=True, **options):
     """Two sequences of two queries. The first page holds NaN."""
     q, (k, v) = normal(4, 2, 16), normal(2, 6, 4, 1, 16, seed=1)
     k[0] = v[0] = torch.nan
+    q.requires_grad_(gathers)
     return flash_attn_varlen_func(q, k, v, ints(0, 2, 4), cu_seqlens_k, 2, longest, block_table=table, **options)
 
 
@@ -176,7 +180,7 @@ MISSING = [
 ]
 
 
-@pytest.mark.parametrize("arguments", [arguments[:3] for arguments in MISSING])
+@pytest.mark.parametrize("arguments", [x[:3] for x in MISSING] + [(*x[:3], False) for x in MISSING[:3]])
 @pytest.mark.usefixtures("unread_indices")
 def test_a_packed_sequence_that_lacks_a_key_gets_nan(arguments):
     out, lse, _ = over_pages(*arguments, return_attn_probs=True)
@@ -189,12 +193,13 @@ def test_a_packed_sequence_that_lacks_a_key_gets_nan(arguments):
 @pytest.mark.parametrize("arguments", MISSING)
 def test_on_the_host_a_packed_sequence_that_lacks_a_key_is_an_error(arguments):
     with pytest.raises(ValueError, match=arguments[3]):
-        over_pages(*arguments[:3])
+        over_pages(*arguments[:3], gathers="max_seqlen_k" in arguments[3])
 
 
-def test_packed_queries_ignore_the_pages_behind_their_window():
+@pytest.mark.parametrize("gathers", [False, True])
+def test_packed_queries_ignore_the_pages_behind_their_window(gathers):
     tables = ints([-1, 2], [0, 4]), ints([1, 2], [3, 4])
-    assert torch.equal(*(over_pages(table, ints(0, 7, 15), window_size=(1, 0)) for table in tables))
+    assert torch.equal(*(over_pages(table, ints(0, 7, 15), 12, gathers, window_size=(1, 0)) for table in tables))
 
 
 @pytest.mark.parametrize("paged", [False, True])

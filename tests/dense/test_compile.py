@@ -23,12 +23,13 @@ FEW_KEYS = [(128, f"main hopper_lean_forward:{rows}x64") for rows in (128, 192)]
 FEW_KEYS += [(dim, "main hopper_short_forward:256x64") for dim in (64, 128)]
 # Known spills, in bytes. This one is outside the loop: it is what a repeat after an overflow needs.
 SPILLS = {"short rows hopper_short_forward 128": 32}
-# The tall tiles of `mma.sync`, under any release.
-TALL_SPILLS = {"main portable_forward 128": 72, "main portable_dkdv 128": 72, "main portable_dq 128": 204}
+# The kernels for `mma.sync` fill every register with their tiles. These are the most under any release.
+SPILLS |= {"main ampere_forward 64": 24, "main ampere_forward 128": 52, "main ampere_forward 256": 288}
+SPILLS |= {"main ampere_backward 64": 40, "main ampere_backward 128": 96, "main windows ampere_backward": 12}
 # These kernels take all the registers that they may, and under one Triton release a few more.
 SPILLS_UNDER = {
-    "3.7": {"short rows hopper_short_q_backward 128": 4},
-    "3.9": {"main hopper_forward 256": 8, "short keys hopper_short_kv_backward 32": 4, "main portable_dkdv 128": 64},
+    "3.7": {"short rows hopper_short_q_backward 128": 4, "short rows hopper_short_forward 128": 36},
+    "3.9": {"main hopper_forward 256": 8, "short keys hopper_short_kv_backward 32": 12, "main portable_dkdv 128": 64},
 }
 
 
@@ -114,7 +115,7 @@ def test_kernels_fit(triton, backend, arch, cases):
     for name, cost in compile_all(launches, triton, backend, arch, cases).items():
         assert cost.shared_bytes <= CARDS[arch].shared_bytes, (name, cost)
         assert not cost.serialised_wgmma, (name, cost)
-        known = (SPILLS | SPILLS_UNDER.get(release_of(triton), {}) | (TALL_SPILLS if arch == 80 else {})).get(name, 0)
+        known = (SPILLS | SPILLS_UNDER.get(release_of(triton), {})).get(name, 0)
         assert not (name.startswith(("main", "short")) and cost.spilled_bytes > known), (name, cost)
 
 

@@ -136,6 +136,8 @@ FOR_PROMPTS = {
     "ampere 64": (RTX_3090, {"dim": 64}),
     "ampere 256 with options": (RTX_3090, {"dim": 256, "options": True, "q": torch.float16}),
 }
+# The most under any release, in bytes.
+PROMPT_SPILLS = {"ampere: ampere_paged": 4, "ampere 64: ampere_paged": 32}
 
 
 def prompt_launches():

@@ -1,4 +1,4 @@
-"""`flash_attn_varlen_func` over a block table: gather each sequence's keys from their pages, then attend."""
+"""`flash_attn_varlen_func` over a block table."""
 
 from typing import Any
 
@@ -40,12 +40,14 @@ def _gather(k: Tensor, v: Tensor, table: Tensor, first: Tensor, bounds: Tensor, 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, table: Tensor, options: dict[str, Any]
 ) -> Any:
-    """`attention_varlen` with these options, in room for `max_seqlen_k` keys a sequence.
+    """`paged_attention` with these options, which reads the pages in place, but has no dropout and no gradient.
 
-    A sequence that is longer, or that sees a key outside the cache, is an error on the CPU, and else gets NaN.
+    A call that needs either gathers its keys, into room for `max_seqlen_k` a sequence. One that has no room for its
+    keys, or that sees a key outside the cache, is an error on the CPU, and else gets NaN.
     """
     _check(q, k, v, cu_seqlens_q, cu_seqlens_k, table)
-    (pages, page_size), longest = k.shape[:2], options["max_seqlen_k"]
+    gathers = bool(options["dropout"]) or (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
+    (pages, page_size), longest = k.shape[:2], options["max_seqlen_k"] if gathers else None
     room = table.shape[1] * page_size if pages else 0
     room = room if longest is None else smaller(longest, room)
     lengths, queries = cu_seqlens_k.diff().long(), cu_seqlens_q.diff()
@@ -54,6 +56,9 @@ def attend(
     if table.is_cpu and not intercepted(table, cu_seqlens_q, cu_seqlens_k):
         check_pages("block_table", table, first, ends, pages, page_size)
         check_lengths("cu_seqlens_k", ends, room, "max_seqlen_k" if room == longest else "block_table")
+    if not gathers:  # it always repeats bit for bit
+        own = {name: x for name, x in options.items() if name not in ("dropout", "deterministic", "max_seqlen_k")}
+        return api.paged_attention(q, k, v, lengths, block_table=table, cu_seqlens_q=cu_seqlens_q, **own)
     spoilt = (ends > room) | missing_pages(table, first, ends, pages, page_size).any(1)
     bounds = pad(lengths.clamp(0, room).cumsum(0), (1, 0)).to(cu_seqlens_k.dtype)
     result = api.attention_varlen(q, *_gather(k, v, table, first, bounds, room), cu_seqlens_q, bounds, **options)
