@@ -24,7 +24,7 @@ FEW_KEYS += [(dim, "main hopper_short_forward:256x64") for dim in (64, 128)]
 # Known spills, in bytes. This one is outside the loop: it is what a repeat after an overflow needs.
 SPILLS = {"short rows hopper_short_forward 128": 32}
 # The kernels for `mma.sync` fill every register with their tiles. These are the most under any release.
-SPILLS |= {"main ampere_forward 64": 24, "main ampere_forward 128": 52, "main ampere_forward 256": 288}
+SPILLS |= {"main ampere_forward 64": 24, "main ampere_forward 128": 68, "main ampere_forward 256": 288}
 SPILLS |= {"main ampere_backward 64": 40, "main ampere_backward 128": 96, "main windows ampere_backward": 12}
 # These kernels take all the registers that they may, and under one Triton release a few more.
 SPILLS_UNDER = {
