@@ -49,6 +49,13 @@ def test_packed_sequences_and_documents(depth):
     assert_accurate(results, *problem, mask=ids == ids.T)
 
 
+def test_a_tile_that_only_the_keys_range_includes():
+    """The first keys are seen by the first and the last block of rows, and so they visit the middle one too."""
+    problem, start = draw(1, 257, 129, heads=1, dim=264, v_dim=16), torch.arange(257, device=DEVICE)[None] & 128
+    mask = headway.Mask.from_ranges(start, start + 9)
+    assert_accurate(run("triton", *problem, mask=mask, plan=PLAN), *problem, mask=mask.to_dense(129))
+
+
 @pytest.mark.parametrize("length", [4096, 65536])
 def test_the_scratch_is_linear_in_length(length):
     q, k = (torch.empty(1, length, heads, 512, dtype=torch.bfloat16, device="meta") for heads in (16, 2))
