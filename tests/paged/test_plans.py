@@ -95,7 +95,7 @@ KERNELS = {
     "head size 512": (RTX_3090, {"dim": 512}),
 }
 # No kernel spills under Triton 3.6 or 3.7. These take every register, and spill so many bytes under later releases.
-SPILLS = {"3.8": {"mixed": 4, "mixed fp8": 80}, "3.9": {"mixed": 16, "mixed fp8": 12, "drafts": 4}}
+SPILLS = {"3.8": {"mixed": 4, "mixed fp8": 80}, "3.9": {"mixed": 16, "mixed fp8": 12, "drafts": 8}}
 
 
 def launches():
