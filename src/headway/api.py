@@ -18,17 +18,15 @@ P = ParamSpec("P")
 
 
 def _runs(run: Callable[..., Any]) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
-    """Make `run` the body of a signature. It gets the caller's arguments, and the defaults that are not None.
+    """Make `run` the body of a signature. It gets the caller's arguments, and must have the same defaults.
 
     So no keyword can be forgotten on the way, and a call spends no time on those that it leaves out.
     """
 
     def decorate(signature: Callable[P, Any]) -> Callable[P, Any]:
-        defaults = {name: x for name, x in (signature.__kwdefaults__ or {}).items() if x is not None}
-
         def call(*arguments: P.args, **keywords: P.kwargs) -> Any:
             signature(*arguments, **keywords)  # which refuses what does not fit it
-            return run(*arguments, **(defaults | keywords))
+            return run(*arguments, **keywords)
 
         # Dynamo counts recompilations for each code object, and tracebacks show its name.
         call.__code__ = call.__code__.replace(co_name=signature.__name__)

@@ -58,44 +58,36 @@ def _operands(problem: Problem, strides: Strides, bias: BiasLayout | None, other
     return _operands(problem._replace(options=options._replace(backend="triton")), strides, bias, others)
 
 
-def _scratch(call: Operands, backward: bool, given: tuple[str, ...] = ()) -> dict[str, _Allocate]:
-    device, forward = call.problem.device, call.plan.forward
-    own = call.problem.dtype
-    dtypes = {"dout": own, "slab": own, "taken": torch.int32, "mask": torch.int32}  # by a name's first word
-    scratch: dict[str, _Allocate] = {
-        name: Blank.of([n], dtypes.get(name.partition("_")[0], torch.float32), device).allocate
-        for name, n in sequence.scratch(call, backward, given).items()
-    }
-    if not backward and forward is not None and forward.dynamic_schedule:
-        scratch["taken"] = functools.partial(torch.zeros, 1, dtype=torch.int32, device=device)
-    return scratch
+def _counter(call: Operands) -> dict[str, _Allocate]:
+    """A forward's dynamic schedule needs one that begins at 0. A backward clears its own."""
+    needed = "dout" not in call.strides and call.plan.forward is not None and call.plan.forward.dynamic_schedule
+    return {"taken": functools.partial(torch.zeros, 1, dtype=torch.int32, device=call.problem.device)} if needed else {}
 
 
 def _chain(call: Operands, others: tuple[str, ...], names: tuple[str, ...]) -> Chain:
+    own, device = call.problem.dtype, call.problem.device
+    dtypes = {"dout": own, "slab": own, "taken": torch.int32, "mask": torch.int32}  # by a name's first word
+    scratch = {
+        name: Blank.of([n], dtypes.get(name.partition("_")[0], torch.float32), device)
+        for name, n in sequence.scratch(call, "dout" in call.strides, others).items()
+    }
     if "dout" in call.strides or "tout" in call.strides:
-        return Chain(_launches(call, others), names)
-    resized = functools.partial(ahead.resized, call, plan_for)
-    return Chain(_launches(call, others), names, resized, functools.partial(ahead.backward, call))
+        return Chain(_launches(call, others), names, scratch=scratch)
+    later = functools.partial(ahead.resized, call, plan_for), functools.partial(ahead.backward, call)
+    return Chain(_launches(call, others), names, *later, scratch)
 
 
 def _kernels(call: Operands, names: tuple[str, ...]) -> _Run:
-    backward = "dout" in names
-    scratch = _scratch(call, backward, names)
-    given = (f"given_{name}" if backward and name in sequence.levelled(call) else name for name in names)
-    chain = _chain(call, names, (*given, *scratch))
-    if not scratch:
-        return chain
-    return lambda tensors, addresses: chain([*tensors, *map(operator.call, scratch.values())], addresses)
-
-
-def _translated(call: Operands, names: tuple[str, ...]) -> _Run:
     """Kernels take fp8 and bools as bytes."""
-    run, as_bytes = _kernels(call, names), (*FP8, torch.bool)
+    given = (f"given_{name}" if "dout" in names and name in sequence.levelled(call) else name for name in names)
+    counter, as_bytes = _counter(call), (*FP8, torch.bool) * (call.problem.has("mask") or call.problem.dtype in FP8)
+    chain = _chain(call, names, (*given, *counter))
 
-    def translate(tensors: list[Tensor], addresses: list[int]) -> None:
-        run([x.view(torch.uint8) if x.dtype in as_bytes else x for x in tensors], addresses)
+    def run(tensors: list[Tensor], addresses: list[int]) -> None:
+        tensors = [x.view(torch.uint8) if x.dtype in as_bytes else x for x in tensors]
+        chain([*tensors, *map(operator.call, counter.values())], addresses)
 
-    return translate if call.problem.has("mask") or call.problem.dtype in FP8 else run
+    return run if counter or as_bytes else chain
 
 
 @functools.lru_cache(1024)
@@ -116,14 +108,14 @@ def _prepare(
     elif 0 not in (problem.sequences, problem.heads, *problem.limits):  # else there is nothing to launch for
         if not all(addressable(problem, name, stride) for name, stride in by_name.items()):
             return None
-        return _translated(_operands(problem, by_name | ({} if mask is None else {"mask": mask}), bias, others), names)
+        return _kernels(_operands(problem, by_name | ({} if mask is None else {"mask": mask}), bias, others), names)
     define = reference.backward if "dout" in by_name else reference.forward
     return lambda tensors, _: define(problem, dict(zip(names, tensors, strict=True)))
 
 
 @functools.lru_cache(1024)
 def _prepare_plain(problem: Problem, *strides: tuple[int, ...]) -> tuple[Chain, tuple[_Allocate, ...]] | None:
-    """The launches for `plain`, and what allocates its results and then its scratch. None if it cannot serve."""
+    """The launches for `plain`, and what allocates its results and any counter. None if it cannot serve."""
     chosen, blanks, backward = plan_for(problem), _blanks(problem), len(strides) > 3
     given = dict(zip((*_BACKWARD[:5], "lse"), strides, strict=False))
     results = {f"d{name}": blanks[name] for name in "qkv"} if backward else {x: blanks[x] for x in ("out", "lse")}
@@ -136,7 +128,7 @@ def _prepare_plain(problem: Problem, *strides: tuple[int, ...]) -> tuple[Chain, 
     call = _operands(problem, by_name, None, ())
     if backward and sequence.levelled(call):
         return None
-    buffers = {name: blank.allocate for name, blank in results.items()} | _scratch(call, backward)
+    buffers = {name: blank.allocate for name, blank in results.items()} | _counter(call)
     return _chain(call, (), (*given, *buffers)), tuple(buffers.values())
 
 
@@ -144,7 +136,7 @@ def plain(problem: Problem, *tensors: Tensor) -> list[Tensor] | None:
     """A short way for calls with no extras, whose host time counts most: nothing is done that they do not need.
 
     From q, k and v it gives the output and the LSE. From those five, with `dout` before the LSE, it gives the three
-    gradients. Scratch follows them. It gives None where a tensor cannot be read in place.
+    gradients. A counter may follow them. It gives None where a tensor cannot be read in place.
     """
     ready = _prepare_plain(problem, *map(Tensor.stride, tensors))
     addresses = [*map(Tensor.data_ptr, tensors)]

@@ -7,6 +7,8 @@ so most calls find even those encoded.
 
 import contextlib
 import functools
+import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -21,6 +23,7 @@ from headway.runtime.build import Variant, build, descriptor, leaves, rebuild
 from headway.runtime.card import card_of, interpreting
 from headway.runtime.private_torch import current_gpu, current_raw_stream
 from headway.runtime.private_triton import copy_for, keep_comparisons_bool, settle_key
+from headway.runtime.tensors import Blank
 
 Buffers = Mapping[str, Any]
 """Tensors by name. On a GPU, anything with a `data_ptr()` serves."""
@@ -87,13 +90,25 @@ class Chain:
 
     The first call compiles their kernels side by side. With them it compiles the `backward`'s, if a buffer requires a
     gradient, and under `precompile` those of the same call `resized`.
+
+    Each call allocates its own `scratch`, in one piece. The allocator keeps each stream's blocks apart, and a graph's
+    in a pool of its own, so no two calls share any.
     """
 
     def __init__(
-        self, launches: Sequence[Launch], names: Sequence[str], resized: Later = tuple, backward: Later = tuple
+        self,
+        launches: Sequence[Launch],
+        names: Sequence[str],
+        resized: Later = tuple,
+        backward: Later = tuple,
+        scratch: Mapping[str, Blank] = {},
     ) -> None:
         self.launches, self.names, self.resized, self.backward = launches, names, resized, backward
         self._index, self._direct, self._era = launches[0].device.index, _is_direct(), -1
+        sizes = (math.prod(x.shape) * x.dtype.itemsize + 255 & -256 for x in scratch.values())
+        *starts, size = itertools.accumulate(sizes, initial=0)
+        self.scratch, self._starts = scratch, dict(zip(scratch, starts, strict=True))
+        self._piece = Blank.of([size], torch.uint8, launches[0].device)
 
     def _look_ahead(self, buffers: Sequence[Any]) -> None:
         self._era, card = blocks.era, card_of(self.launches[0].device)
@@ -119,14 +134,17 @@ class Chain:
         if self._era != blocks.era:
             self._look_ahead(buffers)
         if not self._direct:
+            named = dict(zip(self.names, buffers, strict=True)) | {n: x.allocate() for n, x in self.scratch.items()}
             for launch in self.launches:
-                launch(dict(zip(self.names, buffers, strict=True)))
+                launch(named)
         elif current_gpu() != index:
             with torch.cuda.device(index):
                 self(buffers)
         else:
             rest = [x.data_ptr() for x in buffers[len(addresses) :]]
-            driver.launch(index, _encode(self, current_raw_stream(index), *addresses, *rest))
+            piece = self._piece.allocate() if self.scratch else None
+            origin = 0 if piece is None else piece.data_ptr()
+            driver.launch(index, _encode(self, current_raw_stream(index), origin, *addresses, *rest))
 
 
 def is_known_triton() -> bool:
@@ -169,8 +187,8 @@ def _warn_unbuilt() -> None:
 
 
 @functools.lru_cache(4096)
-def _encode(chain: Chain, stream: int, *addresses: int) -> list[driver.Start]:
-    by_name = dict(zip(chain.names, addresses, strict=True))
+def _encode(chain: Chain, stream: int, scratch: int, *addresses: int) -> list[driver.Start]:
+    by_name = dict(zip(chain.names, addresses, strict=True)) | {n: scratch + at for n, at in chain._starts.items()}
     return [kernel.encode(stream, by_name) for kernel in chain._kernels]
 
 

@@ -153,10 +153,9 @@ _operator = define_operator(
 ).registered
 
 
-def attend(
-    q: Any, k_cache: Any, v_cache: Any, kv_lengths: Any, *, return_lse: bool, batch_invariant: bool, **keywords: Any
-) -> Any:
+def attend(q: Any, k_cache: Any, v_cache: Any, kv_lengths: Any, causal: bool = True, **keywords: Any) -> Any:
     """`paged_attention`, for the keywords that it was given."""
+    return_lse, batch_invariant = keywords.pop("return_lse", False), keywords.pop("batch_invariant", False)
     check_flag("return_lse", return_lse)
     if batch_invariant is not False:
         check_flag("batch_invariant", batch_invariant)
@@ -166,7 +165,8 @@ def attend(
             tensors[name] = x
     check_types(**tensors)
     score_mod = keywords.pop("score_mod", None)
-    extras, options = settings(k_cache, **keywords, placed=score_mod is not None or "draft_mask" in tensors)
+    placed = score_mod is not None or "draft_mask" in tensors
+    extras, options = settings(k_cache, causal=causal, placed=placed, **keywords)
     if extras is not NO_EXTRAS:
         tensors |= present(extras)
     refuse_gradients(_TITLE, tensors.items(), ", or train with headway.attention")
