@@ -41,7 +41,7 @@ def test_one_paged_call_foresees_every_size(card, packed, kind):
         if packed:
             sizes = {"tokens": dice.randint(1, batch * queries), "hint": dice.choice([None, queries])}
         call = problem(batch=batch, length=16 * pages, **sizes, **kind)
-        needed |= paged_variants(paged.launches_on(call, card))
+        needed |= paged_variants(paged.steps_on(call, card).launches)
     assert needed <= foreseen and len(foreseen) <= 25
 
 

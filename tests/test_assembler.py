@@ -8,7 +8,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from headway.call.arguments import Options, named_settings
 from headway.call.problem import describe as describe_dense
 from headway.call.strides import padded_strides
-from headway.decode.paged.launches import launches_for
+from headway.decode.paged.launches import steps_for
 from headway.decode.paged.plan import plan_for
 from headway.decode.paged.problem import describe
 from headway.dense import sequence
@@ -61,7 +61,7 @@ def launches():
         tensors = {"q": q, "k_cache": cache, "v_cache": cache, "kv_lengths": each, "q_offset": each}
         options = Options("bhsd", 20, 0, None, -0.1, softcap=50.0, out_dtype=torch.float32)
         call = describe(tensors | {"v_descale": meta(torch.float32)}, options)
-        (decode,) = launches_for(call, plan_for(call, H100))
+        (decode,) = steps_for(call, plan_for(call, H100)).launches
         compiled = build(decode.variant, 90)
         if installed.__version__.startswith(release) and get_ptxas(90).version == "12.8":
             assert has_unset_descriptor(compiled.asm["cubin"]), "this variant no longer shows the fault: find another"

@@ -15,7 +15,7 @@ from headway.bench.run import Run
 from headway.call.arguments import Options
 from headway.check.jobs import Job, Setting
 from headway.check.report import command_for
-from headway.decode.paged.launches import launches_for
+from headway.decode.paged.launches import steps_for
 from headway.decode.paged.plan import plan_for
 from headway.decode.paged.problem import describe
 from headway.runtime import stand_in
@@ -100,7 +100,7 @@ def launches():
     q, cache = meta(torch.float16, 1, 8, 1, 64), meta(torch.float16, 1, 1, 64, 64)
     tensors = {"q": q, "k_cache": cache, "v_cache": cache, "kv_lengths": meta(torch.int32, 1)}
     call = describe(tensors, Options("bhsd", 0, 0, None, 0.1))
-    (decode,) = launches_for(call, plan_for(call, A100))
+    (decode,) = steps_for(call, plan_for(call, A100)).launches
     compiled = build(decode.variant, 80)
     os.environ[stand_in.VARIABLE] = "a100"
     code = sass(compiled)

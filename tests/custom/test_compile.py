@@ -7,7 +7,7 @@ from headway.call.arguments import named_settings
 from headway.call.custom.calls import with_function
 from headway.call.custom.program import PRIMITIVES, parse
 from headway.call.problem import describe
-from headway.decode.paged.launches import launches_for
+from headway.decode.paged.launches import steps_for
 from headway.decode.paged.plan import plan_for
 from headway.dense import sequence
 from headway.dense.launch.operands import Operands
@@ -32,8 +32,7 @@ def main_kernels():
         return 30 * torch.tanh(s / 30) + (j - i) * torch.exp2(-(h + 1) / 2)
 
     table = relative(**relative_tensors())
-    forward, max_score = sequence.forward(dense(H100, table, 64), ["max_score"])
-    yield from (("forward", forward, 90), ("max score", max_score, 90))
+    yield "forward", sequence.forward(dense(H100, table, 64))[0], 90
     yield "backward", sequence.backward(dense(H100, capped_and_sloped, 128))[2], 90
     steps = sequence.backward(dense(A100, table, 64, deterministic=True), ["captured_sums0", "captured_sums1"])
     yield from ((f"stage {i}", x, 80) for i, x in enumerate(steps[-2:]))
@@ -48,7 +47,7 @@ def every_primitive():
     call = with_function(paged_problem(batch=1, length=16), everything, torch.empty(0, device=DEVICE))
     assert set(PRIMITIVES) <= {step.op for step in parse(call.custom.text)[0].steps}
     smallest = (chosen := plan_for(call, A100))._replace(cut=chosen.cut._replace(keys=16))
-    yield "paged", launches_for(call, smallest)[0], 80
+    yield "paged", steps_for(call, smallest).launches[0], 80
 
 
 @pytest.mark.parametrize("triton", TRITONS)

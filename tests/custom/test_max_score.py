@@ -46,8 +46,9 @@ def test_it_follows_the_options_but_not_the_sinks(backend):
     assert_largest(headway.attention(q, k, v, score_mod=lambda s, *_: -s, **options)[1], (-s).where(s != -torch.inf, s))
 
 
-@every_backend
+@pytest.mark.parametrize("backend", [None, "triton"])
 def test_packed_and_fp8(backend):
+    """The fp8 tensor cores would be too coarse."""
     (q, k, v), bounds = (x.to(torch.float8_e4m3fn) for x in draw(1, 30, dim=64)[:3]), ints(0, 9, 28)
     options = {"q_descale": torch.tensor(3.0, device=DEVICE), "out_dtype": HALF, "backend": backend}
     _, largest = headway.attention_varlen(q[0], k[0], v[0], bounds, bounds, return_max_score=True, **options)

@@ -118,7 +118,7 @@ class Hopper(Machine):
     def num_warps(self):
         return self.warps
 
-    to_tensor, tensor, tuple = Block, Block, tuple
+    to_tensor, tensor, tuple, pointer_type = Block, Block, tuple, tl.pointer_type
 
     def static_assert(self, condition):
         assert condition
@@ -138,9 +138,6 @@ class Hopper(Machine):
     def broadcast_to(self, x, *shape):
         return Block(x.data.expand(shape), x.dtype)
 
-    def join(self, a, b):
-        return Block(torch.stack([a.data, b.data], -1), a.dtype)
-
     def atomic_add(self, pointers, value, mask=True, *, sem):
         before, dtype = self.load(pointers, mask), pointers.dtype.element_ty
         addresses, live, values = torch.broadcast_tensors(pointers.data, data_of(mask), data_of(value))
@@ -157,6 +154,9 @@ class Hopper(Machine):
     def inline_asm_elementwise(self, text, constraints, args, dtype, is_pure, pack):
         if (kind := re.search("e4m3|e5m2", text)) is not None:
             return args[0].to(tl.float8e4nv if kind[0] == "e4m3" else tl.float8e5, bitcast=True).to(dtype)
+        if text.startswith("prmt"):
+            pairs = args[0].data.half().contiguous().view(torch.uint8)
+            return Block(pairs[:, ::2], tl.uint8), Block(pairs[:, 1::2], tl.uint8)
         if text.startswith("cvt.rn."):
             return args[0].to(tl.bfloat16 if "bf16" in text else tl.float16)
         if text.startswith("add.rm"):
@@ -196,7 +196,11 @@ class Hopper(Machine):
 
     def start_copy(self, tile, pointers, mask):
         tile.data.fill_(math.nan)
-        self.copies.append((tile, self.load(pointers, mask)))
+        if tile.dtype.is_fp8():  # kernels are given such a buffer as bytes
+            values = self.load(Block(pointers.data, tl.pointer_type(tl.uint8)), mask).to(tile.dtype, bitcast=True)
+        else:
+            values = self.load(pointers, mask)
+        self.copies.append((tile, values))
 
     def commit_copies(self):
         self.groups.append(self.copies)

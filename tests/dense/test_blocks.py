@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import headway
-from tests.dense.harness import DEVICE, GPU, assert_accurate, draw, every_kernel, ints, run
+from tests.dense.harness import DEVICE, GPU, HALF, assert_accurate, draw, every_kernel, every_plain_kernel, ints, run
 
 
-def lists_and_bools(size, rows, keys, heads=2):
-    shape, generator = (1, heads, -(-rows // size), 3), torch.Generator(DEVICE).manual_seed(0)
+def lists_and_bools(size, rows, keys, heads=2, count=3):
+    shape, generator = (1, heads, -(-rows // size), count), torch.Generator(DEVICE).manual_seed(0)
     indices = torch.randint(-1, -(-keys // size), shape, generator=generator, device=DEVICE)
     indices[0, 0, -1] = -1
     by_row = indices[:, :, ints(*range(rows)) // size]
@@ -21,12 +22,40 @@ def test_the_mask_is_that_of_its_lists(size):
     assert torch.equal(headway.Mask.from_blocks(indices, 450, 700, block_size=size).to_dense(), bools)
 
 
-@every_kernel
+@every_plain_kernel
 @pytest.mark.parametrize("size", [64, 128])
-def test_attention_over_blocks(backend, size):
-    (indices, bools), problem = lists_and_bools(size, 200, 270), draw(1, 200, 270, dim=32)
-    mask = headway.Mask.from_blocks(indices.int(), 200, 270, block_size=size)
-    assert_accurate(run(backend, *problem, mask=mask), *problem, mask=bools)
+@pytest.mark.parametrize("band", [{}, {"window": (150, 0), "kv_lengths": (300,), "q_offset": 100}], ids=str)
+def test_attention_over_blocks(backend, size, band):
+    (indices, bools), problem = lists_and_bools(size, 270, 400, count=5), draw(1, 270, 400, kv_heads=1)
+    mask = headway.Mask.from_blocks(indices.int(), 270, 400, block_size=size)
+    band = band and band | {"kv_lengths": ints(*band["kv_lengths"])}
+    assert_accurate(run(backend, *problem, mask=mask, **band), *problem, mask=bools, **band)
+
+
+@every_kernel
+@pytest.mark.parametrize(
+    ("size", "dim", "dtype"), [(64, 32, torch.float32), (128, 320, HALF), (64, 128, HALF)], ids=str
+)
+def test_beside_a_bias(backend, size, dim, dtype):
+    (indices, bools), problem = lists_and_bools(size, 130, 270, 1), draw(1, 130, 270, 1, dim=dim, dtype=dtype)
+    bias = {"bias": torch.randn(130, 270, device=DEVICE)}
+    mask = headway.Mask.from_blocks(indices, 130, 270, block_size=size)
+    assert_accurate(run(backend, *problem, mask=mask, **bias), *problem, mask=bools, **bias)
+
+
+@every_plain_kernel
+def test_a_block_of_64_that_is_not_listed_is_never_read(backend):
+    (q, k, v, dout), indices = draw(1, 128, 256), ints([[[0, 2], [2, -1]]]).view(1, 1, 2, 2)
+    for x in (k, v):
+        x[:, 64:128] = x[:, 192:] = torch.nan
+    results = run(backend, q, k, v, dout, mask=headway.Mask.from_blocks(indices, 128, 256, block_size=64))
+    assert all(x.isfinite().all() for x in results.values())
+
+
+def test_its_tables_are_in_proportion_to_its_lists():
+    indices = torch.randint(4096, (1, 1, 4096, 2), device=DEVICE)
+    mask = headway.Mask.from_blocks(indices, 2**18, 2**18, block_size=64)
+    assert sum(x.numel() for x in tree_leaves(mask)) < 4 * indices.numel()
 
 
 def test_it_is_made_inside_a_graph():

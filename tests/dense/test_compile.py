@@ -119,25 +119,32 @@ def test_kernels_fit(triton, backend, arch, cases):
         assert not (name.startswith(("main", "short")) and cost.spilled_bytes > known), (name, cost)
 
 
-def tangent_launches(arch, cases):
+def tangent_launches(backend, arch, cases):
     for dim, kind in cases:
-        problem = problem_of("triton", dim, kind)
+        problem = problem_of(backend, dim, kind)
         names = ("q", "k", "v", "out", "tq", "tk", "tv", "tout")
         strides = {name: meta(*problem.shape_of(name)).stride() for name in names}
         bias = BiasLayout((99, 1), False) if kind == "rare" else None
-        (launch,) = sequence.forward(Operands(problem, tangent_plan(problem, CARDS[arch]), strides, bias))
+        (launch,) = sequence.forward(
+            Operands(problem, tangent_plan(problem, CARDS[arch], plan(problem, CARDS[arch])), strides, bias)
+        )
         yield f"{kind} {dim}", launch, arch
 
 
 @pytest.mark.parametrize("triton", TRITONS)
-@pytest.mark.parametrize(("arch", "dim"), [(80, 128), (90, 128)])
-def test_the_tangent_kernel_fits(triton, arch, dim):
-    (cost,) = compile_all(tangent_launches, triton, arch, [(dim, "main")]).values()
-    assert cost.shared_bytes <= CARDS[arch].shared_bytes and not cost.spilled_bytes and not cost.serialised_wgmma, cost
+@pytest.mark.parametrize(("backend", "arch", "spills"), [("triton", 80, 0), ("triton", 90, 0), ("hopper", 90, 16)])
+def test_the_tangent_kernel_fits(triton, backend, arch, spills):
+    (cost,) = compile_all(tangent_launches, triton, backend, arch, [(128, "main")]).values()
+    assert cost.shared_bytes <= CARDS[arch].shared_bytes and cost.spilled_bytes <= spills, cost
+    assert not cost.serialised_wgmma
 
 
 def test_tangents_that_do_not_fit_go_to_the_reference():
     problem = problem_of(None, 512, "float32")
-    assert [tangent_plan(problem, card).backend for card in (A100, H100)] == ["reference", "triton"]
+    assert [tangent_plan(problem, card, plan(problem, card)).backend for card in (A100, H100)] == [
+        "reference",
+        "triton",
+    ]
+    problem = problem_of("triton", 512, "float32")
     with pytest.raises(ValueError, match="their tangents do not fit"):
-        tangent_plan(problem_of("triton", 512, "float32"), A100)
+        tangent_plan(problem, A100, plan(problem, A100))

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+import headway
 from headway.decode.paged import ops, prompts
-from tests.dense.harness import DEVICE, on_hopper
+from tests.dense.harness import DEVICE, assert_accurate, on_hopper
 from tests.paged.harness import E4M3, E5M2, draw, ints, normal
 
 pytestmark = on_hopper
@@ -23,14 +24,11 @@ OPTIONS = [
 @pytest.fixture
 def split_finely(monkeypatch):
     """So many programs, with so few slots, that short sequences are split and some find no slot."""
-    plan_for = prompts.plan_for
+    steps_for = prompts.steps_for
 
     def replan(slots):
-        def changed(problem, card):
-            plan = plan_for(problem, card._replace(sms=12))
-            return plan._replace(slots=slots)
-
-        monkeypatch.setattr(prompts, "plan_for", changed)
+        monkeypatch.setattr(prompts, "_slots", lambda problem, card: 0 if problem.batch_invariant else slots)
+        monkeypatch.setattr(prompts, "steps_for", lambda problem, card: steps_for(problem, card._replace(sms=12)))
         ops._prepare.cache_clear()
 
     yield replan
@@ -71,6 +69,26 @@ def test_an_fp8_cache_with_descales_of_either_sign(backend, split_finely, dtype,
     k_descale = torch.tensor([[0.5, -1.5], [-0.7, 1], [0, 2]], device=DEVICE)
     case.check(backend, k_descale=k_descale, v_descale=normal(3, 2))
     case.check(backend, scale=-0.1, softcap=9.0, k_descale=k_descale)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "v_dim", "page_size"), [(E4M3, 128, 128, 16), (E5M2, 48, 32, 128), (E4M3, 256, 256, 48)], ids=str
+)
+def test_fp8_queries_take_the_fp8_tensor_cores(backend, split_finely, dtype, dim, v_dim, page_size):
+    split_finely(8)
+    case = draw([170, 1700, 9], page_size, [70, 1, 4], dim=dim, v_dim=v_dim, dtype=dtype)
+    (q, bounds), factors = case.packed(), torch.tensor([[0.5, -1.5], [-0.7, 1], [0, 2]], device=DEVICE)
+    tensors, descales = (q, case.k_cache, case.v_cache, case.lengths), (factors, factors[0, :1], normal(3, 2))
+    placed = {"block_table": case.table, "cu_seqlens_q": bounds, "backend": backend}
+    placed |= dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True))
+    for options in ({}, {"softcap": 9.0, "sinks": normal(4), "window": (300, 0), "out_dtype": FP16}):
+        out = headway.paged_attention(*tensors, **placed, **options)
+        for b, (rows, keys) in enumerate(zip(case.counts, case.lengths.tolist(), strict=True)):
+            own = {name: placed[name].expand(3, 2)[b] for name in placed if name.endswith("descale")} | options
+            qkv = case.q[b, None, :rows], case.k[b, None, :keys], case.v[b, None, :keys]
+            assert_accurate({"out": out[None, bounds[b] : bounds[b + 1]]}, *qkv, None, causal=True, **own)
+    with pytest.raises(ValueError, match="too coarse for the LSE"):
+        headway.paged_attention(*tensors, **placed, return_lse=True)
 
 
 @pytest.mark.usefixtures("unread_indices")

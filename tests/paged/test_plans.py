@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from headway.call.arguments import Options
-from headway.decode.paged.launches import launches_for, scratch_for
-from headway.decode.paged.ops import launches_on
+from headway.decode.paged.launches import steps_for
+from headway.decode.paged.ops import steps_on
 from headway.decode.paged.plan import plan_for
 from headway.decode.paged.problem import describe
 from headway.runtime.build import build
@@ -45,7 +45,7 @@ def problem(
 
 
 def scratch_bytes(call):
-    return sum(4 * math.prod(x.shape) for x in scratch_for(call, plan_for(call, H100)).values())
+    return sum(4 * math.prod(x.shape) for x in steps_for(call, plan_for(call, H100)).scratch.values())
 
 
 def test_scratch_grows_with_neither_length_nor_batch():
@@ -101,11 +101,11 @@ SPILLS = {"3.8": {"mixed": 4, "mixed fp8": 80}, "3.9": {"mixed": 16, "mixed fp8"
 def launches():
     """This runs where the kernels are compiled, so it checks their variants and their PTX too."""
     calls = [problem(batch=batch, length=length) for batch in (1, 3, 64, 999) for length in (16, 1024, 2**20)]
-    variants = {launch.variant for call in calls for launch in launches_for(call, plan_for(call, H100))}
+    variants = {launch.variant for call in calls for launch in steps_for(call, plan_for(call, H100)).launches}
     assert len(variants) == 6, "new lengths and batch sizes compile more than three decoding kernels and three merges"
     for name, (card, shape) in KERNELS.items():
         call = problem(**shape)
-        steps = launches_for(call, plan_for(call, card))
+        steps = steps_for(call, plan_for(call, card)).launches
         decode, *merge = steps[call.packed :]
         ptx = build(decode.variant, card.arch).asm["ptx"]
         stored = call.tensor("k_cache").dtype.itemsize * 2 * call.dim * plan_for(call, card).cut.keys
@@ -143,7 +143,7 @@ UNDER_3_8 = {"hopper fp8: hopper_paged": 312, "ampere: ampere_paged": 92, "amper
 
 def prompt_launches():
     for name, (card, shape) in FOR_PROMPTS.items():
-        for launch in launches_on(problem(batch=64, tokens=2048, **shape), card):
+        for launch in steps_on(problem(batch=64, tokens=2048, **shape), card).launches:
             assert launch.kernel.__name__ != "paged_decode"
             if launch.kernel.is_gluon() or name == "hopper":
                 yield f"{name}: {launch.kernel.__name__}", launch, card.arch

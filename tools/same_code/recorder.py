@@ -49,7 +49,8 @@ def record(only: str, compiled_cards: Sequence[str]) -> dict[str, Any]:
     to_compile: list[tuple[dict[str, Any], int]] = []
 
     def note(chain: Chain, buffers: Sequence[torch.Tensor], *_: Any) -> None:
-        noted.extend((launch, dict(zip(chain.names, buffers, strict=True))) for launch in chain.launches)
+        named = dict(zip(chain.names, buffers, strict=True)) | {n: x.allocate() for n, x in chain.scratch.items()}
+        noted.extend((launch, named) for launch in chain.launches)
 
     for card_name, card in CARDS.items():
         with (

@@ -3,6 +3,9 @@
 It needs no maximum and no rescaling. That is exact while the weights stay in range, and bf16 has the range of float32.
 A row's largest weight is then not 1, though, and so is rounded for the product with V. Summing all the rounded weights
 for the divisor would cost a tenth of the time, so `rounding_of` finds the errors that matter from a few maxima.
+
+float16 has a short range. But the weights are found in float32, so a row whose weights have outgrown it can still have
+its anchor raised before they are rounded.
 """
 
 from triton.experimental import gluon
@@ -10,7 +13,7 @@ from triton.experimental.gluon import language as gl
 
 from headway.blocks.chunks import by_row
 from headway.blocks.pipeline import accumulator_layout
-from headway.blocks.softmax import level_of_max, reciprocal, weights
+from headway.blocks.softmax import LN2, level_of_max, reciprocal, weights
 
 # A weight above this, from a score 55 above the anchor, may overflow a row's sum, or its product with V.
 TOO_LARGE = gl.constexpr(2.0**80)
@@ -18,6 +21,8 @@ TOO_LARGE = gl.constexpr(2.0**80)
 _NEGLIGIBLE, _ROUNDER = gl.constexpr(27 << 23), gl.constexpr(1.5 * 2**23)
 # A row's weights sum to about 1 or more, unless it had no anchor. Far less may have lost bits of its product with V.
 _TOO_SMALL = gl.constexpr(2.0**-24)
+# The bits of the weight at which an anchor is raised in float16, and the exponent field of one that is past saving.
+_HIGH_FOR_FLOAT16, _BEYOND = gl.constexpr(127 + 15 << 23), gl.constexpr(127 + 100)
 _NARROWEST = gl.constexpr(accumulator_layout(8))
 _LARGEST = gl.constexpr("{ .reg .b32 t; max.s32 t, $2, $3; max.s32 $0, $1, t; }")
 
@@ -64,6 +69,27 @@ def _add_pairs(pairs, row_sum, peak):
 def add_weights(row_sum, peaks, p):
     tile, pair = _add_pairs(_pair_sums(p), None, peaks[0])
     return row_sum + tile, (pair, gl.maximum(peaks[1], tile.to(gl.int32, bitcast=True)))
+
+
+@gluon.jit
+def outgrows_float16(peaks):
+    return gl.max(gl.max(peaks[0], 1), 0) >= _HIGH_FOR_FLOAT16
+
+
+@gluon.jit
+def raise_anchors(anchors, peaks, scale, F: gl.constexpr):
+    """Until no weight is above 2. Also gives each row's factor for what it has summed, which is a power of two."""
+    exponent = gl.maximum(gl.max(peaks[0], 1) >> 23, 127)
+    factor = gl.where(exponent < _BEYOND, (254 - exponent << 23).to(gl.float32, bitcast=True), float("nan"))
+    pair, tile = [(x.to(gl.float32, bitcast=True) * factor[:, None]).to(gl.int32, bitcast=True) for x in peaks]
+    rise = gl.convert_layout((exponent - 127).to(gl.float32), anchors.type.layout) * LN2
+    return anchors + (rise if F.scaled else rise / scale), (gl.maximum(pair, _NEGLIGIBLE), tile), factor
+
+
+@gluon.jit
+def thread_maxima(s):
+    largest = gl.max(gl.max(s.reshape(s.shape[0], s.shape[1] // 8, 4, 2), 3), 1)
+    return gl.convert_layout(largest, no_sums().type.layout, assert_trivial=True)
 
 
 @gluon.jit

@@ -33,12 +33,12 @@ def padded_columns_of(chunks):
 
 
 @gluon.jit
-def in_chunks(FIRST, REST, steps):
+def in_chunks(FIRST, REST, steps, rest_steps=None):
     """From a kernel's arguments, of which descriptors cannot be nested. `REST` is None if there is one chunk."""
     if REST is None:
         return (Bounded(FIRST, steps),)
     else:
-        return Bounded(FIRST, steps), Bounded(REST, steps)
+        return Bounded(FIRST, steps), Bounded(REST, steps if rest_steps is None else rest_steps)
 
 
 @gluon.jit
@@ -86,9 +86,10 @@ def in_registers(tile, OTHERS: gl.constexpr):
 
 
 @gluon.jit
-def load_chunks(tensor, work, extent, head, row, arrived, tile):
+def load_chunks(tensor, work, extent, head, row, arrived, tile, TANGENTS: gl.constexpr = False):
+    """With `TANGENTS`, the second chunk is no more columns, but the tangent of the first."""
     for i in gl.static_range(gl.constexpr(len(tile))):
-        load_rows(tensor[i], work, extent, head, row, i * tile[0].shape[1], arrived, tile[i])
+        load_rows(tensor[i], work, extent, head, row, 0 if TANGENTS else i * tile[0].shape[1], arrived, tile[i])
 
 
 @gluon.jit

@@ -1,11 +1,13 @@
-"""What a user's score function calls on the device. Nothing here creates a tensor, so it serves Triton and Gluon alike.
+"""What a user's score function calls on the device.
 
-A *captured* tensor is its pointer, its sizes and its strides.
+Only the gradients of captured tensors create a tensor, so the rest serves Triton and Gluon alike. A *captured* tensor is
+its pointer, its sizes and its strides.
 """
 
 import triton
 import triton.language as tl
 
+from headway.blocks.score_mod import Place
 from headway.blocks.softmax import soft_cap
 
 
@@ -19,7 +21,17 @@ def finished(out, s, at, FOLLOWS_S: tl.constexpr, F: tl.constexpr):
     """A key that the bias has hidden stays so. Rows past the length may have given NaN, which a backward would sum."""
     if F.bias or not FOLLOWS_S:  # which also gives the result the whole tile's shape
         out = tl.where(s == float("-inf"), s, out)
-    return out if F.paged else tl.where(at.rows < at.work.q.length, out, float("-inf"))
+    return tl.where(at.rows < at.work.q.length, out, float("-inf")) if F.guard_rows else out
+
+
+@triton.jit
+def mostly(condition, tile, otherwise):
+    """`where`, by a branch if the others are scalars."""
+    if len(condition.shape) + len(otherwise.shape) > 0:
+        tile = tl.where(condition, tile, otherwise)
+    elif not condition:
+        tile = tl.where(condition, tile, otherwise)
+    return tile
 
 
 @triton.jit
@@ -49,13 +61,29 @@ def fetch(captured, indices):
 
 
 @triton.jit
-def add_gradient(sums, indices, ds, slope, peak, units, STAGE: tl.constexpr):
+def sum_diagonals(terms):
+    """Of a square tile, as `[side, 2]`: those that begin in its first column, from the bottom, and in its first row."""
+    SIDE: tl.constexpr = terms.shape[0]
+    columns = tl.arange(0, SIDE)[:, None] + tl.arange(0, SIDE)[None, :]
+    terms, above = tl.gather(terms, columns % SIDE, 1), columns < SIDE
+    return tl.sum(tl.join(tl.where(above, 0.0, terms), tl.where(above, terms, 0.0)), 0)
+
+
+@triton.jit
+def diagonals_of(at, s):
+    """Scores and their place, which have the distances from query to key that `sum_diagonals` has."""
+    steps = tl.arange(0, s.shape[0])[:, None] + (tl.arange(0, 2)[None, :] - 1) * s.shape[0]
+    return steps * 0.0, Place(at.work, at.head, at.work.first, at.first_key, steps, ())
+
+
+@triton.jit
+def add_gradient(sums, indices, terms, peak, units, STAGE: tl.constexpr):
     """Add a tile's terms to the elements that it read, once they are summed along any axis that the indices ignore.
 
     Floats that are added atomically meet in any order. So a deterministic backward comes here twice: at the stage
     "peak" to find its largest term, and at "whole" to add each as an integer, of which that one is so many `units`.
     """
-    terms, offsets = tl.where(ds == 0, 0.0, ds * slope), tl.zeros([1, 1], tl.int32) + _offset(sums, indices)
+    offsets = tl.zeros([1, 1], tl.int32) + _offset(sums, indices)
     if len(indices) > 0:
         terms = tl.where(inside(sums, indices), terms, 0.0)
     if offsets.shape[0] == 1:

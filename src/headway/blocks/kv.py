@@ -14,3 +14,8 @@ from headway.blocks.chunks import load_chunks
 def contiguous(tensor, work, kv_head, key, arrived, tile):
     """A sequence's keys lie one after another in a `Bounded` tensor, so that one TMA load fetches a chunk."""
     load_chunks(tensor, work, work.kv, kv_head, key, arrived, tile)
+
+
+@gluon.jit
+def with_tangents(tensor, work, kv_head, key, arrived, tile):
+    load_chunks(tensor, work, work.kv, kv_head, key, arrived, tile, True)

@@ -20,7 +20,7 @@ FULL, HIDDEN = tl.constexpr(-1), tl.constexpr(-2)
 class BlockRange(NamedTuple):
     """`steps` are the tiles to visit, and `band` those that positions and lengths alone would leave.
 
-    Under a `listed` mask, `steps` count only the tiles that it does not hide, and all are taken as masked.
+    Under a `listed` mask, `steps` count only the tiles that it does not hide. With bits, all are taken as masked.
     """
 
     steps: Any
@@ -37,9 +37,35 @@ def _rank(line, tile, live, PER_BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _rank_in_list(line, count, tile, PER_BLOCK: tl.constexpr):
+    """The same among `count` chosen blocks. Most bands end at one of the last two, so the search tries those first."""
+    block, low = tile // PER_BLOCK, count * 0
+    high, probes = tl.minimum(count, block), count * 0
+    while low < high:
+        middle = tl.where(probes < 2, high - 1, (low + high) >> 1)
+        below = tl.load(line + middle) < block
+        low, high, probes = tl.where(below, middle + 1, low), tl.where(below, high, middle), probes + 1
+    within = tile % PER_BLOCK
+    return low * PER_BLOCK + tl.where(tl.load(line + low, (low < count) & (within != 0), -1) == block, within, 0)
+
+
+@triton.jit
+def _chosen_range(band, table, block, PER_BLOCK: tl.constexpr):
+    first = tl.load(table + block, band.start < band.end, 0)
+    line, count = table + first, tl.load(table + block + 1, band.start < band.end, 0) - first
+    start, end = _rank_in_list(line, count, band.start, PER_BLOCK), _rank_in_list(line, count, band.end, PER_BLOCK)
+    full_start = clamp(_rank_in_list(line, count, band.full_start, PER_BLOCK), start, end)
+    full_end = clamp(_rank_in_list(line, count, band.full_end, PER_BLOCK), full_start, end)
+    return BlockRange(Span(start, full_start, full_end, end), band, line)
+
+
+@triton.jit
 def plan_range(band, work, head, first, score_args, STEP: tl.constexpr, F: tl.constexpr):
     """The tiles of `STEP` to visit for the rows or keys from `first`. With an empty `band` no table is read."""
-    if F.ranges or F.listed:
+    if F.chosen:
+        table = entry_of(score_args.blocks, work.sequence, head, 0)
+        return _chosen_range(band, table, first // F.chosen, F.chosen // STEP)
+    elif F.ranges or F.listed:
         PER_BLOCK: tl.constexpr = BLOCK // STEP
         line, live = entry_of(score_args.blocks, work.sequence, head, first // BLOCK), band.start < band.end
         if F.listed:
@@ -63,10 +89,12 @@ def key_range(work, first, score_args, ROWS: tl.constexpr, KEYS: tl.constexpr, F
 
 
 @triton.jit
-def tile_at(block_range, step, STEP: tl.constexpr, F: tl.constexpr):
+def tile_at(block_range, step, STEP: tl.constexpr, F: tl.constexpr, MAY_PASS_END: tl.constexpr = False):
     if F.listed:
-        PER_BLOCK: tl.constexpr = BLOCK // STEP
-        return tl.load(block_range.line + step // PER_BLOCK * COLUMNS + ORDER) * PER_BLOCK + step % PER_BLOCK
+        PER_BLOCK: tl.constexpr = (F.chosen if F.chosen else BLOCK) // STEP
+        entry = block_range.line + (step // PER_BLOCK if F.chosen else step // PER_BLOCK * COLUMNS + ORDER)
+        block = tl.load(entry, step < block_range.steps.end, 0) if MAY_PASS_END else tl.load(entry)
+        return block * PER_BLOCK + step % PER_BLOCK
     else:
         return step
 
@@ -79,10 +107,20 @@ def crosses_band(block_range, tile, F: tl.constexpr):
 
 @triton.jit
 def slot_of(block_range, tile, STEP: tl.constexpr, F: tl.constexpr):
-    if F.listed:
+    if F.listed and not F.chosen:
         return tl.load(block_range.line + tile // (BLOCK // STEP) * COLUMNS + SLOT)
     else:
         return tile * 0 + FULL
+
+
+@triton.jit
+def is_listed(block_range, block, F: tl.constexpr):
+    """For a block within the band, in a range whose tiles are whole blocks."""
+    if F.chosen:
+        at = _rank_in_list(block_range.line, block_range.steps.end, block, 1)
+        return tl.load(block_range.line + at, at < block_range.steps.end, -1) == block
+    else:
+        return slot_of(block_range, block, BLOCK, F) != HIDDEN
 
 
 @triton.jit
@@ -117,7 +155,7 @@ def hide_outside_ranges(s, at, score_args, F: tl.constexpr):
 @triton.jit
 def hide_by_bits(s, at, score_args, slot, KEYS: tl.constexpr, F: tl.constexpr):
     """A row's words are loaded once each, and spread over their keys."""
-    if F.listed:
+    if F.listed and not F.chosen:
         if slot >= 0:
             words = score_args.bits + slot.to(tl.int64) * (BLOCK * 4) + at.rows % BLOCK * 4 + at.first_key % BLOCK // 32
             word = tl.load(words)

@@ -24,7 +24,10 @@ def descale(score_args, work, kv_head, WHICH: tl.constexpr):
 
 @triton.jit
 def finish_rows(row_max, row_sum, divisor, live, scale, head, score_args, F: tl.constexpr):
-    """The factor that turns each row's sum into its output, and its LSE: 0 and -inf for a row that saw nothing."""
+    """The factor that turns each row's sum into its output, and its LSE: 0 and -inf for a row that saw nothing.
+
+    With `F.max_score` the LSE is paired with the row's largest score.
+    """
     live &= row_sum != 0
     # Beside any other key, one with a hiding bias has no weight. A maximum skips NaN, which only the sum shows.
     if F.bias and not F.short_bias:
@@ -40,7 +43,21 @@ def finish_rows(row_max, row_sum, divisor, live, scale, head, score_args, F: tl.
         factor *= share
     if F.dropout:
         factor *= score_args.boost
-    return factor, lse
+    if F.max_score:
+        largest = tl.where((row_sum == row_sum) | (row_max == float("inf")), row_max, float("nan"))
+        return factor, (lse, tl.where(live, largest if F.scaled else largest * scale, float("-inf")))
+    else:
+        return factor, lse
+
+
+@triton.jit
+def finish_tangents(mean, factor, row_sum, score_args, F: tl.constexpr):
+    """The LSE's tangent, from the `mean` of the scores'. A sink's is 0 here, so only the keys' share counts."""
+    if F.sinks:
+        mean *= factor * row_sum
+        if F.dropout:
+            mean /= score_args.boost
+    return mean
 
 
 @triton.jit

@@ -109,13 +109,14 @@ ModArgs = namedtuple("ModArgs", ["scale", *SCORE_MODS, "custom"])  # type: ignor
 class ScoreMods:
     """A call's chain of `ScoreMod`s, and what holds of the whole. With no options it has no `functions`.
 
-    Its gain is that of those from `first_gain` on.
+    Its gain is that of those from `first_gain` on. A `custom` one ends in a user's function.
     """
 
     functions: tuple[Any, ...]
     positional: bool
     may_hide: bool
     first_gain: int = 0
+    custom: bool = False
 
     @property
     def cache_key(self) -> str:

@@ -18,6 +18,7 @@ class Features(NamedTuple):
     scaled: bool  # see `headway.blocks.softmax`
     ranges: bool = False  # a mask gives each row a range
     listed: bool = False  # a mask lists its tiles
+    chosen: int = 0  # they are whole blocks of this size, and it has no bits
     native_math: bool = False  # a logarithm, reciprocal or tanh is one PTX instruction. The last is good to 11 bits.
     bias: bool = False
     bias_scales: bool = False  # it is the only `ScoreMod`, and so one FMA both scales the products and adds it
@@ -31,6 +32,9 @@ class Features(NamedTuple):
     split: bool = False  # see `headway.dense.common.splits`
     overlap: bool = False  # see `headway.blocks.overlap`
     custom_gain: bool = False  # a user's score function has a derivative other than 1
+    guard_rows: bool = False  # it must hide the rows past the length, which the kernel would otherwise sum
+    max_score: bool = False  # a forward gives each row's largest score, beside its LSE
+    tangents: bool = False  # a forward's tensors each have their tangent in the place of a second chunk
     paged: bool = False
     group: int = 1  # a tile's rows are so many heads at each query
     lift: int = 0  # weights and their sums are raised by this power of two: see `headway.blocks.weights`

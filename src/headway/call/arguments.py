@@ -114,9 +114,10 @@ def _plan(name: str, value: Any) -> Any:
 class Options(NamedTuple):
     """A causal mask is a window whose `right` is 0. Layout "thd" is a packed call.
 
-    `mask_rows` and `mask_keys` are the lengths that a `Mask` was made for. An fp8 call is `output_only` if its caller
-    will not see the LSE, which the fp8 tensor cores cannot find to float32's precision. With `finite_minimum`
-    only a bias of -inf hides a key, and its dtype's minimum is added like any other value, as other libraries do.
+    `mask_rows` and `mask_keys` are the lengths that a `Mask` was made for, and `mask_block` the size of any chosen
+    blocks. An fp8 call is `output_only` if its caller will not see the LSE, which the fp8 tensor cores cannot find to
+    float32's precision. With `finite_minimum` only a bias of -inf hides a key, and its dtype's minimum is added like
+    any other value, as other libraries do.
     """
 
     layout: Annotated[str, Argument(paged=True, steers=True)]
@@ -134,7 +135,8 @@ class Options(NamedTuple):
     plan: Annotated[str | None, Argument(check=_plan, steers=True)] = None
     mask_rows: Annotated[int | None, Argument(derived=True)] = None
     mask_keys: Annotated[int | None, Argument(derived=True)] = None
-    output_only: Annotated[bool, Argument(derived=True)] = False
+    mask_block: Annotated[int | None, Argument(derived=True)] = None
+    output_only: Annotated[bool, Argument(paged=True, derived=True)] = False
     finite_minimum: Annotated[bool, Argument(derived=True)] = False
 
 
@@ -276,7 +278,7 @@ def settings(
         tables, (_, _, rows, keys) = mask._for_keys(kv_len), mask.shape
         tensors |= dict(zip(MASK_TABLES, tables, strict=True))
         if tables.bools is None:
-            values |= {"mask_rows": rows, "mask_keys": kv_len if keys is None else keys}
+            values |= {"mask_rows": rows, "mask_keys": kv_len if keys is None else keys, "mask_block": mask._block}
     elif mask is not None:
         if not isinstance(mask, Tensor):
             raise TypeError(f"mask must be a bool tensor or a headway.Mask, got {type(mask).__name__}")

@@ -1,4 +1,4 @@
-"""The tables through which kernels read a mask. Both kinds divide it into square blocks of `BLOCK`.
+"""The tables through which kernels read a mask. All three kinds divide it into square blocks, most of `BLOCK`.
 
 **Ranges.** Row `i` sees key `j` if `ranges[i, 0] <= labels[j] < ranges[i, 1]`. For each block of rows, `by_rows` has
 four numbers: the key blocks from the first to the fourth hold all that those rows see, and the rows see the whole of
@@ -13,6 +13,10 @@ block of keys. Both end in a spare line of zeros, since tracing would otherwise 
 
 `by_keys` is its transpose. `bits` is `[slots, BLOCK, 4]`: bit `j % 32` of word `j // 32` of a row is its key `j`.
 
+**Chosen blocks** are seen whole, and may be half as wide. `by_rows` has one line for each head. It begins with the place
+in that line at which each block of rows has its list, and where the last list ends. A list has the key blocks that are
+seen, in order. `by_keys` is its transpose. There are no `bits`.
+
 Tables are contiguous int32. Only `compact_tiles` waits for the device.
 """
 
@@ -26,6 +30,7 @@ from torch.nn.functional import pad
 
 from headway.blocks import masking
 from headway.runtime.operator import define_operator
+from headway.runtime.sizes import cdiv
 from headway.runtime.vmap import Samples, define_vmap
 
 BLOCK: int = masking.BLOCK.value
@@ -177,28 +182,42 @@ def compact_tiles(piece: Callable[[slice, slice, slice], Tensor], shape: Sequenc
     return Tables(None, _lines(slots), _lines(slots.mT), bits=torch.cat(kept))
 
 
-def block_tables(seen: Tensor, sides: tuple[int, int], q_len: int, kv_len: int) -> Tables:
-    """From bools `[B, H, row blocks, key blocks]`, for blocks whose sides are multiples of half a `BLOCK`.
+class Grid(NamedTuple):
+    """The lengths that a mask was made for, and the size of its blocks if they are chosen."""
 
-    A partial block is then one of 16 patterns of quarters, and its slot is that pattern's number.
-    """
-    unit = BLOCK // 2 if sides[0] % BLOCK or sides[1] % BLOCK else BLOCK
-    for axis, side, length in ((2, sides[0], q_len), (3, sides[1], kv_len)):
-        places = torch.arange(blocks(length) * BLOCK // unit, device=seen.device) * unit // side
-        seen = seen.index_select(axis, places.clamp(max=seen.shape[axis] - 1))
-    codes = seen.int() * 15
-    if unit < BLOCK:
-        codes = sum(seen[..., i // 2 :: 2, i % 2 :: 2].int() << i for i in range(4))  # type: ignore[assignment]
-    slots = codes.where(codes != 15, FULL).where(codes != 0, HIDDEN)
-    patterns, rows, words = (torch.arange(n, dtype=torch.int32, device=seen.device) for n in (16, BLOCK, 4))
-    bits = -(patterns[:, None, None] >> rows[:, None] // (BLOCK // 2) * 2 + words // 2 & 1)
-    return Tables(None, _lines(slots), _lines(slots.mT), bits=bits)
+    q_len: int
+    kv_len: int
+    block: int | None = None
 
 
-def listed_blocks(indices: Tensor, count: int) -> Tensor:
-    """Which of `count` blocks each list along the last axis holds. Any other entry is a gap."""
-    places = indices.long().where((indices >= 0) & (indices < count), count)
-    return indices.new_zeros(*indices.shape[:-1], count + 1, dtype=torch.bool).scatter(-1, places, True)[..., :count]
+def _as_lines(codes: Tensor, count: int, others: int) -> Tensor:
+    """From sorted `own * others + other` for each pair of blocks. Gaps come last, and are `count * others`."""
+    firsts = (torch.arange(count + 1, device=codes.device) * others).expand(*codes.shape[:2], -1).contiguous()
+    return torch.cat([torch.searchsorted(codes, firsts) + (count + 1), codes % max(1, others)], -1).int()[:, :, None]
+
+
+def chosen_tables(indices: Tensor, sides: tuple[int, int], q_len: int, kv_len: int) -> tuple[Tables, Grid]:
+    """From lists `[B, H, row blocks, n]` of blocks whose `sides` are multiples of 64. What is no block is a gap."""
+    block = BLOCK // 2 if sides[0] % BLOCK or sides[1] % BLOCK else BLOCK
+    rows, keys, across = cdiv(q_len, block), cdiv(kv_len, block), sides[1] // block
+    row = torch.arange(rows, device=indices.device)[:, None]
+    lists = indices.index_select(2, row[:, 0] * block // sides[0]).sort().values.long()
+    lists = lists.where(lists != pad(lists, (1, 0), value=-1)[..., :-1], -1).clamp(-1, keys)
+    key = (lists[..., None] * across + torch.arange(across, device=row.device)).flatten(-2)
+    seen = (key >= 0) & (key < keys)
+    by_rows, by_keys = (
+        x.where(seen, rows * keys).flatten(2).sort().values for x in (row * keys + key, key * rows + row)
+    )
+    return Tables(None, _as_lines(by_rows, rows, keys), _as_lines(by_keys, keys, rows)), Grid(q_len, kv_len, block)
+
+
+def _chosen_bools(by_rows: Tensor, rows: int, keys: int) -> Tensor:
+    """`[B, H, rows + 1, keys]`, in blocks. The last row takes the gaps."""
+    firsts, key = by_rows[:, :, 0, : rows + 1].contiguous(), by_rows[:, :, 0, rows + 1 :]
+    places = (torch.arange(key.shape[-1], device=key.device) + (rows + 1)).expand_as(key).int().contiguous()
+    cells = (torch.searchsorted(firsts, places, right=True) - 1) * keys + key
+    hidden = key.new_zeros(*key.shape[:2], (rows + 1) * keys, dtype=torch.bool)
+    return hidden.scatter(-1, cells, True).unflatten(-1, (rows + 1, keys))
 
 
 def pick(x: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
@@ -206,9 +225,12 @@ def pick(x: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
     return tuple(at if size != 1 else at.new_zeros((1,) * at.ndim) for at, size in zip(indices, x.shape, strict=False))
 
 
-def look_up(tables: Tables, sequences: Tensor, heads: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
+def look_up(tables: Tables, grid: Grid | None, sequences: Tensor, heads: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
     """Whether each pair is seen. The indices broadcast against each other, and are all in range."""
     bools, by_rows, _, ranges, labels, bits = tables
+    if by_rows is not None and grid is not None and (size := grid.block):
+        bools = _chosen_bools(by_rows, cdiv(grid.q_len, size), max(1, cdiv(grid.kv_len, size)))
+        rows, keys = rows // size, keys // size
     if bools is not None:
         return bools[pick(bools, sequences, heads, rows, keys)]
     if ranges is not None and labels is not None:

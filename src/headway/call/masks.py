@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headway.call.checks import check_meta, check_types, meta
-from headway.call.mask_tables import BLOCK, Tables, block_tables, compact_tiles, listed_blocks, look_up, range_tables
+from headway.call.mask_tables import BLOCK, Grid, Tables, chosen_tables, compact_tiles, look_up, range_tables
 from headway.runtime.private_torch import (
     MappingKey,
     assert_on_device,
@@ -71,9 +71,10 @@ class Mask:
     made from do not reach it. `a & b` sees what both see. It is a pytree of its tables.
     """
 
-    def __init__(self, tables: Tables, lengths: tuple[int, int] | None = None, *, open_ended: bool = False) -> None:
-        """Tables of tiles do not show their `lengths`. `open_ended` ranges fit any number of keys."""
-        self._tables, self._lengths, self._open_ended = tables, lengths, open_ended
+    def __init__(self, tables: Tables, grid: Grid | None = None, *, open_ended: bool = False) -> None:
+        """Tables of tiles or blocks do not show their `grid`. `open_ended` ranges fit any number of keys."""
+        self._tables, self._grid, self._open_ended = tables, grid, open_ended
+        self._block = grid.block if grid else None
         self._latest: tuple[int, int, Tables] | None = None
 
     @classmethod
@@ -94,7 +95,7 @@ class Mask:
         def piece(at: slice, rows: slice, keys: slice) -> Tensor:
             return bools[batch_heads[at] // heads, batch_heads[at] % heads, rows, keys]
 
-        return cls(compact_tiles(piece, bools.shape, bools.device), (q_len, kv_len))
+        return cls(compact_tiles(piece, bools.shape, bools.device), Grid(q_len, kv_len))
 
     @classmethod
     def from_function(
@@ -132,7 +133,7 @@ class Mask:
         def piece(at: slice, rows: slice, keys: slice) -> Any:
             return mapped(batch_heads[at] // heads, batch_heads[at] % heads, q_at[rows], kv_at[keys])
 
-        return cls(compact_tiles(piece, shape, batch_heads.device), shape[2:])
+        return cls(compact_tiles(piece, shape, batch_heads.device), Grid(*shape[2:]))
 
     @classmethod
     def from_blocks(cls, indices: Tensor, q_len: int, kv_len: int, *, block_size: int = 128) -> "Mask":
@@ -151,7 +152,7 @@ class Mask:
             assert_on_device(sound, rule)
         elif not sound:
             raise ValueError(f"{rule}, of which there are {keys}")
-        return cls(block_tables(listed_blocks(indices, keys), (block_size,) * 2, q_len, kv_len), (q_len, kv_len))
+        return cls(*chosen_tables(indices, (block_size,) * 2, q_len, kv_len))
 
     @classmethod
     def from_ranges(cls, start: Tensor, end: Tensor) -> "Mask":
@@ -190,8 +191,8 @@ class Mask:
             return ranges.shape[0], 1, ranges.shape[1], None if labels is None or self._open_ended else labels.shape[1]
         if bools is not None:
             return bools.shape[0], bools.shape[1], bools.shape[2], bools.shape[3]
-        assert by_rows is not None and self._lengths is not None
-        return by_rows.shape[0], by_rows.shape[1], *self._lengths
+        assert by_rows is not None and self._grid is not None
+        return by_rows.shape[0], by_rows.shape[1], self._grid.q_len, self._grid.kv_len
 
     @property
     def device(self) -> torch.device:
@@ -199,7 +200,7 @@ class Mask:
 
     def to(self, device: torch.device | str | int) -> "Mask":
         tables = Tables(*(None if x is None else x.to(torch.device(device)) for x in self._tables))
-        return Mask(tables, self._lengths, open_ended=self._open_ended)
+        return Mask(tables, self._grid, open_ended=self._open_ended)
 
     def to_dense(self, kv_len: int | None = None) -> Tensor:
         """The bools `[B or 1, H or 1, Lq, Lk]`. A mask from ranges needs `kv_len`."""
@@ -212,7 +213,7 @@ class Mask:
         if tables.bools is not None:
             return tables.bools.clone()
         indices = (torch.arange(n, device=self.device).view(-1, *[1] * (3 - i)) for i, n in enumerate((*sizes, keys)))
-        return look_up(tables, *indices).expand(*sizes, keys).contiguous()
+        return look_up(tables, self._grid, *indices).expand(*sizes, keys).contiguous()
 
     def __and__(self, other: "Mask") -> "Mask":
         """The keys that both masks see. It waits for the device, unless both are from ranges."""
@@ -231,9 +232,10 @@ class Mask:
         def piece(at: slice, rows: slice, keys: slice) -> Tensor:
             entries = batch_heads[at, None, None]
             indices = entries // heads, entries % heads, q_at[None, rows, None], kv_at[None, None, keys]
-            return (look_up(a, *indices) & look_up(b, *indices)).expand(len(entries), len(q_at[rows]), len(kv_at[keys]))
+            both = look_up(a, self._grid, *indices) & look_up(b, other._grid, *indices)
+            return both.expand(len(entries), len(q_at[rows]), len(kv_at[keys]))
 
-        return Mask(compact_tiles(piece, shape, self.device), (q_len, kv_len))
+        return Mask(compact_tiles(piece, shape, self.device), Grid(q_len, kv_len))
 
     def __repr__(self) -> str:
         return f"Mask(shape={self.shape}, device='{self.device}')"
@@ -286,7 +288,7 @@ def _overlap(a: Tables, b: Tables) -> tuple[Tensor, Tensor]:
 def _flatten(mask: Mask) -> tuple[list[Tensor], Any]:
     """The context is of lists, as it is after `torch.export` has saved and loaded it."""
     tables = {name: x for name, x in mask._tables._asdict().items() if x is not None}
-    return list(tables.values()), [list(tables), list(mask._lengths or ()), mask._open_ended]
+    return list(tables.values()), [list(tables), list(mask._grid or ()), mask._open_ended]
 
 
 def _flatten_with_keys(mask: Mask) -> tuple[list[tuple[Any, Tensor]], Any]:
@@ -295,7 +297,7 @@ def _flatten_with_keys(mask: Mask) -> tuple[list[tuple[Any, Tensor]], Any]:
 
 
 def _unflatten(leaves: Iterable[Any], context: Any) -> Mask:
-    names, lengths, open_ended = context
+    names, grid, open_ended = context
     tables = dict(zip(names, leaves, strict=True))
     for name, x in tables.items():
         if isinstance(x, Tensor) and x.ndim < _TABLE_AXES[name] + (name.startswith("by_") and "bits" in tables):
@@ -303,7 +305,7 @@ def _unflatten(leaves: Iterable[Any], context: Any) -> Mask:
                 "a Mask has no axis to map over. Make it inside the mapped function, give it in_dims=None, "
                 "or stack the leaves of several masks"
             )
-    return Mask(Tables(**tables), tuple(lengths) or None, open_ended=open_ended)
+    return Mask(Tables(**tables), Grid(*grid) if grid else None, open_ended=open_ended)
 
 
 register_pytree_node(

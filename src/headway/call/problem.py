@@ -34,7 +34,7 @@ class Problem(NamedTuple):
     """All that a plan depends on. A packed call has one batch entry, which holds all its `sequences`.
 
     `extras` has the name and `Meta` of each that was given. `transposed` results have their middle axes swapped in
-    memory. Only a paged call can be `batch_invariant`.
+    memory. Only a paged call can be `batch_invariant`, and only a dense one may want each row's `max_score`.
     """
 
     entries: int
@@ -53,6 +53,7 @@ class Problem(NamedTuple):
     transposed: bool = False
     batch_invariant: bool = False
     custom: Custom | None = None
+    max_score: bool = False
 
     @property
     def given(self) -> frozenset[str]:

@@ -5,8 +5,9 @@ from torch import Tensor
 
 import headway
 from headway.check.dice import STORAGES, Dice
+from headway.runtime.sizes import cdiv
 
-KINDS = ("bools", "from_dense", "from_function", "from_ranges", "from_segments")
+KINDS = ("bools", "from_dense", "from_function", "from_ranges", "from_segments", "blocks of 64", "blocks of 128")
 
 
 def _patches(dice: Dice, batch: int, heads: int, rows: int, keys: int) -> Tensor:
@@ -36,6 +37,15 @@ def draw_mask(
         count, cycle = dice.count(8), dice.choice([3, 100])
         q_ids, kv_ids = ((dice.uniform_tensor(batch, n) < count / n).cumsum(1) % cycle for n in (rows, keys))
         return headway.Mask.from_segments(q_ids, kv_ids), (q_ids[..., None] == kv_ids[:, None])[:, None]
+    if kind.startswith("blocks"):
+        size = int(kind.split()[-1])
+        down, across = cdiv(rows, size), cdiv(keys, size)
+        lists = (dice.uniform_tensor(batch, heads, down, dice.count(across + 1)) * (across + 1)).int().clamp(
+            max=across
+        ) - 1
+        seen = (lists[..., None] == dice.arange(across)).any(-2)
+        bools = seen[:, :, dice.arange(rows) // size][..., dice.arange(keys) // size]
+        return headway.Mask.from_blocks(lists, rows, keys, block_size=size), bools
     if kind == "from_function":
         bools = _patches(dice, batch, heads, rows, keys)
         mask = headway.Mask.from_function(lambda *at: bools[at], batch, heads, rows, keys, dice.device)

@@ -36,8 +36,8 @@ def _drafted(drafts: Tensor, offset: Tensor, keys: int) -> Tensor:
     return (picked | (columns < 0))[:, None]
 
 
-def _suit_hopper(sizes: tuple[int, int], fp8: bool) -> bool:
-    return sizes[0] % 16 == 0 and max(sizes) <= 128 if fp8 else sizes[0] % 8 == 0
+def _suit_hopper(sizes: tuple[int, int], fp8: bool, fp8_q: bool) -> bool:
+    return sizes[0] % 16 == 0 and max(sizes) <= (256 if fp8_q else 128) if fp8 else sizes[0] % 8 == 0
 
 
 class Variant(NamedTuple):
@@ -82,11 +82,12 @@ class Variant(NamedTuple):
 
     @classmethod
     def _for_hopper(cls, dice: Dice, index: int) -> "Variant":
-        features = dice.features((*_FEATURES[:5], "packed", "invariant", "window"), index)
-        dtype, fp8 = dice.choice(dice.halves), "fp8 cache" in features
+        features = dice.features((*_FEATURES[:5], "packed", "invariant", "window", "fp8 q"), index)
+        dtype, fp8 = dice.choice(dice.halves), "fp8 cache" in features or "fp8 q" in features
+        cache_dtype = dice.choice(FP8) if fp8 else dtype
         return cls(
-            *(dtype, dice.choice(FP8) if fp8 else dtype, dtype),
-            *dice.choice([sizes for sizes in definition.HEAD_SIZES if _suit_hopper(sizes, fp8)]),
+            *(cache_dtype if "fp8 q" in features else dtype, cache_dtype, dtype),
+            *dice.choice([sizes for sizes in definition.HEAD_SIZES if _suit_hopper(sizes, fp8, "fp8 q" in features)]),
             rows=1024,
             addressing=dice.maybe(0.85, 16, 16, 64, 256, 480) or "contiguous",
             storage=dice.choice(ALIGNED),
@@ -96,6 +97,11 @@ class Variant(NamedTuple):
             indices=torch.int64 if dice.chance(0.2) else torch.int32,
             group=dice.choice([1, 2, 4, 7, 16]),
         )
+
+    @property
+    def on_fp8_cores(self) -> bool:
+        """Only the Hopper kernel's variants have a `group`. Its fp8 products give no LSE."""
+        return self.group is not None and self.dtype in FP8
 
     def run(self, dice: Dice) -> Iterator[Verdicts]:
         (queries, group), kv_heads = caches.draw_rows(dice, self.rows), dice.count(dice.widest // 2)
@@ -155,12 +161,15 @@ class Variant(NamedTuple):
         given = [dice.stored(x, self.storage) for x in (q.view(self.dtype), k_cache, v_cache)]
         room = dice.stored(given[0].new_zeros(*q.shape[:-1], self.v_dim, dtype=self.out_dtype), self.storage)
         options = options | {"out": room if dice.chance(0.5) else None, "backend": dice.backend}
-        out, lse = headway.paged_attention(*given, **options, return_lse=True)
+        found = headway.paged_attention(*given, **options, return_lse=not self.on_fp8_cores)
+        out, *lse = [found] if self.on_fp8_cores else found
         verdicts = {"around out": untouched_around(room)}
         if bounds is None:
-            return {"out": out.transpose(*swap).transpose(1, 2), "lse": lse}, verdicts
-        verdicts["before the first sequence"] = exactly(out[: bounds[0]] != 0)
-        return {"out": out[tokens].transpose(1, 2), "lse": lse.T[tokens].mT}, verdicts
+            results = [out.transpose(*swap).transpose(1, 2), *lse]
+        else:
+            verdicts["before the first sequence"] = exactly(out[: bounds[0]] != 0)
+            results = [out[tokens].transpose(1, 2), *(x.T[tokens].mT for x in lse)]
+        return dict(zip(("out", "lse"), results, strict=False)), verdicts
 
     def _call(self, dice: Dice, qkv: list[torch.Tensor], indices: dict[str, list[int]], options: Options) -> Verdicts:
         (q, k, v), lengths = qkv, indices["kv_lengths"]
@@ -184,6 +193,7 @@ class Variant(NamedTuple):
                 by_sequence[name] = x.expand(batch, heads if name == "alibi_slopes" else k.shape[2])
         # fp8 values are exact in the dtype of the products, and the rule is stricter there.
         working = next((dtype for dtype in (self.dtype, self.cache_dtype) if dtype not in FP8), torch.float16)
+        working = self.dtype if self.on_fp8_cores else working
         for words, members in caches.by_length(lengths).items():
             keys = max(1, *(lengths[b] for b in members))
             q_part, k_part, v_part = (
@@ -192,6 +202,6 @@ class Variant(NamedTuple):
             own = options | {name: x[members] for name, x in by_sequence.items()}
             if "mask" in own:
                 own["mask"] = own["mask"][..., :keys]
-            for name, standard in definition.standards_of(q_part, k_part, v_part, own).items():
-                verdicts[f"{name} {words}"] = standard.judge(results[name][members])
+            standards = definition.standards_of(q_part, k_part, v_part, own)
+            verdicts |= {f"{name} {words}": standards[name].judge(x[members]) for name, x in results.items()}
         return verdicts

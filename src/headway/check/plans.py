@@ -34,7 +34,7 @@ def pick(plan: Plan, number: int | None, reshaped: bool) -> list[str]:
 
 def parts(name: str, dice: Dice) -> str:
     """How to split that kernel's tiles: evenly, or at times in rounds, if it takes those."""
-    if kernel_in(name).scratch:
+    if kernel_in(name).in_slabs:
         return "1"
     if not kernel_in(name).by_keys and dice.chance(0.3):
         return f"{dice.count(3)}x{dice.randint(2, 4)}"

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import AuxOutput, BlockMask, noop_mask
 from headway import api
 from headway.call.checks import check_types
 from headway.call.custom.calls import ScoreMod
-from headway.call.mask_tables import block_tables, listed_blocks
+from headway.call.mask_tables import chosen_tables
 from headway.call.masks import Mask
 from headway.runtime.sizes import cdiv
 
@@ -34,10 +34,18 @@ def create_block_mask(
     return Mask.from_function(mask_mod, B, H, Q_LEN, KV_LEN, device)
 
 
-def _listed(counts: Tensor, indices: Tensor, blocks: int) -> Tensor:
-    within = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    seen = listed_blocks(indices.where(within, -1), blocks)
-    return seen[(None,) * (4 - seen.ndim)]
+def _listed(counts: Tensor | None, indices: Tensor | None, like: Tensor) -> Tensor:
+    """With four axes, and -1 past each count. A mask with no such lists has empty ones."""
+    if counts is None or indices is None:
+        return like[..., :0]
+    lists = indices.where(torch.arange(indices.shape[-1], device=indices.device) < counts[..., None], -1)
+    return lists[(None,) * (4 - lists.ndim)]
+
+
+def _as_bools(lists: Tensor, count: int, q: Tensor) -> Tensor:
+    places = lists.long().where((lists >= 0) & (lists < count), count)
+    hidden = lists.new_zeros(*lists.shape[:-1], count + 1, dtype=torch.bool)
+    return hidden.scatter(-1, places, True)[..., :count].expand(*q.shape[:2], -1, -1)
 
 
 def _translated(block_mask: BlockMask, score_mod: ScoreMod | None, q: Tensor, kv_len: int) -> tuple[Any, Any]:
@@ -50,15 +58,13 @@ def _translated(block_mask: BlockMask, score_mod: ScoreMod | None, q: Tensor, kv
         raise ValueError(
             f"block_mask was made for lengths {tuple(block_mask.seq_lengths)}, and this call has {lengths}"
         )
-    seen = _listed(block_mask.kv_num_blocks, block_mask.kv_indices, cdiv(kv_len, keys))
-    full = torch.zeros_like(seen)
-    if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
-        full = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, cdiv(kv_len, keys))
-    seen, skips = seen | full, rows % 64 == 0 and keys % 64 == 0
-    mask = Mask(block_tables(seen, (rows, keys), *lengths), lengths) if skips else None
+    seen = _listed(block_mask.kv_num_blocks, block_mask.kv_indices, q)
+    full = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, seen)
+    seen, skips = torch.cat([seen, full], -1), rows % 64 == 0 and keys % 64 == 0
+    mask = Mask(*chosen_tables(seen, (rows, keys), *lengths)) if skips else None
     if skips and mask_mod is noop_mask:
         return mask, score_mod
-    seen, full = (x.expand(*q.shape[:2], -1, -1) for x in (seen, full))
+    seen, full = (_as_bools(x, cdiv(kv_len, keys), q) for x in (seen, full))
 
     def masked(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         block = b, h, i // rows, j // keys

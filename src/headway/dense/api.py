@@ -73,9 +73,10 @@ def explain(
 ) -> Plan:
     """The plan that `attention` would follow for these arguments. It compiles and runs nothing. Print it to read it."""
     check_flag("return_lse", return_lse)
-    check_flag("return_max_score", options.pop("return_max_score", False))  # which has a kernel of its own
+    max_score = check_flag("return_max_score", options.pop("return_max_score", False))
     problem = describe(*_autocast(q, k, v), *named_settings(k, options))
-    problem = problem._replace(options=problem.options._replace(output_only=problem.dtype in FP8 and not return_lse))
+    output_only = problem.dtype in FP8 and not (return_lse or max_score)
+    problem = problem._replace(options=problem.options._replace(output_only=output_only), max_score=max_score)
     if score_mod is not None:
         problem = with_function(problem, score_mod, q)
     return with_candidates(passes.plan_for(problem), problem, card_of(problem.device))

@@ -23,6 +23,8 @@ def _described(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Problem, Ex
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     problem, extras, captured = _described(q, k, v, *rest[:-3], *rest[-2:])
+    if rest[-3]:  # the fp8 tensor cores are too coarse for it
+        problem = problem._replace(max_score=True, options=problem.options._replace(output_only=False))
     largest = _room_for_max(problem, q, rest[-3])
     more = named(captured) | ({"max_score": largest} if rest[-3] else {})
     return *passes.forward(problem, q, k, v, extras, more=more), largest

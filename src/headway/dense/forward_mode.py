@@ -83,7 +83,7 @@ def _of_learned(tangents: Tangents) -> Any:
     return ops.learned_of(tangents)
 
 
-def _through_forward(arguments: Sequence[Any], tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
+def through_forward(arguments: Sequence[Any], tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
     q, k, v, *settings = arguments
     if q.dtype in FP8:
         raise NotImplementedError(f"{ops.TITLE} has no forward-mode derivative for fp8 inputs")
@@ -111,5 +111,5 @@ def _through_backward(arguments: Sequence[Any], tangents: Tangents) -> tuple[Seq
     return ops.attention_backward(*arguments), found[:-2]
 
 
-ops.forward_operator.forward_mode = _through_forward
+ops.forward_operator.forward_mode = through_forward
 ops.backward_operator.forward_mode = _through_backward

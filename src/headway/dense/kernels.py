@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from headway.call.problem import Problem
+from headway.call.problem import MAX_LENGTH, Problem
 from headway.dense import shapes
 from headway.dense.launch import ampere, hopper, portable, slabs
 from headway.dense.launch.operands import Operands
@@ -43,6 +43,7 @@ class Kernel:
         takes: the options that it serves. None is for a kernel that applies the score function, the masks and dropout,
             which serves them all.
         anchors: the options under which its softmax may be anchored, if it has that form.
+        raises: its anchors serve in float16 too, or else beside each row's largest score.
         folds: the options under which it may take the rows' statistics through its products, if it has that form.
         persistent: one program runs on each SM, and takes one work tile after another.
         by_keys: a program owns a tile of keys, and not one of rows.
@@ -59,6 +60,7 @@ class Kernel:
     launch: Callable[[Operands, Tiling], Launch | list[Launch]]
     takes: frozenset[str] | None
     anchors: frozenset[str] | None = None
+    raises: bool = False
     folds: frozenset[str] | None = None
     on_hopper: bool = False
     persistent: bool = False
@@ -76,7 +78,12 @@ class Kernel:
     @property
     def rank(self) -> int:
         """Of those that offer a shape, only the highest are weighed. One of rank 2 serves with its first shape."""
-        return 2 if self.on_ampere or self.scratch else int(self.on_hopper)
+        return 2 if self.on_ampere or self.in_slabs else int(self.on_hopper)
+
+    @property
+    def in_slabs(self) -> bool:
+        """Whether it is several launches, which pass P and dS through memory."""
+        return self.scratch is not None
 
     @property
     def short(self) -> bool:
@@ -101,13 +108,15 @@ _with_dq = partial(hopper.dkdv, with_dq=True)
 
 # Where two tie, the planner takes the first.
 _TABLE = (
-    _persistent("hopper_forward", OUT, shapes.forward, hopper.forward, anchors=STEADY),
+    _persistent("hopper_forward", OUT, shapes.forward, hopper.forward, anchors=STEADY, raises=True),
     _lean("hopper_lean_forward", OUT, shapes.lean_forward, partial(hopper.forward, lean=True), anchors=STEADY),
     _persistent("hopper_backward", GRADIENTS, shapes.backward, _with_dq, folds=PLAIN, by_keys=True, sums_dq=True),
     _persistent("hopper_dkdv", DKDV, shapes.dkdv, hopper.dkdv, folds=PLAIN, by_keys=True),
     _persistent("hopper_dq", DQ, shapes.dq, hopper.dq),
     _persistent("hopper_dbias", DBIAS, shapes.dbias, hopper.dbias),
-    _short("hopper_short_forward", OUT, shapes.short_forward, hopper.short_forward, anchors=STEADY),
+    _short(
+        "hopper_short_forward", OUT, shapes.short_forward, hopper.short_forward, takes=PLAIN | {"mask"}, anchors=STEADY
+    ),
     _short("hopper_short_q_backward", GRADIENTS, shapes.few_rows, hopper.short_backward, folds=PLAIN),
     _short("hopper_short_kv_backward", GRADIENTS, shapes.few_keys, hopper.short_backward, folds=PLAIN, by_keys=True),
     _float32("hopper_float32_forward", OUT, "out"),
@@ -121,18 +130,22 @@ _TABLE = (
     _portable("portable_dq", DQ, portable.dq),
     PORTABLE_DBIAS := _portable("bias_gradient", DBIAS, portable.dbias),
 )
-# It alone serves a forward with tangents, and so is never weighed against the others.
-TANGENTS = Kernel("portable_tangents", OUT | {"tout"}, shapes.tangents, portable.tangents, takes=None, splits=False)
-KERNELS = {kernel.name: kernel for kernel in (*_TABLE, TANGENTS)}
+# The first of these that offers a shape serves a forward with tangents.
+_TANGENTS = (
+    _persistent("hopper_tangents", OUT | {"tout"}, shapes.hopper_tangents, hopper.tangents, splits=False),
+    Kernel("portable_tangents", OUT | {"tout"}, shapes.tangents, portable.tangents, takes=None, splits=False),
+)
+KERNELS = {kernel.name: kernel for kernel in (*_TABLE, *_TANGENTS)}
 
 
-def shapes_for(problem: Problem, card: Card, backend: str) -> list[Shape]:
-    """Of every kernel that may serve."""
-    given, deterministic = problem.given, problem.deterministic
-    kernels = [x for x in _TABLE if (backend == "hopper" or not x.on_hopper) and not (deterministic and x.sums_dq)]
+def shapes_for(problem: Problem, card: Card, backend: str, tangents: bool = False) -> list[Shape]:
+    """Of every kernel that may serve. A tile must lie within one of a mask's blocks."""
+    given, deterministic, side = problem.given, problem.deterministic, problem.options.mask_block or MAX_LENGTH
+    kernels = [x for x in (_TANGENTS if tangents else _TABLE) if backend == "hopper" or not x.on_hopper]
     kernels = [x for x in kernels if not x.on_hopper or x.float32 == (problem.dtype == torch.float32)]
-    kernels = [x for x in kernels if x.takes is None or given <= x.takes]
-    return [Shape(kernel.name, *numbers) for kernel in kernels for numbers in kernel.shapes(problem, card)]
+    kernels = [x for x in kernels if (x.takes is None or given <= x.takes) and not (deterministic and x.sums_dq)]
+    offered = (Shape(kernel.name, *numbers) for kernel in kernels for numbers in kernel.shapes(problem, card))
+    return [shape for shape in offered if max(shape.rows, shape.keys) <= side]
 
 
 def portable_bias_tiling(problem: Problem, sms: int) -> Tiling:

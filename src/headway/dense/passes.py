@@ -44,14 +44,17 @@ def _blanks(problem: Problem) -> dict[str, Blank]:
 
 
 def _launches(call: Operands, others: tuple[str, ...]) -> list[Launch]:
-    return sequence.backward(call, others) if "dout" in call.strides else sequence.forward(call, others)
+    return sequence.backward(call, others) if "dout" in call.strides else sequence.forward(call)
+
+
+def _plan_of(problem: Problem, strides: Strides) -> Plan:
+    chosen = plan_for(problem)
+    return tangent_plan(problem, card_of(problem.device), chosen) if "tout" in strides else chosen
 
 
 def _operands(problem: Problem, strides: Strides, bias: BiasLayout | None, others: tuple[str, ...]) -> Operands:
     """For the plan, or for the portable kernels if the caller leaves the choice to us and Hopper's do not compile."""
-    if "tout" in strides:
-        return Operands(problem, tangent_plan(problem, card_of(problem.device)), strides, bias)
-    call, options = Operands(problem, plan_for(problem), strides, bias), problem.options
+    call, options = Operands(problem, _plan_of(problem, strides), strides, bias), problem.options
     free = call.plan.backend == "hopper" and not (options.backend or options.plan)
     if not free or can_build(lambda: _launches(call, others)):
         return call
@@ -78,16 +81,10 @@ def _chain(call: Operands, others: tuple[str, ...], names: tuple[str, ...]) -> C
 
 
 def _kernels(call: Operands, names: tuple[str, ...]) -> _Run:
-    """Kernels take fp8 and bools as bytes."""
     given = (f"given_{name}" if "dout" in names and name in sequence.levelled(call) else name for name in names)
-    counter, as_bytes = _counter(call), (*FP8, torch.bool) * (call.problem.has("mask") or call.problem.dtype in FP8)
+    counter = _counter(call)
     chain = _chain(call, names, (*given, *counter))
-
-    def run(tensors: list[Tensor], addresses: list[int]) -> None:
-        tensors = [x.view(torch.uint8) if x.dtype in as_bytes else x for x in tensors]
-        chain([*tensors, *map(operator.call, counter.values())], addresses)
-
-    return run if counter or as_bytes else chain
+    return (lambda tensors, addresses: chain([*tensors, counter["taken"]()], addresses)) if counter else chain
 
 
 @functools.lru_cache(1024)
@@ -100,7 +97,7 @@ def _prepare(
     of one of plain bools.
     """
     by_name = dict(zip(_TANGENTS if "tlse" in others else _BACKWARD, strides, strict=False))
-    chosen = tangent_plan(problem, card_of(problem.device)) if "tout" in by_name else plan_for(problem)
+    chosen = _plan_of(problem, by_name)
     names = (*by_name, *others, *(name for name, _ in problem.extras))
     if chosen.backend == "reference":
         if problem.device.type == "cuda" and problem.options.backend is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from headway.call import dropout
 from headway.call.arguments import FAR, HUGE_LSE, MASK_TABLES
 from headway.call.custom.reference import Modified
-from headway.call.mask_tables import Tables, look_up, pick
+from headway.call.mask_tables import Grid, Tables, look_up, pick
 from headway.call.problem import Problem
 from headway.call.scores import Place, modify
 
@@ -83,6 +83,7 @@ def pieces(
     )
     tables = Tables(*map(buffers.get, MASK_TABLES))
     tables = tables if tables.bools is None else Tables(tables.bools.view(problem.axes("mask")))
+    grid = Grid(problem.options.mask_rows or 0, problem.options.mask_keys or 0, problem.options.mask_block)
     step = max(least, min(1024, (scores or _PIECE) // (problem.entries * problem.heads * problem.kv_size)))
     for first in range(0, problem.q_size, step):
         rows, low, high = slice(first, first + step), 0, problem.kv_size
@@ -95,7 +96,7 @@ def pieces(
             sequence, index = own.sequence, index.clamp(0, problem.limits[0] - 1)
             keys = (keys - own.first_key).clamp(0, problem.limits[1] - 1)
         if problem.masked:
-            seen = seen & look_up(tables, sequence, heads, index, keys)
+            seen = seen & look_up(tables, grid, sequence, heads, index, keys)
         yield Piece(rows, slice(low, high), seen, Place(sequence, heads, index, keys), own.position)
 
 

@@ -69,15 +69,12 @@ def _mask_tables(call: Operands, backward: bool) -> list[Launch]:
     return [] if strides is None else masks.launches(call.problem, strides, backward, call.plan.overlap)
 
 
-def forward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
-    """`given` may name the buffer "max_score"."""
+def forward(call: Operands) -> list[Launch]:
     tiling, copy = call.plan.forward, hopper.transposed_tiles(call)
     assert tiling is not None
     steps = _mask_tables(call, False) + ([hopper.transpose(call, copy)] if copy else [])
     steps += KERNELS[tiling.kernel].launches(call, tiling)
-    if tiling.splits > 1:
-        steps.append(_combine_splits(call, tiling))
-    return [*steps, portable.max_score(call)] if "max_score" in given else steps
+    return [*steps, _combine_splits(call, tiling)] if tiling.splits > 1 else steps
 
 
 def backward(call: Operands, given: Collection[str] = ()) -> list[Launch]:
@@ -141,13 +138,19 @@ def _dbias(call: Operands) -> list[Launch]:
     return steps
 
 
+def combining_depth(tiling: Tiling, v_width: int) -> int:
+    """Where there are many splits there are few rows, and the time goes in waiting for each read."""
+    return min(64, 2 * _ROW_TILE // v_width) if tiling.splits > 2 * _DEPTH else _DEPTH
+
+
 def _combine_splits(call: Operands, tiling: Tiling) -> Launch:
-    problem, split, rows = call.problem, call.split(tiling), 2 * _ROW_TILE // _DEPTH // call.plan.v_width
+    problem, split, depth = call.problem, call.split(tiling), combining_depth(tiling, call.plan.v_width)
     features = Features(False, False, True, sinks=call.features.sinks, overlap=call.plan.overlap)
     features = features._replace(bias=call.features.bias, short_bias=call.features.short_bias)
+    features, rows = features._replace(max_score=problem.max_score), 2 * _ROW_TILE // depth // call.plan.v_width
     score_args = call.work(tiling)[0].score_args if features.sinks or features.bias else None
-    args = (split, *call.views("out"), LSE, score_args, problem.heads, problem.q_size, rows, _DEPTH, call.widths)
-    return _small(call, combine_splits, cdiv(split.rows, rows), *args, features)
+    args = (split, *call.views("out"), call.lse_of(1), score_args, problem.heads, problem.q_size, rows, depth)
+    return _small(call, combine_splits, cdiv(split.rows, rows), *args, call.widths, features)
 
 
 def _sum_splits(call: Operands, tiling: Tiling) -> Launch:

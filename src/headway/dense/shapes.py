@@ -2,6 +2,7 @@
 
 import torch
 
+from headway.call.custom.source import reads_by_key
 from headway.call.problem import FP8, HALVES, Problem
 from headway.dense.tilings import DBIAS, DKDV, DQ, OUT, PLAIN, chunked_widths, in_two_chunks, square, tiles_bias, widths
 from headway.runtime.card import Card
@@ -25,6 +26,7 @@ _PLAIN_FORWARD |= {width: [(128, 128, 8, 3), (192, 64, 12, 4)] for width in (80,
 _PLAIN_FORWARD |= {width: [(128, 64, 8, 3)] for width in (144, 160, 192)}
 # Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
 _SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
+_SHORT |= {width: [(128, 3), (64, 4)] for width in (80, 96)} | {width: [(64, 2)] for width in (144, 160, 192)}
 # Rows, stages and residents, where there is a slot for every tile of keys.
 _KEYS_STAY = {32: (512, 4, 5), 64: (256, 2, 4), 128: (256, 1, 3)}
 
@@ -37,10 +39,7 @@ def forward(problem: Problem, card: Card) -> Shapes:
     if widest == 512:  # two groups share 64 rows, and divide the output's columns
         return [(64, 64 if fp8 else 32, 8, 2)]
     keys, stages = (128 if widest <= 128 else 64), (4 if fp8 else 3 if widest <= 64 else 2)
-    reads = problem.custom is not None and problem.custom.captured
-    if (widest == 128 and problem.has("bias")) or (
-        widest <= 128 and reads and not fp8
-    ):  # what is read takes registers as well
+    if (widest == 128 and problem.has("bias")) or (widest <= 128 and reads_by_key(problem) and not fp8):
         keys, stages = 64, 3
     # A tile must lie within a mask's block.
     groups = (
@@ -65,6 +64,8 @@ def dkdv(problem: Problem, card: Card) -> Shapes:
     if widest == 256:
         width, v_width = chunked_widths(problem)
         return [(64, 128 if width + v_width <= 320 and problem.given <= PLAIN else 64, 8, 2)]
+    if problem.options.mask_block == 64:
+        return [] if problem.has("bias") or widest < 64 else [(64, 64, 8, 4)]
     return [(128 if widest <= 64 else 64, 128, 8, 2 if tiles_bias(problem) else 3)]
 
 
@@ -76,15 +77,18 @@ def dq(problem: Problem, card: Card) -> Shapes:
 
 def backward(problem: Problem, card: Card) -> Shapes:
     widest = max(chunked_widths(problem))
-    if widest > 128 or (tiles_bias(problem) and widest <= 64):  # dS would leave the bias no room
+    crowded = tiles_bias(problem) and widest <= 64  # dS would leave the bias no room
+    if widest > 128 or crowded or problem.options.mask_block == 64:
         return []
     stages = 3 if widest in (32, 80, 96) and problem.given <= PLAIN else 2
     return [(rows, keys, warps, stages) for rows, keys, warps, _ in dkdv(problem, card)]
 
 
 def short_forward(problem: Problem, card: Card) -> Shapes:
-    width = plain_width(problem)
-    shapes: Shapes = [(64, keys, 4, 1, residents) for keys, residents in _SHORT.get(width, ())]
+    """Of masks it takes only chosen blocks. Its wider heads leave room for a second stage, but not a third program."""
+    width = plain_width(problem) * (not problem.masked or problem.options.mask_block is not None)
+    held = chunked_widths(problem)[0] if width and problem.dim > 64 else width
+    shapes: Shapes = [(64, keys, 4, 1 + (128 < held <= 160), residents) for keys, residents in _SHORT.get(held, ())]
     rows, stages, residents = _KEYS_STAY.get(width, (0, 0, 0))
     return [*shapes, (rows, 64, 4, stages, residents)] if rows and problem.kv_size <= 64 * stages else shapes
 
@@ -205,7 +209,17 @@ def portable(gives: frozenset[str], problem: Problem, card: Card) -> Shapes:
         forward, dq, dkdv = (64, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2)
     if card.by_warps and plain_width(problem) in (64, 128) and problem.given <= PLAIN:  # each row stays in one warp
         dq, dkdv = (128, 32, 4, 3), (32, 128, 4, 3) if widest == 64 else (64 if card.roomy else 32, 128, 8, 2)
-    return [{OUT: forward, DKDV: dkdv, DQ: dq, DBIAS: square(problem)}[gives]]
+    return [_within_blocks(problem, *{OUT: forward, DKDV: dkdv, DQ: dq, DBIAS: square(problem)}[gives])]
+
+
+def _within_blocks(problem: Problem, rows: int, keys: int, warps: int, stages: int) -> tuple[int, ...]:
+    halved = problem.options.mask_block == 64 and max(rows, keys) > 64
+    return (min(rows, 64), min(keys, 64), 4, stages) if halved else (rows, keys, warps, stages)
+
+
+def hopper_tangents(problem: Problem, card: Card) -> Shapes:
+    width = plain_width(problem)
+    return [(128, 64, 8, 2 if width == 128 else 4)] if 0 < width <= 128 and not problem.has("bias") else []
 
 
 def tangents(problem: Problem, card: Card) -> Shapes:
@@ -218,5 +232,5 @@ def tangents(problem: Problem, card: Card) -> Shapes:
     if widest <= 64:
         return [(64, 64 if wgmma else 32, 4, 2)]
     if widest <= 128:
-        return [(128, 32 if wgmma else 16, 8, 2)]
+        return [_within_blocks(problem, 128, 32 if wgmma else 16, 8, 2)]
     return [(32, 16, 8, 1) if widest <= 256 else (16, 16, 8, 1)]

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.call.arguments import LEARNED, PACKING, Extras, Options, named_settings, present
+from headway.call.arguments import FIELDS, LEARNED, PACKING, Extras, Options, named_settings, present
 from headway.call.checks import check_apart, check_tensor, check_unexpanded
 from headway.call.problem import FP8, Problem, describe
 from headway.dense import ops, passes
+from headway.dense.forward_mode import through_forward
 from headway.runtime.operator import define_operator, intercepted, refuse_tangents
 from headway.runtime.private_torch import dual_level, transforms_active
 from headway.runtime.vmap import define_vmap
@@ -94,6 +95,16 @@ def forward(finite_minimum: bool, /, q: Tensor, k: Tensor, v: Tensor, **options:
         return _fill((out, lse), ops.attention_forward(q, k, v, *extras, *settings))  # type: ignore[no-any-return]
     _overwrite(out, lse)
     return passes.forward(problem, q, k, v, extras, out, lse)
+
+
+@torch.no_grad()
+def tangents(
+    finite_minimum: bool, /, q: Tensor, k: Tensor, v: Tensor, tout: Tensor, tlse: Tensor, **options: Any
+) -> None:
+    """Fill `tout` and `tlse`, from any of "tq", "tk", "tv" and "tbias" among the options."""
+    given = [options.pop(f"t{name}", None) for name in ("q", "k", "v", *FIELDS)]
+    extras, settings = _settings(k, options, finite_minimum)
+    _fill((tout, tlse), (*through_forward((q, k, v, *extras, *settings), given)[1],))
 
 
 @torch.no_grad()

@@ -33,6 +33,7 @@ Later = Callable[[], Iterable["Launch"]]
 
 # The releases whose way of passing arguments `driver` knows. Others take Triton's own launcher, which is slower.
 KNOWN_TRITONS = ("3.6.", "3.7.", "3.8.", "3.9.")
+_AS_BYTES = (torch.bool, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Launch:
@@ -88,6 +89,8 @@ class Launch:
 class Chain:
     """Launches on one device that run in order. A call gives their buffers in the order of `names`.
 
+    Kernels get fp8 and bools as bytes.
+
     The first call compiles their kernels side by side. With them it compiles the `backward`'s, if a buffer requires a
     gradient, and under `precompile` those of the same call `resized`.
 
@@ -134,6 +137,7 @@ class Chain:
         if self._era != blocks.era:
             self._look_ahead(buffers)
         if not self._direct:
+            buffers = [x.view(torch.uint8) if getattr(x, "dtype", None) in _AS_BYTES else x for x in buffers]
             named = dict(zip(self.names, buffers, strict=True)) | {n: x.allocate() for n, x in self.scratch.items()}
             for launch in self.launches:
                 launch(named)

@@ -141,7 +141,7 @@ def _own_plan(problem: Problem, card: Card, pass_name: str, notes: list[str]) ->
         raise ValueError(f"no kernel serves this call: {dict(chosen.passed_over)['triton']}. {advice}")
     if pass_name in ("dkdv", "dq") and KERNELS[chosen.backward[0].kernel].short:
         notes.append("One kernel finds all three gradients. It keeps the short side on chip, and streams the other.")
-    elif pass_name in ("dkdv", "dq") and KERNELS[chosen.backward[0].kernel].scratch:
+    elif pass_name in ("dkdv", "dq") and KERNELS[chosen.backward[0].kernel].in_slabs:
         notes.append("This plan's backward passes P and dS through memory. This is the portable kernel in its place.")
         return _with_portable_backward(problem, card)
     elif pass_name == "dq" and len(chosen.backward) == 1:

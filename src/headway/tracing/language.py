@@ -74,6 +74,12 @@ class Language:
     def split(self, x: Block) -> tuple[Block, Block]:
         return x[..., 0], x[..., 1]
 
+    def join(self, a: Block, b: Block) -> Block:
+        return Block(torch.stack([a.data, b.data], -1), a.dtype)
+
+    def gather(self, x: Block, indices: Block, axis: int) -> Block:
+        return Block(x.data.gather(axis, indices.data))
+
     def cumsum(self, x: Block, axis: int) -> Block:
         return Block(x.data.cumsum(axis))
 

@@ -12,7 +12,7 @@ def reference(monkeypatch):
     """With no GPU, the reference back end. Triton's interpreter would take most of a second for each call."""
     from headway.dense import untaped
 
-    for name in () if torch.cuda.is_available() else ("forward", "backward"):
+    for name in () if torch.cuda.is_available() else ("forward", "backward", "tangents"):
         monkeypatch.setattr(untaped, name, functools.partial(getattr(untaped, name), backend="reference"))
 
 

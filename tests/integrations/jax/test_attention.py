@@ -225,12 +225,44 @@ def test_bad_input_is_refused_while_tracing(change, error, words):
         jax.eval_shape(lambda: dot_product_attention(**{"query": Q, "key": K, "value": V} | change))
 
 
-def test_other_derivatives_raise():
+def derivatives(attend):
+    """By name, programs over q, k, v and a bias."""
+
+    def function(q, k, v, bias):
+        return attend(q, k, v, bias, MASK, is_causal=True)
+
+    def forward(*args):
+        return jax.jvp(function, args, jax.tree.map(jnp.cos, args))
+
+    def mean_flow(*args):
+        out, tangent = forward(*args)
+        return jnp.square(out - jax.lax.stop_gradient(tangent)).sum()
+
+    return {
+        "jvp": forward,
+        "jit": jax.jit(forward),
+        "along v alone": lambda q, k, v, bias: jax.jvp(lambda x: function(q, k, x, bias), (v,), (k,)),
+        "jacfwd": lambda q, k, v, bias: jax.jacfwd(lambda x: function(q * x[0], k, v, bias * x[1]))(jnp.ones(2)),
+        "vmap": lambda q, *rest: jax.vmap(lambda x: forward(x, *rest))(jnp.stack([q, -q])),
+        "linearize": lambda *args: jax.linearize(function, *args)[1](*args),
+        "grad beside a stopped tangent": jax.grad(mean_flow, (0, 1, 2, 3)),
+    }
+
+
+@pytest.mark.parametrize("name", derivatives(None))
+def test_forward_mode(name):
+    ours, theirs = (derivatives(x)[name](Q, K, V, BIAS) for x in (dot_product_attention, jax.nn.dot_product_attention))
+    assert_close(ours, theirs)
+
+
+def test_second_derivatives_raise():
     def total(q):
         return dot_product_attention(q, K, V).sum()
 
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(total, (Q,), (Q,))
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        jax.grad(lambda q: jax.jvp(total, (q,), (Q,))[1])(Q)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        jax.jvp(lambda q: jax.jvp(total, (q,), (Q,))[1], (Q,), (Q,))
     with pytest.raises(ValueError, match="JVP"):
         jax.grad(lambda q: jax.grad(total)(q).sum())(Q)
 

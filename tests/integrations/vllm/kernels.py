@@ -17,7 +17,7 @@ def count(folder, prompts, **settings):
         if blocks.open:
             foreseen.update(paged_variants(ops.resized(problem, H100)))
         else:
-            needed.update(paged_variants(ops.launches_on(problem, H100)))
+            needed.update(paged_variants(ops.steps_on(problem, H100).launches))
         return choose(problem)
 
     ops._prepare.cache_clear()

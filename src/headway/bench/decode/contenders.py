@@ -72,6 +72,18 @@ def flash_attention3(inputs: Inputs) -> Decode:
     return flash3.paged(q, k, v, placement.lengths, placement.table, (w.window - 1, 0) if w.window else None, **options)
 
 
+def vllms_flash_attention3(inputs: Inputs) -> Decode:
+    """The one build that has fp8."""
+    w, q, (k, v), placement, bounds = inputs
+    package, batch, longest = packages.load("vllm.vllm_flash_attn"), len(w.lengths), (max(w.new), max(w.lengths))
+    sizes = batch, *longest, w.heads, w.kv_heads, w.dim, placement.lengths, q.dtype
+    metadata = package.get_scheduler_metadata(*sizes, cu_seqlens_q=bounds, page_size=w.page_size, causal=True)
+    options = {"seqused_k": placement.lengths, "block_table": placement.table, "scheduler_metadata": metadata}
+    return lambda: package.flash_attn_varlen_func(
+        q, k, v, longest[0], bounds, longest[1], causal=True, fa_version=3, **options
+    )
+
+
 def flash_attention4(inputs: Inputs) -> Decode:
     w, q, (k, v), placement, bounds = inputs
     attend = packages.load(packages.FLASH4).flash_attn_varlen_func
@@ -85,6 +97,7 @@ PEERS: dict[str, Callable[[Inputs], Decode]] = {
     **{f"flashinfer-{kernel}": functools.partial(flashinfer, kernel=kernel) for kernel in ("fa2", "fa3", "cuda-cores")},
     "flashinfer-xqa": xqa,
     "flash3": flash_attention3,
+    "flash3-vllm": vllms_flash_attention3,
     "flash4": flash_attention4,
 }
 
@@ -95,8 +108,10 @@ def peers_of(workload: Workload) -> list[str]:
     """
     if workload.invariant:
         return ["flash3"]
+    if workload.dtype != DTYPE:
+        return ["flash3-vllm"]
     most = max(workload.counts)
-    unfit = ["flashinfer-cuda-cores"] * (most > 1)
+    unfit = ["flash3-vllm"] + ["flashinfer-cuda-cores"] * (most > 1)
     unfit += ["flashinfer-xqa"] * (workload.page_size < 16 or most >= 32 or min(workload.counts) < most)
     unfit += ["flash3", "flash4"] * (workload.cache_dtype != DTYPE)
     return [name for name in PEERS if name not in unfit]

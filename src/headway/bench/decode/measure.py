@@ -21,7 +21,7 @@ def entries(workload: Workload) -> list[Entry]:
 
 def kind(workload: Workload) -> Hashable:
     w = workload
-    return min(max(w.counts), 32), w.page_size, w.cache_dtype, w.window, w.heads // w.kv_heads, w.dim
+    return min(max(w.counts), 32), w.page_size, w.dtype, w.cache_dtype, w.window, w.heads // w.kv_heads, w.dim
 
 
 def memory(workload: Workload) -> int:

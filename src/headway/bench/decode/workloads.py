@@ -33,6 +33,7 @@ class Workload:
     kv_heads: int = 8
     dim: int = 128
     invariant: bool = False
+    dtype: torch.dtype = DTYPE
 
     @property
     def suite(self) -> str:
@@ -44,8 +45,8 @@ class Workload:
 
     @property
     def layout(self) -> str:
-        """An fp8 page is stored head by head, since one key makes a short read. All contenders read the same cache."""
-        return "bshd" if self.cache_dtype == DTYPE else "bhsd"
+        """For decodes an fp8 page is stored head by head, since one key makes a short read. All read the same cache."""
+        return "bshd" if self.cache_dtype == self.dtype else "bhsd"
 
     def _seen(self, length: int, queries: int = 1) -> int:
         """The keys that so many of a sequence's last queries see between them."""
@@ -84,7 +85,7 @@ class Workload:
             "heads": self.heads,
             "kv_heads": self.kv_heads,
             "head_dim": self.dim,
-            "dtype": str(DTYPE).removeprefix("torch."),
+            "dtype": str(self.dtype).removeprefix("torch."),
             "mask": "paged",
             "tokens": sum(self.lengths),
             "page_size": self.page_size,
@@ -137,9 +138,12 @@ def _serving() -> list[Workload]:
         long_decodes,
     ]
     kinds: dict[str, Any] = {"e4m3": {"cache_dtype": torch.float8_e4m3fn}, "invariant": {"invariant": True}}
+    fp8: dict[str, Any] = {"scored": False, "dtype": torch.float8_e4m3fn, "cache_dtype": torch.float8_e4m3fn}
+    prompts = [replace(w, name=f"{w.name}_d{dim}_fp8", dim=dim, **fp8) for w in batches[:2] for dim in (64, 128, 256)]
     return [
         *(replace(w, name=f"{w.name}_page{size}", page_size=size) for w in batches for size in (16, 128)),
         *(replace(w, name=f"{w.name}_{x}", scored=False, **kinds[x]) for x in kinds for w in (chat, long_decodes)),
+        *prompts,
     ]
 
 
@@ -174,7 +178,7 @@ class Inputs(NamedTuple):
         w, tokens = self.workload, self.placement.tokens(sequence)[:keys]
         stored = self.caches.view(torch.uint8)
         stored = stored if w.layout == "bshd" else stored.transpose(2, 3)
-        k, v = stored[:, tokens // w.page_size, tokens % w.page_size].view(w.cache_dtype).to(DTYPE).transpose(1, 2)
+        k, v = stored[:, tokens // w.page_size, tokens % w.page_size].view(w.cache_dtype).to(w.dtype).transpose(1, 2)
         return decoding_standards(q, k, v, window=w.window)["out"]
 
 
@@ -187,4 +191,4 @@ def draw(workload: Workload, device: torch.device, seed: int) -> Inputs:
     shapes = (*tokens, workload.heads, workload.dim), (2, len(placement.pages), *page, workload.dim)
     q, caches = (torch.randn(shape, dtype=DTYPE, device=device, generator=generator) for shape in shapes)
     bounds = torch.tensor([0, *itertools.accumulate(workload.counts)], dtype=torch.int32, device=device)
-    return Inputs(workload, q, caches.to(workload.cache_dtype), placement, bounds)
+    return Inputs(workload, q.to(workload.dtype), caches.to(workload.cache_dtype), placement, bounds)

@@ -10,6 +10,9 @@ from torch import Tensor
 
 # The kinds of value. All floats are computed alike, and integers of up to 32 bits alike.
 BOOL, INT, LONG, FLOAT = "bool", "int32", "int64", "float32"
+# The slots of the inputs that differ within a tile.
+SCORE, Q_IDX, KV_IDX = 0, 3, 4
+_SIGNS_OF_TERMS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "cast": (1,)}
 
 
 class Primitive(NamedTuple):
@@ -83,6 +86,34 @@ class Program(NamedTuple):
     def learned(self) -> frozenset[int]:
         """The slots of the captured tensors on which the score depends smoothly."""
         return frozenset(self.steps[read].slot for read, _ in self.slopes)
+
+    @property
+    def positional(self) -> bool:
+        return bool(inputs_of(self)[self.out] & {Q_IDX, KV_IDX})
+
+
+@functools.lru_cache(1024)
+def inputs_of(program: Program) -> list[set[int]]:
+    """For each step, the inputs that it follows from."""
+    found: list[set[int]] = []
+    for step in program.steps:
+        found.append({step.slot} if step.op == "input" else set().union(*(found[i] for i in step.operands)))
+    return found
+
+
+def drifts_of(program: Program) -> list[int | None]:
+    """For each step, by how much it grows from one score to the next along a diagonal, if that is always the same."""
+    found: list[int | None] = []
+    for op, kind, operands, slot in program.steps:
+        given = [found[i] for i in operands]
+        known = [x for x in given if x is not None]
+        if op == "input":
+            found.append(None if slot == SCORE else int(slot in (Q_IDX, KV_IDX)))
+        elif known == given and kind in (INT, LONG) and op in _SIGNS_OF_TERMS:
+            found.append(sum(sign * x for sign, x in zip(_SIGNS_OF_TERMS[op], known, strict=True)))
+        else:
+            found.append(0 if known == given and not any(known) else None)
+    return found
 
 
 def spell(program: Program, numbers: Sequence[Any]) -> str:

@@ -15,7 +15,19 @@ import triton
 
 from headway.blocks import custom
 from headway.blocks.score_mod import ScoreMods, score_mods
-from headway.call.custom.program import BOOL, FLOAT, LONG, PRIMITIVES, Program, parse
+from headway.call.custom.program import (
+    BOOL,
+    FLOAT,
+    KV_IDX,
+    LONG,
+    PRIMITIVES,
+    Q_IDX,
+    SCORE,
+    Program,
+    drifts_of,
+    inputs_of,
+    parse,
+)
 from headway.call.problem import Problem
 from headway.runtime.arguments import Long, Pointer
 
@@ -33,18 +45,24 @@ def _tuple(steps: Sequence[int]) -> str:
 
 
 def _body(program: Program) -> list[str]:
-    """The compiler drops the steps that a kernel does not use."""
+    """The compiler drops the steps that a kernel does not use, and finds once what is the same for a whole tile."""
     lines = ["numbers, captured = args.custom"]
+    varies = [bool(inputs & {SCORE, Q_IDX, KV_IDX}) for inputs in inputs_of(program)]
     for i, (op, kind, operands, slot) in enumerate(program.steps):
-        if op in PRIMITIVES:
-            value = PRIMITIVES[op].device.format(*(f"v{x}" for x in operands))
+        names = [f"v{x}" for x in operands]
+        if op == "div" and varies[i] and not varies[operands[1]]:
+            value = "{} * (1 / {})".format(*names)
+        elif op == "where" and i == program.out and [varies[x] for x in operands] == [False, True, False]:
+            value = f"mostly({', '.join(names)})"
+        elif op in PRIMITIVES:
+            value = PRIMITIVES[op].device.format(*names)
         elif op == "input":
             value = _INPUTS[slot]
         elif op == "inside":
             value = f"inside(captured[{slot}], {_tuple(operands)})"
         else:
             stored = {"number": f"numbers[{slot}]", "read": f"fetch(captured[{slot}], {_tuple(operands)})"}
-            value = stored.get(op) or f"v{operands[0]}"
+            value = stored.get(op) or names[0]
             value = f"{value} != 0" if kind == BOOL else f"tl.cast({value}, tl.{kind})"
         lines.append(f"v{i} = {value}")
     return lines
@@ -60,24 +78,17 @@ def _function(parameters: str, lines: list[str]) -> Any:
     return triton.jit(scope[name])
 
 
-def _follows_score(program: Program) -> bool:
-    follows: list[bool] = []
-    for step in program.steps:
-        follows.append((step.op, step.slot) == ("input", 0) or any(follows[i] for i in step.operands))
-    return follows[program.out]
-
-
 @functools.cache
 def _modifier(program: Program) -> Any:
     gain = "1.0" if program.gain is None else f"v{program.gain}"
-    result = f"return finished(v{program.out}, s, at, {_follows_score(program)}, F), {gain}"
+    result = f"return finished(v{program.out}, s, at, {SCORE in inputs_of(program)[program.out]}, F), {gain}"
     return _function("s, at, args, EDGE: tl.constexpr", [*_body(program), result])
 
 
 @functools.cache
 def _after(before: ScoreMods, program: Program, own_gain: bool) -> ScoreMods:
     functions = (*before.functions, _modifier(program))
-    return ScoreMods(functions, before.positional, True, len(before.functions) * own_gain)
+    return ScoreMods(functions, before.positional, True, len(before.functions) * own_gain, custom=True)
 
 
 def mods_of(problem: Problem, *, own_gain: bool = False) -> ScoreMods:
@@ -89,13 +100,30 @@ def mods_of(problem: Problem, *, own_gain: bool = False) -> ScoreMods:
 @functools.cache
 def gradient_functions(program: Program, slots: tuple[int, ...]) -> ScoreMods:
     """The user's function, and one that takes dS to the captured tensors in these slots."""
-    lines = _body(program)
+    lines, on_diagonals, drifts = _body(program), [], drifts_of(program)
     for read, slope in program.slopes:
-        if (slot := program.steps[read].slot) in slots:
-            which, indices = slots.index(slot), _tuple(program.steps[read].operands)
-            lines.append(f"add_gradient(sums[{which}], {indices}, ds, v{slope}, peaks + {which}, units, STAGE)")
+        if (step := program.steps[read]).slot in slots:
+            which = slots.index(step.slot)
+            adding = f"add_gradient(sums[{which}], {_tuple(step.operands)}, terms{read}, peaks + {which}, units, STAGE)"
+            lines.append(f"terms{read} = tl.where(ds == 0, 0.0, ds * v{slope})")
+            if drifts[read] == 0 and KV_IDX in inputs_of(program)[read]:
+                lines.append(f"terms{read} = sum_diagonals(terms{read})")
+                on_diagonals.append(adding)
+            else:
+                lines.append(adding)
+    if on_diagonals:  # their indices are found again, for a score on each diagonal
+        lines += ["s, at = diagonals_of(at, s)", *_body(program), *on_diagonals]
     scatter = _function("s, at, args, ds, sums, peaks, units, STAGE: tl.constexpr", lines)
     return ScoreMods((_modifier(program), scatter), False, True)
+
+
+def reads_by_key(problem: Problem) -> bool:
+    """Whether a user's function reads a value for each key, which takes many registers."""
+    if problem.custom is None:
+        return False
+    program = parse(problem.custom.text)[0]
+    pairs = zip(program.steps, inputs_of(program), strict=True)
+    return any(step.op == "read" and inputs & {SCORE, KV_IDX} for step, inputs in pairs)
 
 
 def has_gain(problem: Problem) -> bool:

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import torch
 
 from headway.blocks import views
-from headway.blocks.score_mod import mod_args
+from headway.blocks.score_mod import mod_args, steady_mods
 from headway.blocks.tiles import Features
 from headway.call.arguments import FAR
 from headway.call.custom.source import arguments_of, mods_of
 from headway.call.problem import FP8
 from headway.decode.paged.kernels.arguments import Batch, Drafts, Results, Scoring, Table, Values
 from headway.decode.paged.kernels.decode import paged_decode
-from headway.decode.paged.kernels.items import FIELDS, list_items
+from headway.decode.paged.kernels.items import FIELDS, list_batch
 from headway.decode.paged.kernels.merge import paged_merge
 from headway.decode.paged.operands import Format, format_of, table_of, values_of
 from headway.decode.paged.plan import Cut, Plan
@@ -58,6 +58,11 @@ class MergeForm(NamedTuple):
         return cls(*(getattr(form, name) for name in cls._fields))
 
 
+class Steps(NamedTuple):
+    launches: list[Launch]
+    scratch: dict[str, Blank]
+
+
 def _table(problem: Problem, name: str, *, by_sequence: bool = False) -> Table:
     return table_of(name, problem.tensor(name) if problem.has(name) else None, by_sequence=by_sequence)
 
@@ -80,7 +85,8 @@ def batch_of(problem: Problem, items: int) -> Batch:
     offsets, kv_lengths, q_lengths = (
         _table(problem, name, by_sequence=True) for name in ("q_offset", "kv_lengths", "q_lengths")
     )
-    optional = _table(problem, "block_table"), (Pointer("items", torch.int32),) * problem.packed, _drafts(problem)
+    listed = Pointer("items", torch.int32), _table(problem, "cu_seqlens_q", by_sequence=True), problem.sequences
+    optional = _table(problem, "block_table"), listed if problem.packed else (), _drafts(problem)
     return Batch(*sizes, *window, Long(options.offset or 0), offsets, kv_lengths, q_lengths, *optional)
 
 
@@ -99,15 +105,6 @@ def form_of(problem: Problem, native_fp8: bool) -> Form:
         packed=problem.packed,
         drafts=problem.has("draft_mask"),
     )
-
-
-def scratch_for(problem: Problem, plan: Plan) -> dict[str, Blank]:
-    """By name: two splits for each program, and a packed call's list of items."""
-    blanks = {}
-    if plan.cut.split:
-        size = plan.strips * plan.runs * 2 * plan.split_rows * (width_of(problem.v_dim) + 2)
-        blanks["scratch"] = Blank.of((size,), torch.float32, problem.device)
-    return blanks | items_for(problem, plan.items)
 
 
 def items_for(problem: Problem, items: int) -> dict[str, Blank]:
@@ -130,12 +127,20 @@ def scoring_of(problem: Problem) -> Scoring:
     return Scoring(mods, *(_table(problem, name) for name in ("q_descale", "k_descale", "v_descale")))
 
 
-def listing(problem: Problem, rows: int, items: int) -> tuple[Any, ...]:
-    """The arguments of `list_items`, if the call is packed."""
-    if not problem.packed:
-        return ()
-    bounds = _table(problem, "cu_seqlens_q", by_sequence=True)
-    return bounds, Pointer("items", torch.int32), problem.sequences, problem.q_size, problem.group, rows, items
+def features_of(problem: Problem) -> Features:
+    """For a kernel in Gluon."""
+    scaled, lift = bool(mods_of(problem).functions) or problem.scale < 1e-30, 15 * (problem.dtype == torch.float16)
+    return Features(False, problem.options.left is not None, scaled, paged=True, lift=lift)
+
+
+def fuses(problem: Problem) -> bool:
+    """Whether it may fuse a product and a sum, which could round a row differently in each of its loops."""
+    return not (features_of(problem).scaled or problem.batch_invariant)
+
+
+def anchors(problem: Problem) -> bool:
+    steady = problem.custom is None and len(mods_of(problem).functions) == len(problem.given & steady_mods())
+    return steady and problem.dtype == torch.bfloat16 and not problem.batch_invariant
 
 
 class How(NamedTuple):
@@ -143,42 +148,42 @@ class How(NamedTuple):
 
     form: Form
     cut: Cut
+    anchored: bool
 
 
-def _ampere(problem: Problem, plan: Plan, args: tuple[Any, ...], form: Form) -> Launch:
-    """A fused product and sum could round a row differently in a light item."""
-    from headway.decode.paged.kernels.ampere import ampere_paged
+def _main(problem: Problem, plan: Plan, args: tuple[Any, ...], form: Form) -> Launch:
+    device, grid, mods = problem.device, (plan.strips * plan.runs,), mods_of(problem)
+    if plan.on_ampere:
+        from headway.decode.paged.kernels.ampere import ampere_paged
 
-    mods, lift = mods_of(problem), 15 * (problem.dtype == torch.float16)
-    features = Features(False, True, bool(mods.functions) or problem.scale < 1e-30, paged=True, lift=lift)
-    options = {"num_warps": 4, "enable_fp_fusion": not (features.scaled or problem.batch_invariant)}
-    args += (How(form, plan.cut), mods, features)
-    return Launch(ampere_paged, problem.device, (plan.strips * plan.runs,), args, maxnreg=255, **options)
-
-
-def launches_for(problem: Problem, plan: Plan) -> list[Launch]:
-    """The listing of a packed call's items, the decoding kernel, and the merge if there can be splits."""
-    device, cut, programs = problem.device, plan.cut, plan.strips * plan.runs
-    batch, form, scoring = batch_of(problem, plan.items), form_of(problem, plan.native_fp8), scoring_of(problem)
-    results = results_of(problem, cut.split, plan.split_rows, 2 * programs)
-    values = (values_in(problem, name) for name in ("q", "k_cache", "v_cache"))
-    features = Features(packed=False, left=True, scaled=True, paged=True)  # as the score function sees them
-    args = (*values, batch, scoring, results, form, cut, mods_of(problem), features)
+        args += (How(form, plan.cut, anchors(problem)), mods, features_of(problem))
+        return Launch(ampere_paged, device, grid, args, num_warps=4, maxnreg=255, enable_fp_fusion=fuses(problem))
+    args += (form, plan.cut, mods, Features(packed=False, left=True, scaled=True, paged=True))
     # With fp8 and no limit, ptxas may spill to make room for a third program, which the plan never starts.
     registers = {"maxnreg": 255} if problem.tensor("k_cache").dtype in FP8 else {}
-    launches = (
-        [Launch(list_items, device, (1,), x, num_stages=1)] if (x := listing(problem, cut.rows, plan.items)) else []
+    return Launch(paged_decode, device, grid, args, num_stages=1, launch_pdl=plan.cut.overlap, **registers)
+
+
+def steps_for(problem: Problem, plan: Plan) -> Steps:
+    """The listing of a packed call's items, the decoding kernel, and the merge if there can be splits."""
+    device, cut, programs = problem.device, plan.cut, plan.strips * plan.runs
+    batch, form, scratch = (
+        batch_of(problem, plan.items),
+        form_of(problem, plan.native_fp8),
+        items_for(problem, plan.items),
     )
-    if plan.on_ampere:
-        launches.append(_ampere(problem, plan, args[:6], form))
-    else:
-        launches.append(Launch(paged_decode, device, (programs,), args, num_stages=1, **registers))
-    if not cut.split:
-        return launches
-    merged = MergeForm.of(form)
-    merging = (batch, results, merged, cut._replace(stages=0), plan.merge_rows, plan.merge_depth)
-    grid = programs, cdiv(plan.split_rows, 4 * plan.merge_rows)
-    # So few registers leave it room beside the decoding kernel, unless that has prompts' tiles, which take them all.
-    beside = {} if problem.packed and cut.rows == 64 else {"maxnreg": 96}
-    overlap = {"launch_pdl": True, **beside} if cut.overlap else {}
-    return [*launches, Launch(paged_merge, device, grid, merging, num_stages=1, **overlap)]
+    results = results_of(problem, cut.split, plan.split_rows, 2 * programs)
+    values = (values_in(problem, name) for name in ("q", "k_cache", "v_cache"))
+    launches = [_main(problem, plan, (*values, batch, scoring_of(problem), results), form)]
+    if problem.packed and not cut.lists:
+        listing = batch, cut.rows, cut.overlap
+        launches.insert(0, Launch(list_batch, device, (1,), listing, num_stages=1, launch_pdl=cut.overlap))
+    if cut.split:
+        size = 2 * programs * plan.split_rows * (width_of(problem.v_dim) + 2)  # two splits for each program
+        scratch["scratch"] = Blank.of((size,), torch.float32, device)
+        merging = (batch, results, MergeForm.of(form), cut._replace(stages=0), plan.merge_rows, plan.merge_depth)
+        grid = programs, cdiv(plan.split_rows, 4 * plan.merge_rows)
+        # So few registers leave it room beside the decoding kernel, unless that has prompts' tiles, and takes them all.
+        beside = {"maxnreg": 96} if cut.overlap and not (problem.packed and cut.rows == 64) else {}
+        launches.append(Launch(paged_merge, device, grid, merging, num_stages=1, launch_pdl=cut.overlap, **beside))
+    return Steps(launches, scratch)

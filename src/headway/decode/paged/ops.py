@@ -25,12 +25,11 @@ from headway.runtime.tensors import Blank, Meta, is_lazy, materialised, metas_of
 
 _TITLE = "paged_attention"
 _EXTRAS, _OPTIONS = ([name for name in record._fields if FIELDS[name].paged] for record in (Extras, Options))
-_BYTES = (*FP8, torch.bool)
 _TENSORS = ("q", "k_cache", "v_cache", "kv_lengths", "block_table", "draft_mask", *_EXTRAS)
 
 
 class Prepared(NamedTuple):
-    """`blanks` are the output, unless it was given, the LSE and any scratch. With no `chain`, the reference serves."""
+    """`blanks` are the output, unless it was given, and the LSE. With no `chain`, the reference serves."""
 
     problem: Problem
     blanks: tuple[Blank, ...]
@@ -38,28 +37,17 @@ class Prepared(NamedTuple):
 
 
 def _refusal(problem: Problem, card: Card | None, backend: str) -> str | None:
-    if (reason := plan.refusal(problem, card)) or backend == "triton":
-        return reason
-    if (reason := prompts.refusal(problem, card)) or problem.options.backend or card is None:
-        return reason
-    worth = prompts.is_worth(problem) and can_build(lambda: _hopper_launches(problem, card))
-    return None if worth else "the portable kernel is as fast"
+    return plan.refusal(problem, card) or (prompts.refusal(problem, card) if backend == "hopper" else None)
 
 
-def _hopper_launches(problem: Problem, card: Card) -> list[Launch]:
-    return prompts.launches_for(problem, prompts.plan_for(problem, card))
-
-
-def _chosen(problem: Problem) -> tuple[str, Card] | None:
-    kernels, backend = ("hopper", "triton"), problem.options.backend
-    return choose("paged attention", backend, kernels, problem.device, functools.partial(_refusal, problem))
-
-
-def launches_on(problem: Problem, card: Card) -> list[Launch]:
-    """Of the back end that the call takes on that card."""
-    if problem.options.backend != "triton" and _refusal(problem, card, "hopper") is None:
-        return _hopper_launches(problem, card)
-    return launches.launches_for(problem, plan_for(problem, card))
+def steps_on(problem: Problem, card: Card) -> launches.Steps:
+    """Of the back end that the call takes on that card. Left to us, decodes alone take the portable kernel."""
+    named = problem.options.backend
+    if named == "hopper" or (named is None and plan.has_prompts(problem) and not prompts.refusal(problem, card)):
+        steps = functools.partial(prompts.steps_for, problem, card)
+        if named or can_build(lambda: steps().launches):
+            return steps()
+    return launches.steps_for(problem, plan_for(problem, card))
 
 
 def resized(problem: Problem, card: Card) -> list[Launch]:
@@ -67,8 +55,8 @@ def resized(problem: Problem, card: Card) -> list[Launch]:
     found: dict[Any, list[Launch]] = {}
     for each in plan.other_sizes(problem):
         own = plan_for(each, card)
-        if (key := (own.cut, own.merge_depth, prompts.is_worth(each))) not in found:
-            found[key] = launches_on(each, card)
+        if (key := (own.cut, own.merge_depth, plan.has_prompts(each))) not in found:
+            found[key] = steps_on(each, card).launches
     return [launch for each in found.values() for launch in each]
 
 
@@ -79,19 +67,14 @@ def _prepare(
     problem = describe(
         {name: Meta(*x) for name, x in zip(names, metas, strict=True)}, options, batch_invariant, score_mod
     )
-    chosen, device = _chosen(problem), problem.device
+    device, refusal = problem.device, functools.partial(_refusal, problem)
+    chosen = choose("paged attention", options.backend, ("hopper", "triton"), device, refusal)
     blanks = {} if "out" in names else {"out": Blank.of(problem.shape_of("out"), problem.dtype_of("out"), device)}
     blanks["lse"] = Blank.of(problem.lse_shape, problem.lse_dtype, device)
     if chosen is None or 0 in (*problem.lse_shape, problem.sequences):
         return Prepared(problem, tuple(blanks.values()))
-    backend, card = chosen
-    if backend == "hopper":
-        blanks |= prompts.scratch_for(problem, prompts.plan_for(problem, card))
-        steps = _hopper_launches(problem, card)
-    else:
-        blanks |= launches.scratch_for(problem, own := plan_for(problem, card))
-        steps = launches.launches_for(problem, own)
-    chain = Chain(steps, (*names, *blanks), functools.partial(resized, problem, card))
+    steps, later = steps_on(problem, chosen[1]), functools.partial(resized, problem, chosen[1])
+    chain = Chain(steps.launches, (*names, *blanks), later, scratch=steps.scratch)
     return Prepared(problem, tuple(blanks.values()), chain)
 
 
@@ -102,16 +85,15 @@ def _run(
     problem, blanks, chain = _prepare(options, batch_invariant, score_mod, tuple(tensors), *metas_of(given))
     if given[0].is_cpu and 0 not in problem.lse_shape:
         tokens.check_keys(problem, tensors)
-    # The allocator keeps each stream's blocks apart, and a graph's in a pool of its own: no two calls share scratch.
     results = [blank.allocate() for blank in blanks]
     if (out := tensors.get("out")) is None:
-        out, lse = results[:2]
+        out, lse = results
     else:
         check_apart("out", out, tensors)
         torch.autograd.graph.increment_version(out)
         lse = results[0]
     if chain is not None:
-        chain([x.view(torch.uint8) if x.dtype in _BYTES else x for x in given] + results)
+        chain(given + results)
     elif 0 not in problem.lse_shape:
         reference.attend(problem, dict(zip(tensors, given, strict=True)), out, lse)
     return out, lse
@@ -167,6 +149,8 @@ def attend(q: Any, k_cache: Any, v_cache: Any, kv_lengths: Any, causal: bool = T
     score_mod = keywords.pop("score_mod", None)
     placed = score_mod is not None or "draft_mask" in tensors
     extras, options = settings(k_cache, causal=causal, placed=placed, **keywords)
+    if q.dtype in FP8 and not return_lse:
+        options = options._replace(output_only=True)
     if extras is not NO_EXTRAS:
         tensors |= present(extras)
     refuse_gradients(_TITLE, tensors.items(), ", or train with headway.attention")

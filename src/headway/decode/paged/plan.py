@@ -20,9 +20,10 @@ class Cut(NamedTuple):
     """A tile is `rows` by `keys`, and `stages` is the pipeline's depth. With `split`, programs share sequences.
 
     They then read `lanes` lengths at a time, to find their shares: more than once only if there are `many`.
-    From sm_90 on, the merge's launch may `overlap` the decoding kernel. A `quartered` score is four sums.
+    From sm_90 on, each launch may `overlap` the one before. A `quartered` score is four sums.
     `aligned` tiles begin at multiples of `keys`, so that a row meets the same tiles beside any other rows.
     With `halves`, an item that fills at most half of the rows is *light*, and its tiles have twice the keys.
+    A packed call's programs may each list its items, and so spare a launch, if it `lists`.
     """
 
     rows: int
@@ -35,6 +36,7 @@ class Cut(NamedTuple):
     quartered: bool = False
     aligned: bool = False
     halves: bool = False
+    lists: bool = False
 
 
 class Plan(NamedTuple):
@@ -75,6 +77,11 @@ def most_rows(problem: Problem) -> int:
     return max(1, problem.q_size - problem.sequences + 1 if hint is None else hint) * problem.group
 
 
+def has_prompts(problem: Problem) -> bool:
+    """Whether a KV head may have more rows in a sequence than the portable kernel serves at the speed of memory."""
+    return most_rows(problem) > 32
+
+
 def most_items(problem: Problem, rows: int) -> int:
     """Of a packed call, whatever its bounds. The tokens before the first and after the last make items too."""
     tokens, part_filled = problem.q_size, min(problem.q_size, problem.sequences + 2)
@@ -112,7 +119,7 @@ def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
 def _for_prompts(problem: Problem, card: Card) -> tuple[Cut, int] | None:
     """The same for the kernel for `mma.sync`, if that serves. Decodes alone do not need it."""
     tensors, width = [problem.tensor(name) for name in ("q", "k_cache", "v_cache")], width_of(problem.dim)
-    if not (card.by_warps and is_known_triton()) or most_rows(problem) <= 32:
+    if not (card.by_warps and is_known_triton() and has_prompts(problem)):
         return None
     if problem.dtype not in HALVES or not all(x.dtype == problem.dtype and x.in_vectors for x in tensors):
         return None
@@ -161,7 +168,8 @@ def plan_for(problem: Problem, card: Card) -> Plan:
     pieces = 4096 // width_of(problem.v_dim)
     depth = min(pieces, 32 if runs > 8 * items else 8 if cut.rows == 16 else 4)
     merging = min(cut.rows, count), min(cut.rows, pieces // depth), depth
-    cut = cut._replace(split=split, overlap=split and card.arch >= 90, aligned=problem.batch_invariant)
+    cut = cut._replace(split=split, overlap=card.arch >= 90, aligned=problem.batch_invariant)
+    cut = cut._replace(lists=problem.packed and split and not has_prompts(problem))
     if split and items > cut.lanes:  # else the lengths fit one warp, and their sums need no barrier
         cut = cut._replace(lanes=128, many=True)
     return Plan(cut, resident, strips, items, runs, *merging, card.arch >= 89, of_ampere is not None)

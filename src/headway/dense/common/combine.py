@@ -7,6 +7,7 @@ from headway.blocks.overlap import follow
 from headway.blocks.rows import finish_rows
 from headway.blocks.softmax import softmax_step
 from headway.blocks.views import flat_row_pointers, store_rows
+from headway.dense.common.splits import store_lse
 
 
 @triton.jit
@@ -31,4 +32,4 @@ def combine_splits(
         acc = acc * rescale[:, None] + tl.sum(outs * shares[:, :, None], 1)
     factor, lse = finish_rows(row_max, row_sum, row_sum, live, 1.0, rows // size % heads, score_args, F)
     store_rows(flat_row_pointers(OUT, rows, heads, size), acc * factor[:, None], live, W.v_dim)
-    tl.store(LSE + rows, lse, live)
+    store_lse(LSE, rows, lse, row_max, row_sum, 1.0, live, F)

@@ -93,10 +93,14 @@ def store_split(splits, rows, columns, tile, live, WIDTH: tl.constexpr):
 
 @triton.jit
 def store_lse(LSE, rows, lse, row_max, row_sum, scale, live, F: tl.constexpr):
-    """Of whole rows, or of a split."""
+    """Of whole rows, or of a split. With `F.max_score`, `lse` is a pair, and so is `LSE` for whole rows."""
     if F.split:
+        lse = lse[0] if F.max_score else lse
         row_max = row_max if F.scaled else row_max * scale
         tl.store(LSE + 2 * rows.to(tl.int64), tl.where(lse == float("-inf"), lse, row_max), live)
         tl.store(LSE + 2 * rows.to(tl.int64) + 1, tl.where(lse == float("-inf"), 0.0, row_sum), live)
+    elif F.max_score:
+        tl.store(LSE[0] + rows, lse[0], live)
+        tl.store(LSE[1] + rows, lse[1], live)
     else:
         tl.store(LSE + rows, lse, live)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headway.dense.launch.operands import DELTA, LSE, SUMS, Operands, lse_of
+from headway.dense.launch.operands import DELTA, LSE, SUMS, Operands
 from headway.dense.tilings import PLAIN, Tiling
 from headway.runtime.launch import Launch
 from headway.runtime.sizes import chunks_of
@@ -25,7 +25,7 @@ def forward(call: Operands, tiling: Tiling) -> Launch:
 
     hold_q = call.problem.given <= PLAIN and tiling.rows // tiling.warps * (tiling.width + 2 * tiling.v_width) <= 6144
     how = Forward(tiling.rows, tiling.keys, tiling.stages, tiling.width, tiling.v_width, hold_q, tiling.anchored)
-    args = (*call.views("q", "k", "v"), *_results(call, tiling, "out"), lse_of(tiling), *call.work(tiling))
+    args = (*call.views("q", "k", "v"), *_results(call, tiling, "out"), call.lse_of(tiling.splits), *call.work(tiling))
     return _launch(call, ampere_forward, tiling, *args, how)
 
 

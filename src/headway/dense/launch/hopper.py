@@ -10,7 +10,7 @@ import torch
 
 from headway.call.problem import FP8
 from headway.dense.hopper.forward.transpose_v import transpose_v
-from headway.dense.launch.operands import DELTA, LSE, SUMS, Operands, lse_of, taken
+from headway.dense.launch.operands import DELTA, LSE, SUMS, Operands, taken
 from headway.dense.launch.scores import bias_strides
 from headway.dense.tilings import PLAIN, Shape, Tiling, over_heads
 from headway.runtime.arguments import Pointer, Tiles
@@ -90,13 +90,24 @@ def forward(call: Operands, tiling: Tiling, lean: bool = False) -> Launch:
         size, block = plan.v_width * copy.keys, (1, 1, plan.v_width, copy.keys)
         v = Tiles("v_transposed", v.dtype, (1, copy.work_tiles, *block[2:]), (size, size, copy.keys, 1), block)
         steps = (*steps[:2], steps[2]._replace(entry=0, row=0, head=copy.tiles), steps[3])
-    args = (q, k, v, out, *rests, steps, _bias(call, tiling, 64, tiling.keys), lse_of(tiling))
+    args = (q, k, v, out, *rests, steps, _bias(call, tiling, 64, tiling.keys), call.lse_of(tiling.splits))
     args += taken(tiling.dynamic_schedule)
     hold_q = plan.width <= (32 if groups > 2 and not call.features.fp8 else 64 if call.features.ranges else 128)
     if call.problem.given <= PLAIN and tiling.keys == 64 and groups < 4:  # such tiles leave more registers
         hold_q = tiling.width + tiling.v_width <= (192 if groups == 3 else 320)
     pipeline = Pipeline(strips, groups, tiling.stages, tiling.anchored, hold_q, lean)
     return _launch(call, hopper_forward, tiling, *args, *call.work(tiling), pipeline, contiguous)
+
+
+def tangents(call: Operands, tiling: Tiling) -> Launch:
+    from headway.blocks.kv import with_tangents
+    from headway.dense.hopper.forward.group import Pipeline
+    from headway.dense.hopper.forward.kernel import hopper_forward
+
+    names = "q", "k", "v", "out", "tq", "tk", "tv", "tout"
+    args = (*_bounded(call, *((name, 64, tiling.width) for name in names)), None, call.lse_of(1))
+    args += (*taken(tiling.dynamic_schedule), *call.work(tiling), Pipeline(2, 2, tiling.stages, False, False))
+    return _launch(call, hopper_forward, tiling, *args, with_tangents)
 
 
 def _short(call: Operands, kernel: Any, tiling: Tiling, mode: bool, *args: Any) -> Launch:
@@ -110,8 +121,8 @@ def short_forward(call: Operands, tiling: Tiling) -> Launch:
     from headway.dense.hopper.short.forward import hopper_short_forward
 
     blocks = (("q", 64), ("k", tiling.keys), ("v", tiling.keys), ("out", 64))
-    tensors = _bounded(call, *((*block, call.plan.width) for block in blocks))
-    return _short(call, hopper_short_forward, tiling, tiling.anchored, *tensors, lse_of(tiling))
+    tensors = _chunked(call, *((*block, tiling.width) for block in blocks))
+    return _short(call, hopper_short_forward, tiling, tiling.anchored, *tensors, call.lse_of(tiling.splits))
 
 
 def _folds(call: Operands, tiling: Tiling) -> bool:
@@ -154,7 +165,7 @@ def float32(call: Operands, tiling: Tiling, job: str) -> Launch:
     if tiling.splits > 1:
         split = call.split(tiling)
         views[4:] = split.second if tiling.by_keys else split.first, split.first
-    statistics = (lse_of(tiling), Pointer(None, torch.float32)) if job == "out" else (LSE, DELTA)
+    statistics = (call.lse_of(tiling.splits), Pointer(None, torch.float32)) if job == "out" else (LSE, DELTA)
     sizes = tiling.rows if tiling.by_keys else tiling.keys, tiling.stages, call.widths
     args = (*(tuple(views[i : i + 2]) for i in (0, 2, 4)), *statistics, *call.work(tiling), job, *sizes)
     return _launch(call, hopper_float32, tiling, *args)

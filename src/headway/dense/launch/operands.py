@@ -29,11 +29,6 @@ def taken(dynamic_schedule: bool) -> tuple[Pointer, int]:
     return Pointer("taken" if dynamic_schedule else None, torch.int32, 4), int(dynamic_schedule)
 
 
-def lse_of(tiling: Tiling) -> Pointer:
-    """Where a forward leaves its LSE."""
-    return LSE if tiling.splits == 1 else Pointer("lse_splits", torch.float32, 4)
-
-
 class Operands:
     """For tensors with the given strides, all of which a kernel can address. Those of a "mask" of bools may be any."""
 
@@ -49,10 +44,21 @@ class Operands:
 
     def features_of(self, tiling: Tiling) -> Features:
         """The sinks join a split forward's rows only once those are whole."""
-        features = self.features._replace(overlap=self.plan.overlap)
-        if tiling.on_hopper and self.problem.dtype != torch.float32:
-            features = scores.on_hopper(self.problem, features, self.bias if tiling.bias_tiles else None)
+        problem, features = self.problem, self.features._replace(overlap=self.plan.overlap)
+        if tiling.on_hopper and problem.dtype != torch.float32:
+            features = scores.on_hopper(problem, features, self.bias if tiling.bias_tiles else None)
+        elif tiling != self.plan.forward:
+            features = features._replace(guard_rows=problem.custom is not None)
+        if tiling == self.plan.forward:
+            features = features._replace(max_score=problem.max_score, tangents="tout" in self.strides)
         return features if tiling.splits == 1 else features._replace(split=True, sinks=False)
+
+    def lse_of(self, splits: int) -> Any:
+        """Where a forward leaves its LSE, with each row's largest score or the LSE's tangent."""
+        if splits > 1:
+            return Pointer("lse_splits", torch.float32, 4)
+        second = "max_score" if self.problem.max_score else "tlse" if "tout" in self.strides else None
+        return (LSE, Pointer(second, torch.float32, 4)) if second else LSE
 
     def split_results(self, tiling: Tiling) -> tuple[int, dict[str, int]]:
         """The rows in each split's results, and the columns of each result."""

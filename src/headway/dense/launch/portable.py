@@ -8,14 +8,13 @@ from headway.blocks.score_mod import score_mods
 from headway.call.custom.program import parse
 from headway.call.custom.source import captured_argument, gradient_functions
 from headway.call.problem import Problem
-from headway.dense.launch.operands import BIAS_SPLITS, DELTA, LSE, Operands, lse_of
+from headway.dense.launch.operands import BIAS_SPLITS, DELTA, LSE, Operands
 from headway.dense.launch.scores import pointer
 from headway.dense.portable.dbias import bias_gradient
 from headway.dense.portable.dcaptured import captured_gradients
 from headway.dense.portable.dkdv import portable_dkdv
 from headway.dense.portable.dq import portable_dq
 from headway.dense.portable.forward import portable_forward
-from headway.dense.portable.max_score import max_scores
 from headway.dense.portable.tangents import portable_tangents
 from headway.dense.tilings import Shape, Tiling, over_heads, square
 from headway.runtime.arguments import Pointer
@@ -31,19 +30,19 @@ def tiled(call: Operands, kernel: Any, tiling: Tiling, *args: Any, own_gain: boo
 
 
 def forward(call: Operands, tiling: Tiling) -> Launch:
-    return tiled(call, portable_forward, tiling, *call.views("q", "k", "v", "out"), lse_of(tiling), *call.work(tiling))
+    return tiled(
+        call,
+        portable_forward,
+        tiling,
+        *call.views("q", "k", "v", "out"),
+        call.lse_of(tiling.splits),
+        *call.work(tiling),
+    )
 
 
 def tangents(call: Operands, tiling: Tiling) -> Launch:
-    views, tlse = call.views("q", "k", "v", "out", "tq", "tk", "tv", "tout"), Pointer("tlse", torch.float32, 4)
-    return tiled(call, portable_tangents, tiling, *views, LSE, tlse, *call.work(tiling))
-
-
-def max_score(call: Operands) -> Launch:
-    tiling = over_heads(call.problem, Shape("max_scores", *square(call.problem)[:3], 2), by_keys=False)
-    return tiled(
-        call, max_scores, tiling, *call.views("q", "k"), Pointer("max_score", torch.float32), *call.work(tiling)
-    )
+    views = call.views("q", "k", "v", "out", "tq", "tk", "tv", "tout")
+    return tiled(call, portable_tangents, tiling, *views, *call.lse_of(1), *call.work(tiling))
 
 
 def _inputs(call: Operands) -> tuple[Any, ...]:

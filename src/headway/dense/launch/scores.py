@@ -32,6 +32,7 @@ def features(problem: Problem, bias: BiasLayout | None, native_fp8: bool) -> Fea
         scaled=bool(mods.functions or fp8) or problem.dtype == torch.float32 or problem.scale < 1e-30,
         ranges=ranges,
         listed=problem.masked and not ranges,
+        chosen=options.mask_block or 0,
         bias=bias is not None,
         bias_scales=bias is not None and len(mods.functions) == 1 and not fp8,
         bias_by_key=bias is not None and bias_strides(problem, bias)[3] == 1,
@@ -99,6 +100,8 @@ def _mask(problem: Problem, by_keys: bool) -> tuple[Table, Table, Table, Pointer
     own, other = (blocks(n) for n in lengths[:: -1 if by_keys else 1])
     ranges = problem.has("mask_ranges")
     line = HULL_COLUMNS.value if ranges else COLUMNS.value * (other + 1)
+    if tables is not None and options.mask_block:
+        line = tables[0][3]
     return (
         _table(
             Pointer(side if problem.masked else None, torch.int32, 4),
@@ -109,7 +112,7 @@ def _mask(problem: Problem, by_keys: bool) -> tuple[Table, Table, Table, Pointer
         ),
         _table(pointer(problem, "mask_ranges"), problem.axes("mask_ranges", 3)[0], 1, lengths[0], 2),
         _table(pointer(problem, "mask_labels"), problem.axes("mask_labels", 2)[0], 1, lengths[1]),
-        Pointer("mask_bits" if problem.masked and not ranges else None, torch.int32, 4),
+        Pointer("mask_bits" if problem.has("mask", "mask_bits") else None, torch.int32, 4),
     )
 
 

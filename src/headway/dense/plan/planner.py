@@ -7,9 +7,10 @@ import re
 import torch
 
 from headway.call.arguments import BACKENDS
-from headway.call.problem import FP8, MAX_LENGTH, MAX_ROWS, Problem
+from headway.call.custom.program import parse
+from headway.call.problem import FP8, HALVES, MAX_LENGTH, MAX_ROWS, Problem
 from headway.call.stacking import stacked, stacks
-from headway.dense.kernels import KERNELS, TANGENTS, portable_bias_tiling, shapes_for
+from headway.dense.kernels import KERNELS, Kernel, portable_bias_tiling, shapes_for
 from headway.dense.plan.costs import duration, outgrows_l2
 from headway.dense.shapes import plain_width
 from headway.dense.tilings import (
@@ -73,8 +74,18 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
     return None
 
 
+def _anchors(problem: Problem, kernel: Kernel) -> bool:
+    """A user's function is steady if it ignores the positions."""
+    steady = problem.custom is not None and not parse(problem.custom.text)[0].positional
+    given, hardships = problem.given - {"score_mod"} if steady else problem.given, problem.max_score
+    if kernel.anchors is None or not given <= kernel.anchors or problem.has("mask", "mask_bits"):
+        return False
+    hardships += problem.dtype == torch.float16
+    return problem.dtype in HALVES and hardships <= kernel.raises and not problem.deterministic
+
+
 def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
-    kernel, given = KERNELS[shape.kernel], problem.given
+    kernel = KERNELS[shape.kernel]
     if kernel.gives == DBIAS:
         each = over_bias(problem, shape)._replace(on_hopper=kernel.on_hopper, bias_tiles=kernel.on_hopper)
         return each._replace(programs=min(each.programs, card.sms)) if kernel.persistent else each
@@ -82,9 +93,11 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
     # Under a causal mask tiles differ in length. The tail has enough of them to outlast the longest, but its heads
     # must share L2, of which the backward needs more.
     tail = max(1, min(each.batch_heads, cdiv((2 if kernel.by_keys else 3) * card.sms, max(1, each.tiles))))
-    anchors, folds = (allowed is not None and given <= allowed for allowed in (kernel.anchors, kernel.folds))
-    anchors = anchors and not problem.has("mask", "mask_bits")
+    folds = kernel.folds is not None and problem.given <= kernel.folds
     in_chunks = kernel.persistent and not (kernel.by_keys and shape.keys == 64)  # which divides by gradient
+    in_chunks = (in_chunks and "tout" not in kernel.gives) or (
+        kernel.short and kernel.gives == OUT and problem.dim > 64
+    )
     width, v_width = chunked_widths(problem) if in_chunks else widths(problem, "hopper")
     if kernel.on_ampere:
         width, v_width = in_two_chunks(problem.dim), in_two_chunks(problem.v_dim)
@@ -92,7 +105,7 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
         width=width,
         v_width=v_width,
         tail=min(each.batch_heads, _PACKED_TAIL) if problem.packed else 1 if problem.options.right is None else tail,
-        anchored=anchors and problem.dtype == torch.bfloat16 and not problem.deterministic,
+        anchored=_anchors(problem, kernel),
         by_keys=kernel.by_keys,
         bias_tiles=kernel.persistent and tiles_bias(problem),
         folded=folds and plain_width(problem) == 32,  # with wider heads it gains nothing
@@ -106,7 +119,7 @@ def _split(problem: Problem, card: Card, whole: Tiling, splits: int, rounds: int
     kernel, options, work_tiles = KERNELS[whole.kernel], problem.options, whole.work_tiles * splits
     teams = math.gcd(splits, problem.heads // problem.kv_heads) if whole.by_keys else 1
     uneven = rounds > 1 or options.left is not None or options.right is not None or problem.ragged
-    waves = _MANY_WAVES if kernel.gives == OUT and not uneven else 1  # the backward's counters cost nothing
+    waves = _MANY_WAVES if kernel.gives >= OUT and not uneven else 1  # the backward's counters cost nothing
     programs = min(work_tiles, card.sms) if kernel.persistent else work_tiles
     dynamic = kernel.persistent and work_tiles > card.sms * waves
     tiling = whole._replace(programs=programs, dynamic_schedule=dynamic, splits=splits, teams=teams, rounds=rounds)
@@ -163,7 +176,7 @@ def _pinned(problem: Problem, card: Card, shapes: list[Shape]) -> list[Tiling]:
             choices = ", ".join(f"{each}/N" for each in known)
             raise ValueError(f"plan names {name!r}. With N from 1 to {_MAX_SPLITS}, this call can take: {choices}")
         whole = whole_tiling(problem, card, known[match[1]])
-        if KERNELS[whole.kernel].scratch and int(match[2]) * rounds > 1:
+        if KERNELS[whole.kernel].in_slabs and int(match[2]) * rounds > 1:
             raise ValueError(f"plan names {name!r}, but that kernel takes no splits")
         if rounds > 1 and whole.by_keys:
             raise ValueError(f"plan names {name!r}, but only a kernel that splits the keys takes rounds")
@@ -249,18 +262,19 @@ def plan(problem: Problem, card: Card | None) -> Plan:
     return Plan(chosen, passed_over)
 
 
-def tangent_plan(problem: Problem, card: Card | None) -> Plan:
-    """For a forward with tangents. It has one kernel, whichever back end's serve the backward."""
-    chosen, own = plan(problem, card), stacked(problem) if stacks(problem) else problem
+def tangent_plan(problem: Problem, card: Card | None, chosen: Plan) -> Plan:
+    """For a forward with tangents, from the plan that was `chosen` for one without. It has one kernel."""
+    own = stacked(problem) if stacks(problem) else problem
     if card is None or chosen.backend == "reference":
         return chosen
-    if not (shapes := TANGENTS.shapes(own, card)):
+    if not (shapes := shapes_for(own, card, chosen.backend, tangents=True)):
         reason = "float32 heads of over 256 and their tangents do not fit this GPU's shared memory"
         if problem.options.backend is not None:
             raise ValueError(f"backend={problem.options.backend!r} cannot serve this call: {reason}")
         return Plan("reference", (("triton", reason),))
-    tiling = whole_tiling(own, card, Shape(TANGENTS.name, *shapes[0]))
-    return Plan("triton", (), tiling, (), *widths(own, "triton"), overlap=card.arch >= 90, stacked=stacks(problem))
+    tiling = whole_tiling(own, card, shapes[0])
+    backend = "hopper" if tiling.on_hopper else "triton"
+    return Plan(backend, (), tiling, (), *widths(own, backend), overlap=card.arch >= 90, stacked=stacks(problem))
 
 
 def with_candidates(chosen: Plan, problem: Problem, card: Card | None) -> Plan:

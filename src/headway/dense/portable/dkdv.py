@@ -93,6 +93,8 @@ def portable_dkdv(
     if F.listed:  # each head may have its own tiles
         for head in range(heads[0], heads[0] + heads[1]):
             sums = _visit(sums, fixed, (head, 1), ROWS, True, W, MODS, F)
+            if F.chosen:
+                sums = _visit(sums, fixed, (head, 1), ROWS, False, W, MODS, F)
     else:
         sums = _visit(sums, fixed, heads, ROWS, True, W, MODS, F)
         sums = _visit(sums, fixed, heads, ROWS, False, W, MODS, F)

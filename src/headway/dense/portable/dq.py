@@ -60,7 +60,7 @@ def portable_dq(
     block_range = share(key_range(work, work.first, batch.score_args, ROWS, KEYS, F), work, order, F)
     fixed = (q, dout, level, delta, K, V, work, work.head // batch.group, rows, block_range, scale, batch.score_args)
     dq = no_sums(ROWS, W.width)
-    if not F.listed:
+    if F.chosen or not F.listed:
         dq = _visit(dq, fixed, KEYS, False, W, MODS, F)
     dq = _visit(dq, fixed, KEYS, True, W, MODS, F)
     dq = clear_rows(dq[0] * scale, live)

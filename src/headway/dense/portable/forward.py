@@ -62,7 +62,7 @@ def portable_forward(
         scale *= descale(score_args, work, kv_head, 0) * descale(score_args, work, kv_head, 1)
     block_range = share(key_range(work, work.first, score_args, ROWS, KEYS, F), work, order, F)
     fixed = (q, K, V, work, kv_head, rows, block_range, scale, score_args)
-    if not F.listed:
+    if F.chosen or not F.listed:
         state = _visit(state, fixed, KEYS, False, W, MODS, F)
     acc, row_max, row_sum = _visit(state, fixed, KEYS, True, W, MODS, F)
     factor, lse = finish_rows(row_max, row_sum[0], row_sum[0], live, scale, work.head, score_args, F)

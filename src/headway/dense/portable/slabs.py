@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 
 from headway.blocks.dropout import drop_and_boost, score_gradient
-from headway.blocks.masking import COLUMNS as LINE
-from headway.blocks.masking import HIDDEN, ORDER, key_range, plan_range, slot_of
+from headway.blocks.masking import is_listed, key_range, plan_range, tile_at
 from headway.blocks.overlap import follow
 from headway.blocks.rows import backward_statistics, clear_rows, load_row_statistics
 from headway.blocks.score_mod import times_gain
@@ -61,8 +60,7 @@ def _offset(slab, batch, work, head, row_tile, key_tile, F: tl.constexpr):
 @triton.jit
 def _nth_tile(block_range, n, F: tl.constexpr):
     """A loop finds it a step early. Were it loaded in its own step, Triton would halve the loop's stages."""
-    step = block_range.steps.start + n
-    return tl.load(block_range.line + step * LINE + ORDER, step < block_range.steps.end, 0) if F.listed else step
+    return tile_at(block_range, block_range.steps.start + n, TILE, F, True)
 
 
 @triton.jit
@@ -108,7 +106,7 @@ def slab_scores(
         tile = first + i
         at = _offset(slab, batch, work, work.head, work.first // TILE, tile, F) + (lanes[:, None] * TILE + lanes)
         if F.listed:
-            seen = slot_of(block_range, tile, TILE, F) != HIDDEN
+            seen = is_listed(block_range, tile, F)
         else:
             seen = (tile >= block_range.steps.start) & (tile < block_range.steps.end)
         s, dp = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)

@@ -13,7 +13,7 @@ from headway.blocks.dropout import drop
 from headway.blocks.masking import key_range, tile_at
 from headway.blocks.overlap import follow
 from headway.blocks.products import add_product, add_terms, dots, no_sums, times
-from headway.blocks.rows import clear_rows, finish_rows
+from headway.blocks.rows import clear_rows, finish_rows, finish_tangents
 from headway.blocks.softmax import softmax_step
 from headway.blocks.tiles import flat_row, locate, nth_tile, tile_count
 from headway.blocks.views import load_keys, load_rows, row_pointers, store_rows
@@ -77,16 +77,12 @@ def portable_tangents(
     state = sums, sums, tl.full([ROWS], float("-inf"), tl.float32), (zeros, zeros), zeros
     block_range = key_range(work, work.first, score_args, ROWS, KEYS, F)
     fixed = (q, tq, K, V, TK, TV, work, work.head // batch.group, rows, block_range, scale, score_args)
-    if not F.listed:
+    if F.chosen or not F.listed:
         state = _visit(state, fixed, KEYS, False, W, MODS, F)
     acc, tacc, row_max, row_sum, mean = _visit(state, fixed, KEYS, True, W, MODS, F)
     factor, lse = finish_rows(row_max, row_sum[0], row_sum[0], live, scale, work.head, score_args, F)
-    tout, tlse = tacc[0], mean
-    if F.sinks:  # a sink's tangent is 0 here, and only the keys' share of the weight counts in the mean
-        tlse *= factor * row_sum[0]
-        if F.dropout:
-            tlse /= score_args.boost
-        tout += (mean - tlse)[:, None] * acc[0]
+    tlse = finish_tangents(mean, factor, row_sum[0], score_args, F)
+    tout = tacc[0] + (mean - tlse)[:, None] * acc[0] if F.sinks else tacc[0]
     out, tout = clear_rows(acc[0] * factor[:, None], live), clear_rows(tout * factor[:, None], live)
     store_rows(row_pointers(OUT, work.entry, work.head, at), out, stored, W.v_dim)
     store_rows(row_pointers(TOUT, work.entry, work.head, at), tout, stored, W.v_dim)

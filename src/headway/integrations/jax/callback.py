@@ -20,7 +20,7 @@ from headway.dense import untaped
 
 Tensors = dict[str, Tensor]
 
-_PAIRWISE = ("mask", "bias")
+_PAIRWISE = ("mask", "bias", "tbias")
 # XLA calls from several threads at once, which Triton's interpreter cannot bear. GPUs take no lock: one that waited
 # for another's turn could hold back a collective that the other needs.
 _ONE_AT_A_TIME = threading.Lock()
@@ -44,7 +44,7 @@ class Settings:
         options = {name: x for name, x in vars(self).items() if x != getattr(Settings, name)}
         if self.causal or self.window:
             options["q_offset"] = 0
-        run = untaped.backward if "dout" in inputs else untaped.forward
+        run = untaped.backward if "dout" in inputs else untaped.tangents if "tout" in outputs else untaped.forward
         with _turn(context, inputs["q"]):
             for tensors in _calls(_tensors(inputs), _tensors(outputs)):
                 run(True, **tensors, **options)  # JAX adds a dtype's minimum like any other number.

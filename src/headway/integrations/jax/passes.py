@@ -7,26 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.experimental.buffer_callback import buffer_callback
 
 from headway.integrations.jax.callback import Settings
-
-Arrays = dict[str, jax.Array]
-
-
-def _varying_axes(x: jax.Array) -> frozenset[Any]:
-    """The axes of an enclosing `shard_map` along which `x` differs."""
-    return frozenset(jax.typeof(x).manual_axis_type.varying)
-
-
-def _varying(arrays: Arrays, axes: frozenset[Any]) -> Arrays:
-    lacking = {name: tuple(axes - _varying_axes(x)) for name, x in arrays.items()}
-    return {name: jax.lax.pcast(x, lacking[name], to="varying") if lacking[name] else x for name, x in arrays.items()}
-
-
-def _call(settings: Settings, inputs: Arrays, like: dict[str, Any]) -> Arrays:
-    # JAX takes a callback's results to be the same on every device.
-    return _varying(buffer_callback(settings, like, vmap_method="expand_dims")(inputs), _varying_axes(inputs["q"]))
+from headway.integrations.jax.calls import Arrays, call, varying, varying_axes
+from headway.integrations.jax.tangents import tangents_of
 
 
 def _results(inputs: Arrays) -> dict[str, Any]:
@@ -38,34 +22,21 @@ def _results(inputs: Arrays) -> dict[str, Any]:
     }
 
 
-def _forward(settings: Settings, inputs: Arrays) -> Arrays:
-    return _call(settings, inputs, _results(inputs))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable(settings: Settings, inputs: Arrays) -> Arrays:
+    return call(settings, inputs, _results(inputs))
 
 
-def _save(settings: Settings, primals: dict[str, Any]) -> tuple[Arrays, Any]:
-    inputs = {name: x.value for name, x in primals.items()}
-    results = _forward(settings, inputs)
-    # A bias's gradient is as large as the bias, so it is found only on demand. The keys alone carry this choice.
-    wanted = dict.fromkeys(["q", "k", "v", *(["bias"] if "bias" in primals and primals["bias"].perturbed else [])])
-    return results, (inputs, results, wanted)
-
-
-def _backward(settings: Settings, saved: Any, cotangents: dict[str, Any]) -> tuple[dict[str, Any]]:
-    inputs, results, wanted = saved
-    given = {f"d{name}": x for name, x in cotangents.items() if not isinstance(x, SymbolicZero)}
-    if "dout" not in given:
-        given["dout"] = jnp.zeros_like(results["out"])
-    gradients = _call(settings, inputs | results | given, {f"d{name}": inputs[name] for name in wanted})
-    return ({name: gradients.get(f"d{name}") for name in inputs},)
-
-
-_differentiable = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_differentiable.defvjp(_save, _backward, symbolic_zeros=True)
+@functools.partial(_differentiable.defjvp, symbolic_zeros=True)
+def _with_tangents(settings: Settings, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Arrays, Arrays]:
+    results = _differentiable(settings, *primals)
+    varied = {name: x for name, x in tangents[0].items() if not isinstance(x, SymbolicZero) and x.dtype != jax.float0}
+    return results, tangents_of(settings, primals[0] | results, varied)
 
 
 def _local(settings: Settings, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
     # Under `shard_map`, this makes JAX sum the gradient of an input that devices share.
-    results = _differentiable(settings, _varying(inputs, frozenset().union(*map(_varying_axes, inputs.values()))))
+    results = _differentiable(settings, varying(inputs, frozenset().union(*map(varying_axes, inputs.values()))))
     return results["out"], results["lse"]
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.anchors import join_threads, no_sums
+from headway.blocks.anchors import add_weights, anchored_weights, close_rows, join_threads, no_peaks, no_sums
 from headway.blocks.chunks import by_row, slot_in, strip_of, tile_in, times_rows
 from headway.blocks.hopper import barrier, commit_copies, start_copy, wait_for_copies
 from headway.blocks.pipeline import opaque, opaque_zero
@@ -88,8 +88,21 @@ def _queries(span, lanes, call):
 
 
 @gluon.jit
-def _attend(call, span, begin, end, ROWS: gl.constexpr, HOW: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
-    """An item's first `ROWS` over its keys from `begin` to `end`: sums of values, maxima and sums of weights."""
+def _attend(
+    call,
+    span,
+    begin,
+    end,
+    ROWS: gl.constexpr,
+    ANCHORED: gl.constexpr,
+    HOW: gl.constexpr,
+    MODS: gl.constexpr,
+    F: gl.constexpr,
+):
+    """An item's first `ROWS` over its keys from `begin` to `end`: sums of values, maxima and sums of weights.
+
+    Also whether an anchored row has gone out of range.
+    """
     FORM: gl.constexpr = HOW.form
     CUT: gl.constexpr = HOW.cut
     KEYS: gl.constexpr = CUT.keys
@@ -117,8 +130,8 @@ def _attend(call, span, begin, end, ROWS: gl.constexpr, HOW: gl.constexpr, MODS:
     last = gl.minimum((item.first_row + ROWS - 1) // batch.group, span.queries - 1)
     all_from = keys_seen(batch, span.offset + last, span.length)[0]
     all_to = keys_seen(batch, span.offset + first, span.length)[1]
-    acc, totals = zeros(ROWS, FORM.v_width, LAYOUT), no_sums(ROWS, LAYOUT)
-    row_max = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
+    acc, totals, peaks = zeros(ROWS, FORM.v_width, LAYOUT), no_sums(ROWS, LAYOUT), no_peaks(ROWS, LAYOUT)
+    row_max = gl.full([ROWS], 0.0 if ANCHORED else float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
     for n in range(ceil_div(gl.maximum(end - begin, 0), KEYS)):
         base = begin + n * KEYS
         wait_for_copies(AHEAD - 1)
@@ -132,19 +145,28 @@ def _attend(call, span, begin, end, ROWS: gl.constexpr, HOW: gl.constexpr, MODS:
             own_queries = _queries(span, lanes + opaque_zero(n), call)[0]  # or the bounds leave the loop, and spill
             low, high = keys_seen(batch, span.offset + own_queries, span.length)
             s = mask_between(s, low - base, high - base, columns)
-        p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, True, F.lift)
-        own = gl.convert_layout(gl.sum(gl.sum(p.reshape(ROWS, KEYS // 8, 4, 2), 3), 1), totals.type.layout)
-        totals = times_rows((totals,), rescale)[0] + own
+        if ANCHORED:
+            p, row_max = anchored_weights(s, row_max, n == 0, scale, F)
+            totals, peaks = add_weights(totals, peaks, p)
+        else:
+            p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, True, F.lift)
+            own = gl.convert_layout(gl.sum(gl.sum(p.reshape(ROWS, KEYS // 8, 4, 2), 3), 1), totals.type.layout)
+            acc, totals = times_rows(acc, rescale), times_rows((totals,), rescale)[0] + own
         p = gl.convert_layout(p.to(k[0].dtype), operand_layout(0, LAYOUT), assert_trivial=True)
-        acc = add_product(times_rows(acc, rescale), p, slot_in(v, n), LAYOUT)
+        acc = add_product(acc, p, slot_in(v, n), LAYOUT)
     wait_for_copies(0)
     barrier()
 
     live = item.first_row + lanes < span.queries * batch.group
     spoilt = span.unsound | (gl.max(state[1].to(gl.int32), 0) > 0)
-    row_sum = gl.where(spoilt, float("nan"), join_threads(totals, row_max) * 2.0**-F.lift)
+    if ANCHORED:
+        row_sum, divisor, out_of_range = close_rows(row_max, totals, peaks, k[0].dtype)
+        acc, again = times_rows(acc, row_sum / divisor), gl.max((out_of_range & live).to(gl.int32), 0) > 0
+    else:
+        row_sum, again = join_threads(totals, row_max) * 2.0**-F.lift, False
+    row_sum = gl.where(spoilt, float("nan"), row_sum)
     row_max = gl.where(live, row_max if F.scaled else row_max * scale, float("-inf"))
-    return acc, row_max, gl.where(live, row_sum, 0.0)
+    return acc, row_max, gl.where(live, row_sum, 0.0), again
 
 
 @gluon.jit
@@ -155,7 +177,12 @@ def _serve(call, results, span, tiles, ROWS: gl.constexpr, HOW: gl.constexpr, MO
     TILE: gl.constexpr = CUT.keys * CUT.rows // ROWS
     batch, first, stop = call.batch, tiles[0], tiles[1]
     end = gl.minimum(span.origin + stop * TILE, span.end)
-    acc, row_max, row_sum = _attend(call, span, span.origin + first * TILE, end, ROWS, HOW, MODS, F)
+    ANCHORED: gl.constexpr = HOW.anchored and ROWS == CUT.rows
+    acc, row_max, row_sum, again = _attend(call, span, span.origin + first * TILE, end, ROWS, ANCHORED, HOW, MODS, F)
+    if ANCHORED:
+        if again:
+            begin = opaque(span.origin + first * TILE)  # or the first run's values are kept
+            acc, row_max, row_sum, _again = _attend(call, span, begin, end, ROWS, False, HOW, MODS, F)
     lanes = gl.arange(0, ROWS, row_max.type.layout) + opaque(first * 0)  # or addresses are found early, and spill
     for i in gl.static_range(gl.constexpr(len(acc))):
         columns = i * acc[0].shape[1] + gl.arange(0, acc[0].shape[1], gl.SliceLayout(0, acc[0].type.layout))

@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     """The sequences, and which keys their queries see. A window's side with no limit is merely very wide.
 
     A strip has `size` items, and an entry of q has `queries`. `items` holds the pointer to a packed call's list of
-    them. It and `drafts` are empty where a call has none.
+    them, its bounds and its count of sequences. It and `drafts` are empty where a call has none.
     """
 
     size: Any

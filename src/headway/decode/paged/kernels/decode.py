@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
+from headway.blocks.overlap import follow
 from headway.blocks.products import add_product, add_terms, no_sums, product, times
 from headway.blocks.score_mod import Place, modify
 from headway.blocks.softmax import softmax_step
@@ -127,8 +127,7 @@ def paged_decode(
 
     The next tiles of K and V are in flight while it works on one, and the page ids of those after them.
     """
-    if CUT.overlap:
-        gdc_launch_dependents()
+    follow(CUT.overlap)
     strip = find_strip(batch, FORM, CUT)
     run = find_run(batch, strip, FORM, CUT)
     index, first, left = run.sequence, run.tile, run.count

@@ -32,7 +32,7 @@ from headway.decode.paged.kernels.pieces import LIGHT_PROGRAMS
 from headway.decode.paged.kernels.results import locate_split
 from headway.decode.paged.kernels.schedule import read
 from headway.decode.paged.kernels.tiles import locate_rows
-from headway.decode.paged.kernels.widen import Bytes, widen_tiles
+from headway.decode.paged.kernels.convert import Bytes, convert_tiles
 from headway.dense.common.splits import between
 from headway.dense.hopper.forward.group import Shared, owned_by, sum_rows
 from headway.dense.hopper.forward.repeats import send_work_tiles
@@ -120,15 +120,15 @@ def _finish(outputs, staging, sums, verdict, work_tile, own, scale, FORM: gl.con
 def _group(outputs, shared, scoring, ME: gl.constexpr, HOW: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
     P: gl.constexpr = HOW.pipeline
     FORM: gl.constexpr = HOW.form
-    OWN: gl.constexpr = owned_by(ME, P, shared.v[0].shape[2])
+    OWN: gl.constexpr = owned_by(ME, P, FORM.v_width)
     n, tiles = 0, gl.to_tensor(0)
     work_tile = receive_rows(shared, n)
     while work_tile.mode != STOP:
         own = _own_rows(work_tile, work_tile.work.first + 64 * ME, scoring, shared.k[0].shape[1], F)
         scale = work_tile.more[0].to(gl.float32, bitcast=True)
-        if FORM.k.kind != "plain":  # K has taken its sign
+        if FORM.k.kind != FORM.q.kind:  # K has taken its sign
             scale = gl.where(gl.abs(scale) < 1e-30, 1e-30, gl.abs(scale))
-        sums, _rate, tiles = sum_rows(shared, work_tile, n, own, tiles, scale, ME, OWN, P, MODS, F)
+        sums, scale, tiles = sum_rows(shared, work_tile, n, own, tiles, scale, ME, OWN, P, MODS, F)
         wait_for(outputs.verdict_ring.full, n)
         verdict = read_words(slot(outputs.verdicts, n))
         barrier()
@@ -154,19 +154,19 @@ def hopper_paged(
     """A persistent program. `HOW` is a `prompts.How`."""
     P: gl.constexpr = HOW.pipeline
     WIDTH: gl.constexpr = K.block_shape[3]
-    V_WIDTH: gl.constexpr = V.block_shape[3]
+    V_WIDTH: gl.constexpr = HOW.form.v_width
     KEYS: gl.constexpr = HOW.cut.keys
     KIND: gl.constexpr = HOW.form.k.kind
     FP8: gl.constexpr = KIND != "plain"
-    dtype: gl.constexpr = Q.data.dtype.element_ty
+    dtype: gl.constexpr = K.dtype if F.fp8 else Q.data.dtype.element_ty
     options = scoring if len(MODS.functions) > 0 else ()
     shared = Shared(
         allocate_work_tiles(2, options),
         (allocate_tiles(dtype, P.strips, 64, WIDTH),),
         (allocate_tiles(dtype, P.stages, KEYS, WIDTH),),
-        (allocate_tiles(dtype, P.stages, KEYS, V_WIDTH),),
+        (allocate_tiles(dtype, P.stages, V_WIDTH if F.fp8 else KEYS, KEYS if F.fp8 else V_WIDTH),),
         (),
-        (allocate_tiles(dtype, P.groups, 64, min(V_WIDTH, 128)),),
+        (allocate_tiles(results.out.data.dtype.element_ty, P.groups, 64, min(V_WIDTH, 128)),),
         allocate_words(gl.int32, 2 * P.groups, 64),
         allocate_ring(2, 1, P.groups + (1 if FP8 else 0)),
         allocate_ring(1, 128, P.groups),  # each of the loader's threads arrives when its copies have
@@ -174,14 +174,12 @@ def hopper_paged(
         allocate_ring(P.stages, 1, P.groups),
     )
     verdicts, verdict_ring = allocate_words(gl.int32, 2, 4), allocate_ring(2, 1, P.groups)
+    k, k_ring, v, v_ring = shared.k[0], shared.k_ring, shared.v[0], shared.v_ring
     if FP8:
-        k, v = (
-            allocate_tiles(K.dtype, HOW.raw_stages, KEYS, WIDTH),
-            allocate_tiles(V.dtype, HOW.raw_stages, KEYS, V_WIDTH),
-        )
-        tiles = Bytes(k, v, allocate_ring(HOW.raw_stages, 1, 1), allocate_ring(HOW.raw_stages, 1, 1))
-    else:
-        tiles = Bytes(shared.k[0], shared.v[0], shared.k_ring, shared.v_ring)
+        v, v_ring = allocate_tiles(V.dtype, HOW.raw_stages, KEYS, V.block_shape[3]), allocate_ring(HOW.raw_stages, 1, 1)
+    if FP8 and not F.fp8:
+        k, k_ring = allocate_tiles(K.dtype, HOW.raw_stages, KEYS, WIDTH), allocate_ring(HOW.raw_stages, 1, 1)
+    tiles = Bytes(k, v, k_ring, v_ring)
     fence_async_shared()
     follow(F.overlap)
     sources = Sources(
@@ -193,7 +191,7 @@ def hopper_paged(
             (_load, (sources, shared, HOW, F)),
             (_group, (outputs, shared, options, gl.constexpr(0), HOW, MODS, F)),
             (_group, (outputs, shared, options, gl.constexpr(1), HOW, MODS, F)),
-            (widen_tiles, (tiles, shared, KIND)),
+            (convert_tiles, (tiles, shared, KIND, F)),
         ][: 4 if FP8 else 3],
         [4, 4, 4][: 3 if FP8 else 2],
         [[224, 224], [192, 192, 64]][1 if FP8 else 0],

@@ -9,6 +9,7 @@ and the tile's first row. The list has room for the most items that there can be
 import triton
 import triton.language as tl
 
+from headway.blocks.overlap import follow
 from headway.blocks.split_kv import ceil_div
 
 FIELDS, _LANES = tl.constexpr(4), tl.constexpr(256)
@@ -51,6 +52,15 @@ def list_items(bounds, records, sequences, tokens, group, tile_rows, count):
         reached, passed = tl.max(end, 0), passed + tl.sum(tiles, 0)
     for first in range(passed, count, _LANES // FIELDS):
         tl.store(records + tl.cast(first, tl.int64) * FIELDS + lanes, 0, first + lanes // FIELDS < count)
+
+
+@triton.jit
+def list_batch(batch, ROWS: tl.constexpr, OVERLAP: tl.constexpr):
+    """Of a paged call. Several programs may each do it, since they store the same."""
+    follow(OVERLAP)
+    records, bounds, sequences = batch.items
+    list_items(bounds, records, sequences, batch.queries, batch.group, ROWS, batch.size)
+    tl.debug_barrier()
 
 
 @triton.jit

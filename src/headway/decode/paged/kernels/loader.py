@@ -17,7 +17,7 @@ from headway.blocks.tma import load_between, place_between
 from headway.decode.paged.kernels.pieces import QUEUED, TAKEN, read_piece
 from headway.decode.paged.kernels.schedule import read, span_of
 from headway.decode.paged.kernels.tiles import locate_rows
-from headway.decode.paged.kernels.widen import CYCLE
+from headway.decode.paged.kernels.convert import CYCLE
 from headway.dense.hopper.work_tiles import post_work_tile
 
 
@@ -39,10 +39,10 @@ class Sources(NamedTuple):
 
 
 @gluon.constexpr_function
-def row_layout(columns):
+def row_layout(columns, each=8):
     """Each thread has 16 bytes of a row, and a warp whole lines."""
-    along = min(8, columns // 8)
-    return gl.BlockedLayout([1, 8], [32 // along, along], [4, 1], [1, 0])
+    along = min(8, columns // each)
+    return gl.BlockedLayout([1, each], [32 // along, along], [4, 1], [1, 0])
 
 
 @gluon.jit
@@ -68,7 +68,7 @@ def next_piece(sources, work_tile):
 
 @gluon.jit
 def _send_queries(Q, shared, work, n, FORM: gl.constexpr, F: gl.constexpr):
-    LAYOUT: gl.constexpr = row_layout(shared.q[0].shape[2])
+    LAYOUT: gl.constexpr = row_layout(shared.q[0].shape[2], 16 if F.fp8 else 8)
     columns = gl.arange(0, shared.q[0].shape[2], gl.SliceLayout(0, LAYOUT))[None, :]
     wait_until_free(shared.q_ring, n)
     for strip in range(gl.minimum(gl.cdiv(work.q.length * F.group - work.first, 64), shared.q[0].shape[0])):
@@ -77,7 +77,8 @@ def _send_queries(Q, shared, work, n, FORM: gl.constexpr, F: gl.constexpr):
         queries = (rows // F.group).to(gl.int32)
         lines = locate_rows(Q, work.entry, work.q.start + queries, work.head + (rows % F.group).to(gl.int32))
         live = (queries < work.q.length)[:, None] & (columns < FORM.q.dim)
-        start_copy(shared.q[0].index(strip), gl.multiple_of(lines[:, None] + columns, [2, 16]), live)
+        cells = (lines.to(gl.pointer_type(shared.q[0].dtype)) if F.fp8 else lines)[:, None] + columns
+        start_copy(shared.q[0].index(strip), gl.multiple_of(cells, [2, 16]), live)
     arrive_after_copies(slot(shared.q_ring.full, n))
 
 
@@ -149,6 +150,8 @@ def send_piece(sources, shared, work_tile, mode, n, tiles, HOW: gl.constexpr, F:
     first, stop = span.origin // CUT.keys + piece.first, span.origin // CUT.keys + piece.stop
     own_slot = gl.where(piece.slot >= 0, piece.slot * batch.kv_heads + kv_head, -1)
     scale, v_descale = sources.scoring.mods.scale, gl.to_tensor(1.0)
+    if FORM.q.descale:
+        scale *= read(sources.scoring.q_descale, span.sequence, kv_head)
     if FORM.k.descale:
         scale *= read(sources.scoring.k_descale, span.sequence, kv_head)
     if FORM.v.descale:

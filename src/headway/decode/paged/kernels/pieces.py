@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from headway.blocks.overlap import follow
-from headway.decode.paged.kernels.items import list_items, read_items
+from headway.decode.paged.kernels.items import list_batch, read_items
 from headway.decode.paged.kernels.schedule import Item, span_of
 
 # The counters: for each queue the work tiles that have been taken, for each its length, the split items, and the
@@ -107,12 +107,11 @@ def _counts(tiles, light, rows, before, totals, per_program, CUT: tl.constexpr):
 
 
 @triton.jit
-def queue_pieces(listing, batch, queues, programs, FORM: tl.constexpr, CUT: tl.constexpr):
+def queue_pieces(batch, queues, programs, FORM: tl.constexpr, CUT: tl.constexpr):
     """One program lists a packed call's items. It then passes over them twice: to add up the work, and to queue it."""
     follow(CUT.overlap)
     if FORM.packed:
-        list_items(*listing)
-        tl.debug_barrier()
+        list_batch(batch, CUT.rows, False)
     lanes = tl.arange(0, _LANES)
     heavy_total, light_total = 0.0, 0.0
     for first in range(0, batch.size, _LANES):

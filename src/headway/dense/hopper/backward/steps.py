@@ -77,7 +77,7 @@ def finish_scores(products, shared, n, work, step, scoring, HALF: gl.constexpr, 
         s = mask_rows(s, first_key + keys, step.row, gl.arange(0, ROWS, gl.SliceLayout(0, s.type.layout)), work, F)
         if F.ranges:
             s = _hide_outside_ranges(s, at, score_args, shared, n)
-        if F.bias_tiles:
+        if F.bias_tiles or MODS.custom:
             s = gl.where(at.rows < work.q.length, s, float("-inf"))
     return hide_by_bits(s, at, score_args, step.slot, 64, F), gain, at
 

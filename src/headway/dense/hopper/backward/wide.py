@@ -8,7 +8,7 @@ adds would take longer than finding P and dS again does.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.chunks import finish, slot_in, start_adding, start_dots, tile_in, zeros_for
+from headway.blocks.chunks import finish, slot_in, start_adding, start_dots, zeros_for
 from headway.blocks.dropout import drop_and_boost, score_gradient
 from headway.blocks.hopper import tma_store_wait, warpgroup_mma_wait
 from headway.blocks.pipeline import operand_layout, release, wait_for
@@ -38,7 +38,7 @@ def own_dv(DV, shared, scoring, work, m, steps, MODS: gl.constexpr, F: gl.conste
     release(shared.k_ring, m)
     wait_for(shared.v_ring.full, m)
     wait_for(shared.handover.ring.empty, steps[1] - 1)  # by when the other group has read V for the last time
-    send_gradient(DV, tile_in(shared.v, 0), dv, 1.0, shared, m, 0, F)
+    send_gradient(DV, slot_in(shared.v, m), dv, 1.0, shared, m, 0, F)
     tma_store_wait(0)
     release(shared.v_ring, m)
 
@@ -62,6 +62,6 @@ def own_dk(DK, shared, scoring, work, m, steps, F: gl.constexpr):
         release(shared.ring, n)
     release(shared.v_ring, m)
     wait_for(shared.k_ring.full, m)
-    send_gradient(DK, tile_in(shared.k, 0), dk, scale, shared, m, 0, F)
+    send_gradient(DK, slot_in(shared.k, m), dk, scale, shared, m, 0, F)
     tma_store_wait(0)
     release(shared.k_ring, m)

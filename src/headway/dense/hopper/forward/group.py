@@ -11,6 +11,7 @@ from headway.blocks.pipeline import release
 from headway.dense.hopper.forward.fp8 import attend_fp8
 from headway.dense.hopper.forward.lean import attend_lean
 from headway.dense.hopper.forward.mainloop import attend
+from headway.dense.hopper.forward.tangents import attend_tangents
 from headway.dense.hopper.row_tiles import EXACT, skip, wrap
 
 
@@ -80,6 +81,8 @@ def sum_rows(
         skip(rings, tiles, gl.where(span.start < span.end, origin + span.start, tiles))
     if F.fp8:
         sums, rate = attend_fp8(shared, work_tile, n, own, origin, scale, OWN, MODS, F)
+    elif F.tangents:
+        sums, rate = attend_tangents(shared, n, own, origin, scale, OWN, MODS, F), scale
     elif P.lean:
         sums, rate = attend_lean(shared, work_tile, n, own, origin, scale, OWN, P, MODS, F), scale
     else:

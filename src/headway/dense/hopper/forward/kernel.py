@@ -32,6 +32,7 @@ from headway.dense.common.splits import origin_of, share, store_lse
 from headway.dense.hopper.bias_tiles import allocate_bias
 from headway.dense.hopper.forward.group import Shared, owned_by, sum_rows
 from headway.dense.hopper.forward.repeats import send_work_tiles
+from headway.dense.hopper.forward.tangents import store_tangents
 from headway.dense.hopper.forward.transpose_v import transposed_tile
 from headway.dense.hopper.row_tiles import (
     STOP,
@@ -78,7 +79,8 @@ def _send_work_tile(sources, shared, work_tile, mode, n, tiles, KV: gl.constexpr
     arrived = claim(shared.q_ring, n, STRIPS * bytes_of(Q))
     stage = n % shared.q_ring.full.shape[0] * STRIPS
     for strip in gl.static_range(STRIPS):
-        load_chunks(Q, work, work.q, work.head, work.first + 64 * strip, arrived, tile_in(shared.q, stage + strip))
+        tile = tile_in(shared.q, stage + strip)
+        load_chunks(Q, work, work.q, work.head, work.first + 64 * strip, arrived, tile, F.tangents)
     for place in range(span.start * KEYS, span.end * KEYS, KEYS):
         key = tile_at(block_range, place // KEYS, KEYS, F) * KEYS if F.listed else place
         arrived = claim(shared.k_ring, tiles, bytes_of(K) + (256 * KEYS if F.bias_tiles else 0))
@@ -118,14 +120,17 @@ def _group(OUT, LSE, shared, scale, score_args, ME: gl.constexpr, P: gl.constexp
         work = work_tile.work
         own = own_rows(work_tile, work.first + 64 * OWN.strip, score_args, KEYS, F)
         sums, rate, tiles = sum_rows(shared, work_tile, n, own, tiles, scale, ME, OWN, P, MODS, F)
-        rows = own.first + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(KEYS)))
-        factor, lse = finish_rows(
-            sums.row_max, sums.row_sum, sums.divisor, rows < work.q.length, rate, work.head, score_args, F
-        )
         staging = tile_in(shared.out, ME)
-        store_result(OUT, staging, sums.acc, factor, work, work_tile.flat_row, own.first, OWN.column, PADDED, F)
-        if OWN.column == 0:
-            store_lse(LSE, work_tile.flat_row + rows, lse, sums.row_max, sums.row_sum, rate, rows < work.q.size, F)
+        if F.tangents:
+            store_tangents(OUT, LSE, staging, sums, work_tile, own, rate, F)
+        else:
+            rows = own.first + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(KEYS)))
+            factor, lse = finish_rows(
+                sums.row_max, sums.row_sum, sums.divisor, rows < work.q.length, rate, work.head, score_args, F
+            )
+            store_result(OUT, staging, sums.acc, factor, work, work_tile.flat_row, own.first, OWN.column, PADDED, F)
+            if OWN.column == 0:
+                store_lse(LSE, work_tile.flat_row + rows, lse, sums.row_max, sums.row_sum, rate, rows < work.q.size, F)
         n += 1
         work_tile = receive_rows(shared, n)
     tma_store_wait(0)
@@ -157,17 +162,18 @@ def hopper_forward(
     """The loader runs ahead by the depth of the rings, so the next Q and K arrive during a work tile's epilogue.
 
     `KV` is a source from `blocks.kv`. In fp8, V is the tiles of `transpose_v`, and its step for a head is their count.
+    Tangents come as the `REST` of each tensor, and their `steps` follow the others.
     """
     Q_STAGES: gl.constexpr = 2 if P.lean else 1
-    inputs = in_chunks(Q, Q_REST, steps[0]), in_chunks(K, K_REST, steps[1]), in_chunks(V, V_REST, steps[2])
-    out = in_chunks(OUT, OUT_REST, steps[3])
+    q, k = in_chunks(Q, Q_REST, steps[0], steps[-4]), in_chunks(K, K_REST, steps[1], steps[-3])
+    inputs, out = (q, k, in_chunks(V, V_REST, steps[2], steps[-2])), in_chunks(OUT, OUT_REST, steps[3], steps[-1])
     shared = Shared(
         allocate_work_tiles(2, batch.score_args),
         allocate_chunks(inputs[0], Q_STAGES * P.strips),
         allocate_chunks(inputs[1], P.stages),
         allocate_chunks(inputs[2], P.stages),
         allocate_bias(BIAS, 2 * P.stages),
-        allocate_chunks(out, P.groups),
+        allocate_chunks(out[:1] if F.tangents else out, P.groups),
         allocate_words(gl.int32, 2 * P.groups, 64),
         allocate_ring(2, 1, P.groups),
         allocate_ring(Q_STAGES, 1, P.groups),

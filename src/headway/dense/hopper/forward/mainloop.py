@@ -9,7 +9,10 @@ from headway.blocks.anchors import (
     join_threads,
     no_peaks,
     no_sums,
+    outgrows_float16,
+    raise_anchors,
     rounding_of,
+    thread_maxima,
     thread_sums,
 )
 from headway.blocks.chunks import (
@@ -41,8 +44,8 @@ from headway.blocks.softmax import decay, level_of_max, softmax_step, weights
 from headway.dense.hopper.row_tiles import EXACT, Sums, finish_scores, read_bias
 
 # The first tile's weights are measured from its maximum, and the anchored ones from the level of that, which is
-# rounded. Beyond this level, the two would differ by an eighth of a weight's own rounding.
-_TOO_HIGH = gl.constexpr(2.0**14)
+# rounded. Beyond these levels, the two would differ by an eighth of a weight's own rounding.
+_TOO_HIGH, _TOO_HIGH_FOR_FLOAT16 = gl.constexpr(2.0**14), gl.constexpr(2.0**10)
 
 
 @gluon.jit
@@ -77,6 +80,7 @@ def _visit(
     """Each step finds the weights of one tile while the tensor cores multiply those of the one before by V."""
     acc, pairs, row_max, row_sum, peaks = state
     q, shared, rows, origin, scale = fixed
+    RAISES: gl.constexpr = ANCHORED and shared.v[0].dtype == gl.float16
     for n in range(origin + start, origin + end):
         values = _values(shared, n - 1, OWN)
         previous = as_operand(pairs, values[0])
@@ -88,18 +92,25 @@ def _visit(
         release(shared.k_ring, n)
         s, _, at = finish_scores(s, bias, rows, n - origin, MASKED, False, MODS, F)
         if ANCHORED:
+            if F.max_score:
+                peaks = peaks[0], peaks[1], opaque(gl.maximum(peaks[2], thread_maxima(s)))
             p = weights(s, level_of_max(row_max, scale, F.scaled)[:, None], scale, F.scaled)
         else:
             p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, MASKED or MODS.may_hide, F.lift)
             row_sum *= by_row(rescale, row_sum)
         if ANCHORED:
-            row_sum, peaks = add_weights(row_sum, peaks, p)
-            peaks = opaque(peaks[0]), peaks[1]
+            row_sum, found = add_weights(row_sum, peaks, p)
+            peaks = (opaque(found[0]), found[1]) + peaks[2:]
+            outgrown = outgrows_float16(peaks) if RAISES else False
         else:
             row_sum += thread_sums(p)
         row_sum = finish_first(row_sum, shared.v_ring.full, n - 1)
         acc = finish(acc_pending, (previous,))
         release(shared.v_ring, n - 1)
+        if RAISES:
+            if outgrown:
+                row_max, peaks, factor = raise_anchors(row_max, peaks, scale, F)
+                acc, p, row_sum = times_rows(acc, factor), p * by_row(factor, p), row_sum * by_row(factor, row_sum)
         pairs = round_in_pairs(drop(p, at, rows.score_args, F), shared.v[0].dtype)
         if not ANCHORED:
             acc = times_rows(acc, rescale)
@@ -108,13 +119,19 @@ def _visit(
 
 @gluon.jit
 def _visit_full(state, fixed, start, end, OWN: gl.constexpr, P: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
-    """Also gives what rounding has added to the anchored weights. It is NaN where they have overflowed."""
+    """Also gives what rounding has added to the anchored weights. It is NaN where they have overflowed.
+
+    With `F.max_score`, the state ends in each thread's largest score among them.
+    """
     if P.anchored:
-        acc, pairs, row_max, before, _ = state
-        state = (acc, pairs, row_max, no_sums(), no_peaks())
+        dtype: gl.constexpr = fixed[1].v[0].dtype
+        acc, pairs, anchors, before, largest = state
+        state = (acc, pairs, anchors, no_sums(), no_peaks() + largest)
         acc, pairs, row_max, row_sum, peaks = _visit(state, fixed, start, end, False, True, OWN, MODS, F)
-        rounding = gl.where(row_sum < TOO_LARGE, rounding_of(row_sum, peaks, False, fixed[1].v[0].dtype), float("nan"))
-        return (acc, pairs, row_max, before + row_sum, ()), rounding
+        if dtype == gl.float16:
+            before *= by_row(gl.where(row_max == anchors, 1.0, decay(anchors, row_max, fixed[4], F.scaled)), before)
+        rounding = gl.where(row_sum < TOO_LARGE, rounding_of(row_sum, peaks, False, dtype), float("nan"))
+        return (acc, pairs, row_max, before + row_sum, peaks[2:]), rounding
     else:
         return _visit(state, fixed, start, end, False, False, OWN, MODS, F), no_sums()
 
@@ -132,6 +149,7 @@ def attend(
     acc = zeros_for(_values(shared, 0, OWN))
     row_max = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
     row_sum, rounding, anchor = no_sums(), no_sums(), row_max
+    largest = (no_sums() + float("-inf"),) if F.max_score and P.anchored else ()
     wait_for(shared.q_ring.full, n)
     if F.paged and not P.hold_q:  # Q has come by `cp.async`
         fence_async_shared()
@@ -144,11 +162,11 @@ def attend(
             release(shared.q_ring, n)
         s, _, at = finish_scores(s, bias, rows, span.start, True, True, MODS, F)
         p, row_max, _rescale = softmax_step(s, row_max, scale, F.scaled, True, F.lift)
-        state = (acc, round_in_pairs(drop(p, at, rows.score_args, F), shared.v[0].dtype), row_max, thread_sums(p), ())
-        fixed = (q, shared, rows, origin, scale)
+        pairs = round_in_pairs(drop(p, at, rows.score_args, F), shared.v[0].dtype)
+        state, fixed = (acc, pairs, row_max, thread_sums(p), largest), (q, shared, rows, origin, scale)
         tile, exact = span.start + 1, work_tile.mode == EXACT if P.anchored else False
         # The loop for masked tiles has the running maximum, and serves an `exact` work tile's full ones as well.
-        if F.listed:
+        if F.listed and not F.chosen:
             state = _visit(state, fixed, tile, span.end, True, False, OWN, MODS, F)
         elif F.ranges or F.left:
             # Masked tiles lie on both sides, and one copy of their code serves both: two overflow the cache.
@@ -165,7 +183,7 @@ def attend(
             state, rounding = _visit_full(state, fixed, tile, full_end, OWN, P, MODS, F)
             anchor = state[2]
             state = _visit(state, fixed, full_end, span.end, True, False, OWN, MODS, F)
-        acc, pairs, row_max, row_sum, _peaks = state
+        acc, pairs, row_max, row_sum, largest = state
         if not P.hold_q:
             release(shared.q_ring, n)
         last = origin + span.end - 1
@@ -179,8 +197,12 @@ def attend(
     row_sum = join_threads(row_sum, row_max)
     if P.anchored:
         rounding = join_threads(rounding, row_max)
-        too_high = (gl.abs(level_of_max(row_max, scale, F.scaled)) > _TOO_HIGH) & (row_sum != 0)
+        LIMIT: gl.constexpr = _TOO_HIGH_FOR_FLOAT16 if shared.v[0].dtype == gl.float16 else _TOO_HIGH
+        too_high = (gl.abs(level_of_max(row_max, scale, F.scaled)) > LIMIT) & (row_sum != 0)
         divisor = row_sum + rounding * decay(anchor, row_max, scale, F.scaled)
+        if F.max_score:
+            top = gl.maximum(row_max, gl.convert_layout(gl.max(largest[0], 1), row_max.type.layout))
+            row_max, row_sum = top, row_sum * gl.where(top == row_max, 1.0, decay(row_max, top, scale, F.scaled))
         return Sums(acc, row_max, row_sum, divisor, (rounding != rounding) | too_high)
     else:
         return Sums(acc, row_max, row_sum, row_sum, False)

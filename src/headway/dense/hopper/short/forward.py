@@ -10,17 +10,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.blocks.anchors import land_stores
+from headway.blocks.chunks import allocate_chunks, in_chunks, padded_columns_of, slot_in, start_dots
 from headway.blocks.hopper import barrier, fence_async_shared, tma_store_wait, warpgroup_mma_wait
-from headway.blocks.masking import key_range
+from headway.blocks.masking import key_range, tile_at
 from headway.blocks.overlap import follow
-from headway.blocks.pipeline import accumulator_layout, keep_barriers, opaque, slot, start_product, wait_for
+from headway.blocks.pipeline import accumulator_layout, allocate_barriers, keep_barriers, opaque, wait_for
 from headway.blocks.rows import finish_rows, scores
 from headway.blocks.tiles import locate, mask_keys, needs_mask
-from headway.blocks.tma import Bounded
 from headway.dense.common.splits import between, origin_of, share, store_lse
 from headway.dense.hopper.forward.one_loop import add_tile, no_tiles, sums_of
 from headway.dense.hopper.row_tiles import store_result
-from headway.dense.hopper.short.slots import Source, allocate_slots, fetch
+from headway.dense.hopper.short.slots import Slots, Source, fetch
 
 
 class Inputs(NamedTuple):
@@ -32,43 +32,53 @@ class Inputs(NamedTuple):
 
 
 @gluon.jit
-def _fill(sources, shared, block_range, shift):
-    """Fetch the first tiles of the block range. Tile `t` is number `t + shift` in the rings."""
-    KEYS: gl.constexpr = shared.k.tiles.shape[1]
-    for n in gl.static_range(gl.constexpr(shared.k.tiles.shape[0])):
-        tile = block_range.steps.start + n
-        if tile < block_range.steps.end:
-            fetch(sources.k, tile * KEYS, shared.k, tile + shift)
-            fetch(sources.v, tile * KEYS, shared.v, tile + shift)
+def _slots(tensor, COUNT: gl.constexpr):
+    return Slots(allocate_chunks(tensor, COUNT), allocate_barriers(COUNT, 1))
 
 
 @gluon.jit
-def _pass_on(source, slots, block_range, tile, shift, STREAMS: gl.constexpr):
-    """Fetch the tile that takes this one's slot. K goes on its own, while its scores become weights."""
-    ahead = tile + slots.tiles.shape[0]
+def _fill(sources, shared, block_range, shift, F: gl.constexpr):
+    """Fetch the first tiles of the block range. Step `t` is number `t + shift` in the rings."""
+    KEYS: gl.constexpr = shared.k.tiles[0].shape[1]
+    for n in gl.static_range(gl.constexpr(shared.k.tiles[0].shape[0])):
+        step = block_range.steps.start + n
+        if step < block_range.steps.end:
+            key = tile_at(block_range, step, KEYS, F) * KEYS
+            fetch(sources.k, key, shared.k, step + shift)
+            fetch(sources.v, key, shared.v, step + shift)
+
+
+@gluon.jit
+def _pass_on(source, slots, block_range, step, tile, shift, STREAMS: gl.constexpr):
+    """Fetch the `tile` that takes this step's slot. K goes on its own, while its scores become weights."""
+    ahead = step + slots.tiles[0].shape[0]
     if STREAMS:
         if ahead < block_range.steps.end:
             barrier()
-            fetch(source, ahead * slots.tiles.shape[1], slots, ahead + shift)
+            fetch(source, tile * slots.tiles[0].shape[1], slots, ahead + shift)
 
 
 @gluon.jit
 def _attend(q, rows, span, shared, sources, block_range, shift, scale, ANCHORED: gl.constexpr, F: gl.constexpr):
     """The sums of 64 rows, which see the tiles of `span` among those of the program's `block_range`."""
-    KEYS: gl.constexpr = shared.k.tiles.shape[1]
-    STREAMS: gl.constexpr = shared.q.tiles.shape[0] == 1
-    state = no_tiles(KEYS, (shared.v.tiles,), ANCHORED)
-    for tile in range(span.start, span.end):
-        n = tile + shift
+    KEYS: gl.constexpr = shared.k.tiles[0].shape[1]
+    STREAMS: gl.constexpr = shared.q.tiles[0].shape[0] == 1
+    state = no_tiles(KEYS, shared.v.tiles, ANCHORED)
+    for step in range(span.start, span.end):
+        n, later = step + shift, tile_at(block_range, step + shared.k.tiles[0].shape[0], KEYS, F, True)
         wait_for(shared.k.full, n)
         # Q stays in shared memory. Were it held in as many registers as P takes, ptxas 12.8 would give both the same.
-        s = scores(warpgroup_mma_wait(0, deps=[start_product(q, slot(shared.k.tiles, n).permute((1, 0)))]), scale, F)
-        _pass_on(sources.k, shared.k, block_range, tile, shift, STREAMS)
-        if needs_mask(span, tile):
-            s = mask_keys(s, rows, tile * KEYS, gl.arange(0, KEYS, gl.SliceLayout(0, s.type.layout)), sources.k.work, F)
-        state = add_tile(state, s, tile == span.start, (shared.v.tiles,), shared.v.full, n, scale, ANCHORED, F)
-        _pass_on(sources.v, shared.v, block_range, tile, shift, STREAMS)
-    return sums_of(state, (rows < sources.q.work.q.length) & (span.start < span.end), q.dtype, ANCHORED)
+        s = scores(warpgroup_mma_wait(0, deps=[start_dots(q, slot_in(shared.k.tiles, n))]), scale, F)
+        _pass_on(sources.k, shared.k, block_range, step, later, shift, STREAMS)
+        if needs_mask(span, step):
+            key, columns = (
+                tile_at(block_range, step, KEYS, F) * KEYS,
+                gl.arange(0, KEYS, gl.SliceLayout(0, s.type.layout)),
+            )
+            s = mask_keys(s, rows, key, columns, sources.k.work, F)
+        state = add_tile(state, s, step == span.start, shared.v.tiles, shared.v.full, n, scale, ANCHORED, F)
+        _pass_on(sources.v, shared.v, block_range, step, later, shift, STREAMS)
+    return sums_of(state, (rows < sources.q.work.q.length) & (span.start < span.end), q[0].dtype, ANCHORED)
 
 
 @gluon.jit
@@ -77,7 +87,7 @@ def _run(work_tile, call, shared, STRIPS: gl.constexpr, ANCHORED: gl.constexpr, 
 
     Run `AGAIN`, it counts its tiles on from those of the first run.
     """
-    KEYS: gl.constexpr = shared.k.tiles.shape[1]
+    KEYS: gl.constexpr = shared.k.tiles[0].shape[1]
     tensors, out, LSE, batch, order, scale = call
     work = locate(work_tile, order, batch, 64 * STRIPS, False, F)
     kv_head = work.head // batch.group
@@ -91,12 +101,12 @@ def _run(work_tile, call, shared, STRIPS: gl.constexpr, ANCHORED: gl.constexpr, 
     fetch(sources.q, work.first, shared.q, earlier)
     block_range = share(key_range(work, work.first, batch.score_args, 64 * STRIPS, KEYS, F), work, order, F)
     shift = (block_range.steps.end - block_range.steps.start if AGAIN else 0) - block_range.steps.start
-    _fill(sources, shared, block_range, shift)
+    _fill(sources, shared, block_range, shift, F)
 
     origin = origin_of(batch, work, order, False, F)
     overflowed = gl.zeros([64], gl.int32, gl.SliceLayout(1, accumulator_layout(KEYS)))
     for strip in range(strips):
-        first, q, span = work.first + 64 * strip, slot(shared.q.tiles, earlier + strip), block_range.steps
+        first, q, span = work.first + 64 * strip, slot_in(shared.q.tiles, earlier + strip), block_range.steps
         if STRIPS > 1:
             if strip + 1 < strips:
                 tma_store_wait(0)
@@ -110,7 +120,7 @@ def _run(work_tile, call, shared, STRIPS: gl.constexpr, ANCHORED: gl.constexpr, 
         live = rows < work.q.length
         overflowed |= sums.overflowed.to(gl.int32)
         factor, lse = finish_rows(sums.row_max, sums.row_sum, sums.divisor, live, scale, work.head, batch.score_args, F)
-        store_result(out, (q,), sums.acc, factor, work, origin, first, 0, q.shape[1], F)
+        store_result(out, q, sums.acc, factor, work, origin, first, 0, padded_columns_of(q), F)
         store_lse(LSE, origin + rows, lse, sums.row_max, sums.row_sum, scale, rows < work.q.size, F)
     return overflowed
 
@@ -121,6 +131,10 @@ def hopper_short_forward(
     K,
     V,
     OUT,
+    Q_REST,
+    K_REST,
+    V_REST,
+    OUT_REST,
     steps,
     LSE,
     batch,
@@ -136,12 +150,12 @@ def hopper_short_forward(
     Keys stream past a single strip. With more than one, there must be a slot for every tile of keys. If an anchored
     row goes out of range, the program does all its work again with the running maximum.
     """
-    shared = Inputs(allocate_slots(Q, 2 if STRIPS > 1 else 1), allocate_slots(K, STAGES), allocate_slots(V, STAGES))
+    tensors = Inputs(in_chunks(Q, Q_REST, steps[0]), in_chunks(K, K_REST, steps[1]), in_chunks(V, V_REST, steps[2]))
+    shared = Inputs(_slots(tensors.q, 2 if STRIPS > 1 else 1), _slots(tensors.k, STAGES), _slots(tensors.v, STAGES))
     fence_async_shared()
     barrier()
     follow(F.overlap)
-    tensors = Inputs(Bounded(Q, steps[0]), Bounded(K, steps[1]), Bounded(V, steps[2]))
-    call = (tensors, order.split.first if F.split else (Bounded(OUT, steps[3]),), LSE, batch, order, scale)
+    call = (tensors, order.split.first if F.split else in_chunks(OUT, OUT_REST, steps[3]), LSE, batch, order, scale)
     overflowed = _run(gl.program_id(0), call, shared, STRIPS, ANCHORED, False, F)
     if ANCHORED:
         if gl.max(gl.convert_layout(overflowed, gl.BlockedLayout([2], [32], [4], [0])), 0) != 0:

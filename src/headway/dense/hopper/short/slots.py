@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.chunks import bytes_of, load_chunks, slot_in
 from headway.blocks.hopper import mbarrier
 from headway.blocks.pipeline import allocate_barriers, allocate_tiles, slot
-from headway.blocks.tma import load_rows
 
 
 class Slots(NamedTuple):
-    """A slot's barrier in `full` flips when its tile has landed."""
+    """A slot's barrier in `full` flips when its tile has landed. The forward has its `tiles` in chunks."""
 
     tiles: Any
     full: Any
@@ -34,6 +34,8 @@ def allocate_slots(X, COUNT: gl.constexpr):
 @gluon.jit
 def fetch(source, row, slots, n):
     """Start to fill the slot of tile `n`, with which every warp must have finished, from `row` on."""
-    arrived = slot(slots.full, n)
-    mbarrier.expect(arrived, source.tensor.descriptor.block_type.nbytes)
-    load_rows(source.tensor, source.work, source.extent, source.head, row, 0, arrived, slot(slots.tiles, n))
+    CHUNKED: gl.constexpr = isinstance(slots.tiles, gl.tuple)
+    tensor, arrived = source.tensor if CHUNKED else (source.tensor,), slot(slots.full, n)
+    mbarrier.expect(arrived, bytes_of(tensor))
+    tile = slot_in(slots.tiles if CHUNKED else (slots.tiles,), n)
+    load_chunks(tensor, source.work, source.extent, source.head, row, arrived, tile)
