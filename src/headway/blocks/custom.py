@@ -25,31 +25,33 @@ def finished(out, s, at, FOLLOWS_S: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
-def mostly(condition, tile, otherwise):
-    """`where`, by a branch if the others are scalars."""
-    if len(condition.shape) + len(otherwise.shape) > 0:
-        tile = tl.where(condition, tile, otherwise)
-    elif not condition:
-        tile = tl.where(condition, tile, otherwise)
-    return tile
+def _wrapped(index, size):
+    """A negative index counts from the end."""
+    return tl.where(index < 0, index + size, index)
+
+
+@triton.jit
+def _within(index, size):
+    """Unsigned, an index that is still negative is past any size."""
+    index = _wrapped(index, size)
+    return index.to(tl.uint32) < size.to(tl.uint32) if index.dtype == tl.int32 else (index >= 0) & (index < size)
 
 
 @triton.jit
 def inside(captured, indices):
-    within = (indices[0] >= -captured[1][0]) & (indices[0] < captured[1][0])
+    within = _within(indices[0], captured[1][0])
     for axis in tl.static_range(1, len(indices)):
-        within &= (indices[axis] >= -captured[1][axis]) & (indices[axis] < captured[1][axis])
+        within &= _within(indices[axis], captured[1][axis])
     return within
 
 
 @triton.jit
 def _offset(captured, indices):
-    """It has the strides' type, which is 32 bits where that reaches. A negative index counts from the end."""
-    offset = 0
+    """It is summed in the strides' type, which is 32 bits where that reaches. Unsigned, those widen for free."""
+    offset = tl.cast(0, tl.int32)
     for axis in tl.static_range(len(indices)):
-        index, size, stride = indices[axis], captured[1][axis], captured[2][axis]
-        offset = offset + tl.where(index < 0, index + size, index).to(stride.dtype) * stride
-    return offset
+        offset = offset + _wrapped(indices[axis], captured[1][axis]).to(captured[2][axis].dtype) * captured[2][axis]
+    return offset.to(tl.uint32).to(tl.int64) if offset.dtype == tl.int32 else offset
 
 
 @triton.jit

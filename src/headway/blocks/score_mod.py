@@ -31,6 +31,7 @@ class ScoreMod(NamedTuple):
     from_number: Callable[[float], Any] | None = None
     positional: bool = False  # it reads `at.work.offset`
     may_hide: bool = False  # it may give -inf, and so hide all of a row's keys in a tile that needs no mask
+    bulky: bool = False  # its gain, or what it reads, is a whole tile, for which a backward leaves registers
     steady: bool = False  # a row's first scores stay like its later ones, so that one of them can be its anchor
 
 
@@ -98,7 +99,7 @@ def _alibi(s, at, args, EDGE: tl.constexpr, F: tl.constexpr):
 # By their arguments' names. They apply in this order, but that those which may hide a key come after all the others.
 # The bias must be the very last, since its gradient is taken to be that of the final scores.
 SCORE_MODS = {
-    "softcap": ScoreMod(_cap, from_number=lambda cap: (cap, 1 / cap), steady=True),
+    "softcap": ScoreMod(_cap, from_number=lambda cap: (cap, 1 / cap), bulky=True, steady=True),
     "bias": ScoreMod(_add_bias, may_hide=True),
     "alibi_slopes": ScoreMod(_alibi, positional=True),
 }
@@ -115,6 +116,7 @@ class ScoreMods:
     functions: tuple[Any, ...]
     positional: bool
     may_hide: bool
+    bulky: bool = False
     first_gain: int = 0
     custom: bool = False
 
@@ -131,7 +133,7 @@ class ScoreMods:
 def _chain(*names: str) -> ScoreMods:
     mods = sorted((SCORE_MODS[name] for name in names), key=lambda mod: mod.may_hide)
     positional, may_hide = any(mod.positional for mod in mods), any(mod.may_hide for mod in mods)
-    return ScoreMods(tuple(mod.function for mod in mods), positional, may_hide)
+    return ScoreMods(tuple(mod.function for mod in mods), positional, may_hide, any(mod.bulky for mod in mods))
 
 
 def score_mods(given: frozenset[str]) -> ScoreMods:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.call.custom.program import BOOL, FLOAT, INT, LONG, PRIMITIVES, Program, Step, spell
+from headway.call.custom.program import BOOL, FLOAT, INT, LONG, PRIMITIVES, VARYING, Program, Step, inputs_of, spell
 from headway.call.custom.tape import INPUTS, Call, Number, Read, Ref, Tape
 from headway.runtime.private_torch import trace_to_primitives, tree_leaves
 
@@ -18,6 +18,7 @@ _CONSTANTS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "fill": 1}
 _SHIFTS = {"__lshift__": "shift_left", "__rshift__": "shift_right_arithmetic"}  # which PyTorch leaves whole
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "mul": "bitwise_and", "minimum": "bitwise_and"}
 _ON_INTEGERS = {"div": "int_div", "pow": "int_pow"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "neg"}  # which pass on a NaN
 _ROUNDING = {"floor", "ceil", "trunc", "round"}
 
 
@@ -88,6 +89,24 @@ class _Builder:
         if known := list(dict.fromkeys(flag for flag in (*flags, needs) if flag is not None)):
             self.sound[step] = functools.reduce(functools.partial(self.add, "bitwise_and", BOOL), known)
         return step
+
+    def spoilt(self, step: int, flag: int) -> int:
+        """A float that is NaN unless the flag is set. An operand that is one value for a tile carries that for free."""
+        steps = [*self.steps]
+        varies = [bool(inputs & VARYING) for inputs in inputs_of(Program((*steps,), step, None, ()))]
+
+        def carries(i: int, depth: int = 3) -> bool:
+            passes = depth > 0 and steps[i].op in _ARITHMETIC
+            return not varies[i] or (passes and any(carries(x, depth - 1) for x in steps[i].operands))
+
+        def rebuilt(i: int, depth: int = 3) -> int:
+            if not varies[i] or varies[flag] or not carries(i, depth):
+                return self.add("where", FLOAT, flag, i, self.number(math.nan, FLOAT))
+            op, _, operands, _ = steps[i]
+            at = next(n for n, x in enumerate(operands) if carries(x, depth - 1))
+            return self.add(op, FLOAT, *operands[:at], rebuilt(operands[at], depth - 1), *operands[at + 1 :])
+
+        return rebuilt(step)
 
     def read(self, node: Any, entry: Read, indices: list[Any]) -> None:
         at = [self.nodes[index] for index in indices]
@@ -162,7 +181,7 @@ def _lower(tape: Tape) -> str:
     out, gain, *slopes = results
     out = step_of(out)
     if out in build.sound:
-        out = build.add("where", FLOAT, build.sound[out], out, build.number(math.nan, FLOAT))
+        out = build.spoilt(out, build.sound[out])
     gain = build.number(0.0, FLOAT) if gain is None else step_of(gain)
     floats = (node for node, (entry, _) in waiting.items() if entry.dtype.is_floating_point)
     pairs = [(step_of(node), step_of(slope)) for node, slope in zip(floats, slopes, strict=True) if slope is not None]

@@ -12,6 +12,7 @@ from torch import Tensor
 BOOL, INT, LONG, FLOAT = "bool", "int32", "int64", "float32"
 # The slots of the inputs that differ within a tile.
 SCORE, Q_IDX, KV_IDX = 0, 3, 4
+VARYING = frozenset({SCORE, Q_IDX, KV_IDX})
 _SIGNS_OF_TERMS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "cast": (1,)}
 
 
@@ -86,6 +87,12 @@ class Program(NamedTuple):
     def learned(self) -> frozenset[int]:
         """The slots of the captured tensors on which the score depends smoothly."""
         return frozenset(self.steps[read].slot for read, _ in self.slopes)
+
+    @property
+    def reads_by_key(self) -> bool:
+        """Whether it reads a value for each key, which takes many registers."""
+        pairs = zip(self.steps, inputs_of(self), strict=True)
+        return any(step.op == "read" and inputs & {SCORE, KV_IDX} for step, inputs in pairs)
 
     @property
     def positional(self) -> bool:

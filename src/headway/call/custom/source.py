@@ -21,8 +21,8 @@ from headway.call.custom.program import (
     KV_IDX,
     LONG,
     PRIMITIVES,
-    Q_IDX,
     SCORE,
+    VARYING,
     Program,
     drifts_of,
     inputs_of,
@@ -47,13 +47,11 @@ def _tuple(steps: Sequence[int]) -> str:
 def _body(program: Program) -> list[str]:
     """The compiler drops the steps that a kernel does not use, and finds once what is the same for a whole tile."""
     lines = ["numbers, captured = args.custom"]
-    varies = [bool(inputs & {SCORE, Q_IDX, KV_IDX}) for inputs in inputs_of(program)]
+    varies = [bool(inputs & VARYING) for inputs in inputs_of(program)]
     for i, (op, kind, operands, slot) in enumerate(program.steps):
         names = [f"v{x}" for x in operands]
         if op == "div" and varies[i] and not varies[operands[1]]:
             value = "{} * (1 / {})".format(*names)
-        elif op == "where" and i == program.out and [varies[x] for x in operands] == [False, True, False]:
-            value = f"mostly({', '.join(names)})"
         elif op in PRIMITIVES:
             value = PRIMITIVES[op].device.format(*names)
         elif op == "input":
@@ -88,7 +86,8 @@ def _modifier(program: Program) -> Any:
 @functools.cache
 def _after(before: ScoreMods, program: Program, own_gain: bool) -> ScoreMods:
     functions = (*before.functions, _modifier(program))
-    return ScoreMods(functions, before.positional, True, len(before.functions) * own_gain, custom=True)
+    bulky = before.bulky or program.gain is not None or program.reads_by_key
+    return ScoreMods(functions, before.positional, True, bulky, len(before.functions) * own_gain, custom=True)
 
 
 def mods_of(problem: Problem, *, own_gain: bool = False) -> ScoreMods:
@@ -118,12 +117,7 @@ def gradient_functions(program: Program, slots: tuple[int, ...]) -> ScoreMods:
 
 
 def reads_by_key(problem: Problem) -> bool:
-    """Whether a user's function reads a value for each key, which takes many registers."""
-    if problem.custom is None:
-        return False
-    program = parse(problem.custom.text)[0]
-    pairs = zip(program.steps, inputs_of(program), strict=True)
-    return any(step.op == "read" and inputs & {SCORE, KV_IDX} for step, inputs in pairs)
+    return problem.custom is not None and parse(problem.custom.text)[0].reads_by_key
 
 
 def has_gain(problem: Problem) -> bool:

@@ -158,6 +158,8 @@ def _load(queries, cache, batch, runs, stages, FORM: gl.constexpr, CUT: gl.const
     for n in range(run.count):
         last, at = take_tile(batch, at, FORM, CUT)
         if FORM.format == "plain":
+            if CUT.ahead:
+                prefetch_tile(cache, later, FORM)
             # With one tile of rows, memory is the limit, and it is quicker with fewer requests.
             _copy_tile(cache, tile, stages, n, (n > 0) & (queries.count * queries.heads <= CUT.rows), FORM)
         else:

@@ -61,6 +61,20 @@ def _p_and_ds(
 
 
 @gluon.jit
+def _in_turn(s_pending, v, shared, place, scoring, ME: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
+    """The same under a `bulky` score function. That takes the registers of dP, which must wait until P is rounded."""
+    work, step, _, n, _ = place
+    dtype: gl.constexpr = shared.q[0].dtype
+    s, gain, at = finish_scores(warpgroup_mma_wait(0, deps=[s_pending]), shared, n, work, step, scoring, ME, MODS, F)
+    p = weights(s, left_of(shared.statistics, n, OF_LEVEL), scoring[0], F.scaled)
+    pairs = round_in_pairs(drop_and_boost(p, at, scoring[1], F), dtype)
+    p = finish_first(times_gain(p, gain, F), shared.ring.full, n)
+    dp = warpgroup_mma_wait(0, deps=[start_dots(v, slot_in(shared.dout, n))])
+    ds = score_gradient(p, dp, left_of(shared.statistics, n, OF_DELTA), at, scoring[1], F)
+    return as_operand(pairs, slot_in(shared.q, n)[0]), ds.to(dtype)
+
+
+@gluon.jit
 def _start_dq(shared, m, n, ME: gl.constexpr):
     """This group's share of tile `n`'s dQ, over both groups' keys: half its rows, or of 64 rows half or one chunk."""
     ds, k = slot(shared.ds, n), held(shared.k, m, n)
@@ -95,8 +109,11 @@ def _step(
     work, step, m, n, trailing = place
     q, dout = slot_in(shared.q, n), slot_in(shared.dout, n)
     s_pending = fold_in(start_dots(keys[0], q), shared.statistics, n, OF_LEVEL, ROWS)
-    dp_pending = fold_in(start_dots(keys[1], dout), shared.statistics, n, OF_DELTA, ROWS)
-    p, ds = _p_and_ds((s_pending, dp_pending), shared, n, work, step, scoring, ME, P, MODS, F)
+    if MODS.bulky:
+        p, ds = _in_turn(s_pending, keys[1], shared, place, scoring, ME, MODS, F)
+    else:
+        dp_pending = fold_in(start_dots(keys[1], dout), shared.statistics, n, OF_DELTA, ROWS)
+        p, ds = _p_and_ds((s_pending, dp_pending), shared, n, work, step, scoring, ME, P, MODS, F)
     p, ds_operand = gl.convert_layout(p, OPERAND), gl.convert_layout(ds, OPERAND)
     if P.with_dq:
         wait_for(shared.ds_full, n - 1)
