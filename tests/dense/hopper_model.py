@@ -163,6 +163,8 @@ class Hopper(Machine):
             exact = args[0].data.double() + args[1].data.double()
             near = exact.float()
             return Block(near.where(near <= exact, near.nextafter(torch.tensor(-math.inf))))
+        if text.startswith("min.xorsign"):
+            return Block(args[0].data.nan_to_num(torch.finfo(torch.float32).max))
         if "mul.f32" in text:
             return args[0] * args[1]
         if "max.s32" in text:
@@ -184,6 +186,9 @@ class Hopper(Machine):
         shape = [shape[0], 3] if dtype == tl.int64 else shape
         return Memory(torch.full(shape, math.nan if dtype.is_floating() else -99).to(FROM_TRITON[dtype.name]), dtype)
 
+    def reinterpret(self, tile, dtype, shape, layout):
+        return Memory(tile.data.view(FROM_TRITON[dtype.name]), dtype)
+
     def tma_load(self, descriptor, at, arrived, tile):
         tile.data.fill_(math.nan if tile.dtype.is_floating() else 255)
         window, above = descriptor.window(at), max(0, -int(at[2]))
@@ -195,7 +200,7 @@ class Hopper(Machine):
         self.loads.append(land)
 
     def start_copy(self, tile, pointers, mask):
-        tile.data.fill_(math.nan)
+        tile.data.fill_(math.nan if tile.dtype.is_floating() else 255)
         if tile.dtype.is_fp8():  # kernels are given such a buffer as bytes
             values = self.load(Block(pointers.data, tl.pointer_type(tl.uint8)), mask).to(tile.dtype, bitcast=True)
         else:

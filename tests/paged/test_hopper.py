@@ -17,6 +17,7 @@ OPTIONS = [
     {"window": (15, 9), "causal": False},
     {"alibi_slopes": (0.5, 0.1, 0.01)},
     {"q_offset": 7},
+    {"q_offset": 300, "window": (99, 0)},
     {"q_offset": (600, -20, 0), "q_lengths": (50, 1, 0)},
 ]
 
@@ -37,7 +38,7 @@ def split_finely(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "page_size"), [(2, 2, 16), (8, 2, 48), (7, 1, 128), (1, 1, None), (3, 1, 320)]
+    ("heads", "kv_heads", "page_size"), [(2, 2, 16), (8, 2, 48), (7, 1, 128), (1, 1, None), (3, 1, 320), (4, 2, 1), (2, 1, 7)]
 )
 def test_prompts_and_decodes(backend, dtype, heads, kv_heads, page_size):
     case = draw([170, 700, 9, 45, 2, 0], page_size, [90, 1, 0, 45, 4, 1], heads, kv_heads, dtype=dtype)
@@ -92,7 +93,7 @@ def test_fp8_queries_take_the_fp8_tensor_cores(backend, split_finely, dtype, dim
 
 
 @pytest.mark.usefixtures("unread_indices")
-@pytest.mark.parametrize(("page_size", "left"), [(16, 15), (16, 100), (128, 40), (128, 300), (None, 127)])
+@pytest.mark.parametrize(("page_size", "left"), [(16, 15), (16, 100), (128, 40), (128, 300), (None, 127), (16, 3), (5, 70)])
 def test_nothing_behind_a_window_is_read(backend, page_size, left):
     case = draw([500, 333, 129], page_size, [70, 1, 1], kv_heads=1, dtype=BF16)
     for b, (length, count) in enumerate(zip(case.lengths.tolist(), case.counts, strict=True)):
@@ -157,10 +158,8 @@ def test_a_token_has_the_same_bits_in_any_batch(backend, dtype, window):
 @pytest.mark.parametrize(
     ("shape", "options", "reason"),
     [
-        ({"page_size": 8}, {}, "a multiple of 16"),
-        ({}, {"window": (14, 0)}, "any window"),
-        ({}, {"window": (99, 0), "q_offset": 3}, "no q_offset"),
-        ({"dtype": E4M3}, {}, "both in float16"),
+        ({"dtype": E4M3}, {}, "too coarse for the LSE"),
+        ({"dtype": E4M3, "cache_dtype": E5M2}, {}, "a cache of its own dtype"),
         ({}, {"out_dtype": torch.float32}, "both in float16"),
         ({"dim": 320}, {}, "up to 256"),
         ({"dim": 256, "cache_dtype": E4M3}, {}, "up to 128"),

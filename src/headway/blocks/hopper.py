@@ -17,6 +17,7 @@ __all__ = [
     "commit_copies",
     "fence_async_shared",
     "mbarrier",
+    "reinterpret",
     "start_copy",
     "tma_load",
     "tma_store",
@@ -32,6 +33,7 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
 start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 commit_copies, wait_for_copies = async_copy.commit_group, async_copy.wait_group
 
 

@@ -11,3 +11,10 @@ def follow(OVERLAP: tl.constexpr):
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers, wanted):
+    """Start bringing the wanted sectors into L2. That reads nothing, and so may come before `follow`."""
+    ASK: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    tl.inline_asm_elementwise(ASK, "=r,l,r", [pointers.to(tl.int64), wanted.to(tl.int32)], tl.int32, False, 1)

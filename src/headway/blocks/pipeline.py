@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.hopper import barrier, fence_async_shared, mbarrier, warpgroup_mma
+from headway.blocks.hopper import barrier, fence_async_shared, mbarrier, reinterpret, warpgroup_mma
 
 
 class Ring(NamedTuple):
@@ -40,6 +40,13 @@ def _tile_layout(columns, dtype):
 def allocate_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
     """Tiles swizzled as `wgmma` and the descriptors of `Tiles` expect."""
     return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], _tile_layout(COLUMNS, dtype))
+
+
+@gluon.jit
+def as_pairs(tile):
+    """A tile of bytes, two to an element."""
+    COLUMNS: gl.constexpr = tile.shape[1] // 2
+    return reinterpret(tile, gl.float16, [tile.shape[0], COLUMNS], _tile_layout(COLUMNS, gl.float16))
 
 
 @gluon.jit
@@ -98,6 +105,14 @@ def _phase(slots, n):
 def wait_for(barriers, n):
     """Wait until the barrier of tile `n` has flipped for that tile."""
     mbarrier.wait(slot(barriers, n), _phase(barriers, n))
+
+
+@gluon.jit
+def wait_for_tile(ring, n, F: gl.constexpr):
+    """Until `wgmma` may read it."""
+    wait_for(ring.full, n)
+    if F.gathered:
+        fence_async_shared()
 
 
 @gluon.jit

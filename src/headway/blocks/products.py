@@ -20,9 +20,14 @@ RAISED = tl.constexpr(128.0)
 
 
 @triton.jit
+def first_bits(x):
+    """Eight of them. Rounding to nearest could overflow."""
+    return (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _cut(x):
-    """Its first eight bits, and the rest, raised. Rounding to nearest could overflow."""
-    head = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    head = first_bits(x)
     return head.to(_PIECE), (x - head) * RAISED
 
 
@@ -78,7 +83,7 @@ def times(sums, factor):
 
 
 @triton.jit
-def _settle(total, terms):
+def settle(total, terms):
     grown = total + terms
     lost = terms - (grown - total)
     return grown, tl.where(lost == lost, lost, 0.0)  # an infinite total stays so
@@ -89,14 +94,14 @@ def add_product(sums, a, b, PIECES: tl.constexpr = True):
     if b.dtype != tl.float32:
         return product(a, b, sums[0]), sums[1]
     elif not PIECES or b.shape[1] > 128:
-        return _settle(sums[0], product(a, b, sums[1]))
+        return settle(sums[0], product(a, b, sums[1]))
     else:
-        return _settle(sums[0], _by_pieces(pieces_of(a), pieces_of(b), sums[1] * (RAISED * RAISED), False))
+        return settle(sums[0], _by_pieces(pieces_of(a), pieces_of(b), sums[1] * (RAISED * RAISED), False))
 
 
 @triton.jit
 def add_terms(sums, terms, FLOAT32: tl.constexpr):
     if FLOAT32:
-        return _settle(sums[0], terms + sums[1])
+        return settle(sums[0], terms + sums[1])
     else:
         return sums[0] + terms, sums[1]

@@ -90,10 +90,23 @@ def _add_bias(s, at, args, EDGE: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
+def distances(at, offset):
+    """Each row, plus the `offset`, less each key. As floats, they are exact wherever they are short.
+
+    In a tensor core's layout all of a column but for two bits is a constant, which takes no register or conversion.
+    """
+    if at.steps.shape[1] > 1:
+        fixed = at.steps & ~6
+        return (at.rows + offset - at.first_key - (at.steps & 6)).to(tl.float32) - fixed.to(tl.float32)
+    else:
+        COLUMNS: tl.constexpr = at.rows.shape[1]
+        fixed, others = at.rows & (COLUMNS - 1 & ~6), at.rows & (-COLUMNS | 6)
+        return (others + offset - at.first_key - at.steps).to(tl.float32) + fixed.to(tl.float32)
+
+
+@triton.jit
 def _alibi(s, at, args, EDGE: tl.constexpr, F: tl.constexpr):
-    """Measured from the tile's first key, distances are exact in float32 wherever they are short."""
-    slope = of_head(args.alibi_slopes, at)
-    return s - slope * tl.abs((at.rows + at.work.offset - at.first_key).to(tl.float32) - at.steps.to(tl.float32)), 1.0
+    return s - of_head(args.alibi_slopes, at) * tl.abs(distances(at, at.work.offset)), 1.0
 
 
 # By their arguments' names. They apply in this order, but that those which may hide a key come after all the others.
@@ -171,7 +184,7 @@ def modify(s, at, score_args, EDGE: tl.constexpr, MODS: tl.constexpr, F: tl.cons
 @triton.jit
 def times_gain(x, gain, F: tl.constexpr):
     """The chain rule, on dS or on either of its factors. The compiler drops a gain that is the constant 1."""
-    if F.custom_gain:  # which may be NaN at a hidden key
+    if F.wild_gain:
         return tl.where(x == 0, 0.0, x * gain)
     else:
         return x * gain

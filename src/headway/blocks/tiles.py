@@ -32,10 +32,12 @@ class Features(NamedTuple):
     split: bool = False  # see `headway.dense.common.splits`
     overlap: bool = False  # see `headway.blocks.overlap`
     custom_gain: bool = False  # a user's score function has a derivative other than 1
+    wild_gain: bool = False  # which may be NaN at a hidden key
     guard_rows: bool = False  # it must hide the rows past the length, which the kernel would otherwise sum
     max_score: bool = False  # a forward gives each row's largest score, beside its LSE
     tangents: bool = False  # a forward's tensors each have their tangent in the place of a second chunk
     paged: bool = False
+    gathered: bool = False  # keys come to the groups by `cp.async`
     group: int = 1  # a tile's rows are so many heads at each query
     lift: int = 0  # weights and their sums are raised by this power of two: see `headway.blocks.weights`
 

@@ -26,7 +26,7 @@ _PLAIN_FORWARD |= {width: [(128, 128, 8, 3), (192, 64, 12, 4)] for width in (80,
 _PLAIN_FORWARD |= {width: [(128, 64, 8, 3)] for width in (144, 160, 192)}
 # Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
 _SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
-_SHORT |= {width: [(128, 3), (64, 4)] for width in (80, 96)} | {width: [(64, 2)] for width in (144, 160, 192)}
+_SHORT |= {width: [(64, 4)] for width in (80, 96)} | {144: [(128, 2)], 160: [(128, 2)], 192: [(64, 2)]}
 # Rows, stages and residents, where there is a slot for every tile of keys.
 _KEYS_STAY = {32: (512, 4, 5), 64: (256, 2, 4), 128: (256, 1, 3)}
 
@@ -52,8 +52,7 @@ def forward(problem: Problem, card: Card) -> Shapes:
 
 def lean_forward(problem: Problem, card: Card) -> Shapes:
     """At the other widths the short kernel, or the one for long block ranges, is about as quick."""
-    stages = 3 if chunked_widths(problem)[0] == 128 else 4
-    return [(128, 64, 8, 4), (192, 64, 12, stages)] if plain_width(problem) == 128 else []
+    return [(128, 64, 8, 4)] if plain_width(problem) == 128 else []
 
 
 def dkdv(problem: Problem, card: Card) -> Shapes:
@@ -64,8 +63,6 @@ def dkdv(problem: Problem, card: Card) -> Shapes:
     if widest == 256:
         width, v_width = chunked_widths(problem)
         return [(64, 128 if width + v_width <= 320 and problem.given <= PLAIN else 64, 8, 2)]
-    if problem.options.mask_block == 64:
-        return [] if problem.has("bias") or widest < 64 else [(64, 64, 8, 4)]
     return [(128 if widest <= 64 else 64, 128, 8, 2 if tiles_bias(problem) else 3)]
 
 
@@ -85,10 +82,10 @@ def backward(problem: Problem, card: Card) -> Shapes:
 
 
 def short_forward(problem: Problem, card: Card) -> Shapes:
-    """Of masks it takes only chosen blocks. Its wider heads leave room for a second stage, but not a third program."""
+    """Of masks it takes only chosen blocks."""
     width = plain_width(problem) * (not problem.masked or problem.options.mask_block is not None)
     held = chunked_widths(problem)[0] if width and problem.dim > 64 else width
-    shapes: Shapes = [(64, keys, 4, 1 + (128 < held <= 160), residents) for keys, residents in _SHORT.get(held, ())]
+    shapes: Shapes = [(64, keys, 4, 1, residents) for keys, residents in _SHORT.get(held, ())]
     rows, stages, residents = _KEYS_STAY.get(width, (0, 0, 0))
     return [*shapes, (rows, 64, 4, stages, residents)] if rows and problem.kv_size <= 64 * stages else shapes
 

@@ -108,4 +108,5 @@ class Block:
             return Block(bits.view(_ROUNDED_AS[dtype.name]), dtype)
         if dtype.is_floating():
             return Block(self.data.to(_ROUNDED_AS[dtype.name]), dtype)
-        return Block(self.data.long() & 0xFFFFFFFF if dtype == tl.uint32 else self.data.long(), dtype)
+        unsigned = {tl.uint32: 2**32 - 1, tl.uint64: 2**63 - 1}  # enough that a negative number is huge
+        return Block(self.data.long() & unsigned.get(dtype, -1) if dtype.is_int() else self.data.long(), dtype)

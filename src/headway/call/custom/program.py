@@ -13,6 +13,7 @@ BOOL, INT, LONG, FLOAT = "bool", "int32", "int64", "float32"
 # The slots of the inputs that differ within a tile.
 SCORE, Q_IDX, KV_IDX = 0, 3, 4
 VARYING = frozenset({SCORE, Q_IDX, KV_IDX})
+_TAME = {"input", "cast", "add", "sub", "mul", "neg", "abs", "tanh"}
 _SIGNS_OF_TERMS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "cast": (1,)}
 
 
@@ -93,6 +94,16 @@ class Program(NamedTuple):
         """Whether it reads a value for each key, which takes many registers."""
         pairs = zip(self.steps, inputs_of(self), strict=True)
         return any(step.op == "read" and inputs & {SCORE, KV_IDX} for step, inputs in pairs)
+
+    @property
+    def has_wild_gain(self) -> bool:
+        """Whether that may be infinite or NaN for some of a tile's finite scores, and not for all."""
+        varies, wild = [bool(inputs & VARYING) for inputs in inputs_of(self)], set()
+        for i, (op, _, operands, _) in enumerate(self.steps):
+            tame = op in _TAME or (op == "div" and not varies[operands[1]])
+            if varies[i] and (not tame or wild.intersection(operands)):
+                wild.add(i)
+        return self.gain in wild
 
     @property
     def positional(self) -> bool:

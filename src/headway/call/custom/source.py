@@ -14,16 +14,19 @@ import torch
 import triton
 
 from headway.blocks import custom
-from headway.blocks.score_mod import ScoreMods, score_mods
+from headway.blocks.score_mod import ScoreMods, distances, score_mods
 from headway.call.custom.program import (
     BOOL,
     FLOAT,
+    INT,
     KV_IDX,
     LONG,
     PRIMITIVES,
+    Q_IDX,
     SCORE,
     VARYING,
     Program,
+    Step,
     drifts_of,
     inputs_of,
     parse,
@@ -44,6 +47,15 @@ def _tuple(steps: Sequence[int]) -> str:
     return f"({''.join(f'v{i}, ' for i in steps)})"
 
 
+def _as_distance(program: Program, i: int) -> str | None:
+    """An expression for that step as a float, if it is the difference of the positions, or its size."""
+    op, kind, operands, _ = program.steps[i]
+    if op == "sub" and {program.steps[x] for x in operands} == {Step("input", INT, (), x) for x in (Q_IDX, KV_IDX)}:
+        return "-" * (program.steps[operands[0]].slot == KV_IDX) + "distances(at, at.work.offset if F.paged else 0)"
+    inner = _as_distance(program, operands[0]) if op == "abs" or (op, kind) == ("cast", LONG) else None
+    return inner and (f"tl.abs({inner})" if op == "abs" else inner)
+
+
 def _body(program: Program) -> list[str]:
     """The compiler drops the steps that a kernel does not use, and finds once what is the same for a whole tile."""
     lines = ["numbers, captured = args.custom"]
@@ -52,6 +64,8 @@ def _body(program: Program) -> list[str]:
         names = [f"v{x}" for x in operands]
         if op == "div" and varies[i] and not varies[operands[1]]:
             value = "{} * (1 / {})".format(*names)
+        elif op == "cast" and kind == FLOAT and (distance := _as_distance(program, operands[0])):
+            value = distance
         elif op in PRIMITIVES:
             value = PRIMITIVES[op].device.format(*names)
         elif op == "input":
@@ -70,7 +84,7 @@ def _function(parameters: str, lines: list[str]) -> Any:
     """Triton reads a function's source through `linecache`, and names its binaries by it."""
     text = f"({parameters}, F: tl.constexpr):\n" + "".join(f"    {line}\n" for line in lines)
     name = f"custom_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-    source, file, scope = f"def {name}{text}", f"<{name}>", dict(vars(custom))
+    source, file, scope = f"def {name}{text}", f"<{name}>", vars(custom) | {"distances": distances}
     linecache.cache[file] = len(source), None, source.splitlines(True), file
     exec(compile(source, file, "exec"), scope)
     return triton.jit(scope[name])

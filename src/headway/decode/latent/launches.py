@@ -176,7 +176,7 @@ def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:
     if not ending.by_token:
         merge_grid, merge_args = (
             (plan.runs, cdiv(problem.rows, 16)),
-            (queries, batch, results, cut._replace(rows=0, late=0, ahead=0)),
+            (queries, batch, results, cut._replace(rows=0, late=0)),
         )
         merge = Launch(merge_hopper, device, merge_grid, merge_args, num_warps=8, maxnreg=56, launch_pdl=True)
     return *_listing(problem), Launch(kernel, device, grid, (*args, last), num_warps=4, maxnreg=plan.registers), merge

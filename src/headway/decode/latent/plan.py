@@ -32,7 +32,6 @@ class Cut(NamedTuple):
     least_tiles: int = 0
     unit: str = "sequence"
     late: int = 0
-    ahead: int = 0
 
 
 class Pipeline(NamedTuple):

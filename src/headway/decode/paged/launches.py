@@ -175,7 +175,7 @@ def steps_for(problem: Problem, plan: Plan) -> Steps:
     results = results_of(problem, cut.split, plan.split_rows, 2 * programs)
     values = (values_in(problem, name) for name in ("q", "k_cache", "v_cache"))
     launches = [_main(problem, plan, (*values, batch, scoring_of(problem), results), form)]
-    if problem.packed and not cut.lists:
+    if problem.packed:
         listing = batch, cut.rows, cut.overlap
         launches.insert(0, Launch(list_batch, device, (1,), listing, num_stages=1, launch_pdl=cut.overlap))
     if cut.split:

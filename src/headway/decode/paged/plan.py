@@ -23,7 +23,6 @@ class Cut(NamedTuple):
     From sm_90 on, each launch may `overlap` the one before. A `quartered` score is four sums.
     `aligned` tiles begin at multiples of `keys`, so that a row meets the same tiles beside any other rows.
     With `halves`, an item that fills at most half of the rows is *light*, and its tiles have twice the keys.
-    A packed call's programs may each list its items, and so spare a launch, if it `lists`.
     """
 
     rows: int
@@ -36,7 +35,6 @@ class Cut(NamedTuple):
     quartered: bool = False
     aligned: bool = False
     halves: bool = False
-    lists: bool = False
 
 
 class Plan(NamedTuple):
@@ -166,10 +164,9 @@ def plan_for(problem: Problem, card: Card) -> Plan:
     runs = even_runs(runs, items) if split else items
     # A merging thread reads 32 values at once: from many splits of a row if sequences are few, else from several rows.
     pieces = 4096 // width_of(problem.v_dim)
-    depth = min(pieces, 32 if runs > 8 * items else 8 if cut.rows == 16 else 4)
+    depth = min(pieces, 32 if runs > 8 * items else 8 if most_rows(problem) <= 4 else 4)
     merging = min(cut.rows, count), min(cut.rows, pieces // depth), depth
-    cut = cut._replace(split=split, overlap=card.arch >= 90, aligned=problem.batch_invariant)
-    cut = cut._replace(lists=problem.packed and split and not has_prompts(problem))
+    cut = cut._replace(split=split, overlap=card.arch >= 90, aligned=problem.batch_invariant or bool(of_ampere))
     if split and items > cut.lanes:  # else the lengths fit one warp, and their sums need no barrier
         cut = cut._replace(lanes=128, many=True)
     return Plan(cut, resident, strips, items, runs, *merging, card.arch >= 89, of_ampere is not None)

@@ -15,7 +15,7 @@ from headway.decode.paged.plan import Cut, most_items
 from headway.decode.paged.problem import Problem
 from headway.dense.launch.hopper import bounded
 from headway.dense.tilings import widths
-from headway.runtime.arguments import Pointer, Tiles
+from headway.runtime.arguments import Pointer
 from headway.runtime.card import Card
 from headway.runtime.launch import Launch
 from headway.runtime.sizes import cdiv, padded
@@ -23,23 +23,35 @@ from headway.runtime.tensors import Blank
 
 _ROWS, _SLOTS_FOR_EACH_SM = 128, 6
 # Smaller boxes take the loader longer than their keys take to arrive.
-_LEAST_BOX = 16
+_LEAST_BOX, _LEAST_FP8_BOX = 16, 64
 _MOST_WORK_TILES = 2**28
 
 
 class How(NamedTuple):
-    """What the kernel is compiled for. An fp8 cache's tiles wait in so many `raw_stages` to be converted."""
+    """What the kernel is compiled for. An fp8 cache's tiles wait in so many `raw_stages` to be converted.
+
+    A head of q is held in `width` columns. Keys that are `boxed` come by TMA.
+    """
 
     form: launches.Form
     cut: Cut
     pipeline: Any
     raw_stages: int
+    width: int
+    boxed: bool
 
 
 def _box(problem: Problem) -> int:
-    """A box lies within a page. TMA hides its rows at one end only, so a window must not fit inside it."""
-    box = math.gcd(problem.page_size, 128) if problem.has("block_table") else 128
-    return box if problem.options.left is None else min(box, padded(problem.options.left + 2) // 2)
+    """The keys that TMA fetches at a time, or 0 if they are gathered.
+
+    A box lies within a page. TMA hides its rows at one end only, so a window must not fit inside it.
+    """
+    options, box = problem.options, math.gcd(problem.page_size, 128) if problem.has("block_table") else 128
+    if options.left is not None:
+        placed = problem.has("q_offset") or options.offset is not None
+        box = 0 if placed else min(box, padded(options.left + 2) // 2)
+    reached = all(within_reach(*_outer(problem, name)) for name in ("k_cache", "v_cache"))
+    return box if reached and box >= (_LEAST_FP8_BOX if _is_fp8(problem) else _LEAST_BOX) else 0
 
 
 def _outer(problem: Problem, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -66,14 +78,10 @@ def refusal(problem: Problem, card: Card | None) -> str | None:
         return "under 16-bit queries it takes an fp8 cache with heads of up to 128"
     if problem.has("draft_mask"):
         return "it takes no draft_mask"
-    if options.left is not None and (problem.has("q_offset") or options.offset is not None):
-        return "it takes no q_offset beside a window's left side"
-    if _box(problem) < _LEAST_BOX:
-        return f"it needs a page size that is a multiple of {_LEAST_BOX}, and any window to be at least as long"
     if not all(problem.tensor(name).in_vectors for name in ("q", *caches)):
         return "it needs the heads of q and the caches to be contiguous, in whole and aligned pieces of 16 bytes"
-    if 0 in problem.tensor("k_cache").shape or not all(within_reach(*_outer(problem, name)) for name in caches):
-        return "TMA cannot address the caches"
+    if 0 in problem.tensor("k_cache").shape:
+        return "it needs a cache that is not empty"
     if problem.entries * problem.heads * problem.q_size > _MOST_WORK_TILES:
         return "it takes at most 2 ** 28 rows in q"
     return None
@@ -107,13 +115,13 @@ def _slots(problem: Problem, card: Card) -> int:
     return 0 if problem.batch_invariant else _SLOTS_FOR_EACH_SM * card.sms // problem.kv_heads
 
 
-def _tensor(problem: Problem, name: str, box: int, columns: int) -> tuple[Tiles, Any]:
-    """A V that is to be transposed goes as pairs of bytes."""
-    cache, strides = problem.tensor(name), _outer(problem, name)[1]
-    if problem.dtype in FP8 and name == "v_cache":
-        return bounded(name, torch.float16, tuple(x // 2 for x in strides), cache.shape[-1] // 2, box, columns // 2)
-    dtype = cache.dtype if cache.dtype == problem.dtype else torch.uint8
-    return bounded(name, dtype, strides, cache.shape[-1], box, columns)
+def _tensor(problem: Problem, name: str, box: int, columns: int) -> tuple[Any, Any]:
+    """With its steps, if it has a descriptor. What is to be converted goes as bytes."""
+    cache = problem.tensor(name)
+    if not box:
+        return launches.values_in(problem, name), ()
+    direct = cache.dtype == problem.dtype and not (problem.dtype in FP8 and name == "v_cache")
+    return bounded(name, cache.dtype if direct else torch.uint8, _outer(problem, name)[1], cache.shape[-1], box, columns)
 
 
 def steps_for(problem: Problem, card: Card) -> launches.Steps:
@@ -139,8 +147,9 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     (k, k_steps), (v, v_steps) = _tensor(problem, "k_cache", box, width), _tensor(problem, "v_cache", box, v_width)
     # Under 16-bit queries an fp8 cache's LSE is held to float32, which an 11-bit tanh would miss.
     features = launches.features_of(problem)._replace(overlap=True, group=problem.group, fp8=int(problem.dtype in FP8))
-    features = features._replace(native_math=problem.tensor("k_cache").dtype == problem.dtype)
-    how = How(form, cut, Pipeline(2, 2, stages, launches.anchors(problem), width <= 128), raw_stages)
+    direct = problem.tensor("k_cache").dtype == problem.dtype
+    features = features._replace(native_math=direct, gathered=direct and not box)
+    how = How(form, cut, Pipeline(2, 2, stages, launches.anchors(problem), width <= 128), raw_stages, width, box > 0)
     args = (k, v, (k_steps, v_steps), launches.values_in(problem, "q"), batch, queues, launches.scoring_of(problem))
     args += (results, how, mods_of(problem), features)
     options = {"maxnreg": 128 if _is_fp8(problem) else 168, "enable_fp_fusion": launches.fuses(problem)}

@@ -9,6 +9,7 @@ from headway.blocks.score_mod import Bias, mod_args
 from headway.blocks.tiles import Features, ScoreArgs
 from headway.blocks.views import E4M3, E5M2, NATIVE_E4M3, Table
 from headway.call import dropout
+from headway.call.custom.program import parse
 from headway.call.custom.source import arguments_of, has_gain, mods_of
 from headway.call.mask_tables import blocks
 from headway.call.problem import DESCALES, Problem
@@ -42,6 +43,7 @@ def features(problem: Problem, bias: BiasLayout | None, native_fp8: bool) -> Fea
         dropout=options.dropout > 0,
         fp8=fp8,
         custom_gain=has_gain(problem),
+        wild_gain=problem.custom is not None and parse(problem.custom.text)[0].has_wild_gain,
     )
 
 

@@ -13,8 +13,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.blocks.hopper import barrier, start_copy
+from headway.blocks.overlap import prefetch
 from headway.blocks.split_kv import ceil_div, in_cache
-from headway.decode.latent.kernels.instructions import prefetch
 from headway.decode.latent.kernels.schedule import (
     extent_of,
     fill_stand_in,

@@ -29,16 +29,3 @@ def exchange(x, distance):
     return gl.inline_asm_elementwise(
         "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "=f,f,r", [x, distance], gl.float32, False, 1
     )
-
-
-@gluon.jit
-def prefetch(pointers, wanted):
-    """Start bringing the wanted sectors into L2."""
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-        "=r,l,r",
-        [pointers.to(gl.int64), wanted.to(gl.int32)],
-        gl.int32,
-        False,
-        1,
-    )

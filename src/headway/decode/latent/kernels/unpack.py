@@ -71,6 +71,14 @@ def _fp8_pair(words):
 
 
 @gluon.jit
+def _fp8_rows(words):
+    """Each word's two values stay together."""
+    pairs = gl.inline_asm_elementwise("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [words], gl.int32, True, 1)
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
+    return halves.reshape(words.shape[0], 2 * words.shape[1]).to(gl.float16, bitcast=True)
+
+
+@gluon.jit
 def _mxfp4_pair(words, scales, PAIR: gl.constexpr):
     even, odd = gl.inline_asm_elementwise(
         _e2m1_asm(PAIR, scales.dtype), "=r,=r,r,r", [words, scales], (scales.dtype, scales.dtype), True, 2
@@ -96,11 +104,11 @@ def unpack_rows(read, dtype: gl.constexpr, FORM: gl.constexpr):
     """What `gather.read_values` gave, as `[keys, values]` in their own order."""
     words = read[0]
     if FORM.format == "fp8":
-        return _fp8_pair(words).reshape(words.shape[0], 2 * words.shape[1]).to(dtype)
+        return _fp8_rows(words)
     elif len(read) == 1:  # the rotary values of fp8_blocks
         return words.to(gl.bfloat16, bitcast=True).to(dtype)
     elif FORM.format == "fp8_blocks":
-        values = _fp8_pair(words).reshape(words.shape[0], 2 * words.shape[1])
+        values = _fp8_rows(words)
         return (values.to(gl.float32) * by_row(read[1], values)).to(dtype)
     else:
         scales = scale_values(read[1], dtype)

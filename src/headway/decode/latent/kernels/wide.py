@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from headway.blocks.chunks import by_row
 from headway.blocks.hopper import (
     arrive_after_copies,
     barrier,
@@ -22,6 +23,7 @@ from headway.blocks.pipeline import (
     allocate_tiles,
     allocate_words,
     keep_barriers,
+    opaque,
     opaque_zero,
     operand_layout,
     publish,
@@ -30,7 +32,6 @@ from headway.blocks.pipeline import (
     wait_for,
     wait_until_free,
 )
-from headway.blocks.weights import lifted
 from headway.decode.latent.kernels.gather import (
     GAP,
     copy_latents,
@@ -60,11 +61,12 @@ from headway.decode.latent.kernels.tokens import (
     store_statistics,
     tokens_of,
 )
-from headway.decode.latent.kernels.unpack import unpack_rows
+from headway.decode.latent.kernels.unpack import key_dtype, unpack_rows
 
 PIECES, WIDTH = gl.constexpr(4), gl.constexpr(128)
-# `row_max` may lag this far behind a row's largest score, in base 2, so that most tiles rescale nothing.
-_SLACK = gl.constexpr(4)
+# `row_max` may lag behind a row's largest score until a thread's weights in a tile sum to this, so that most tiles need
+# no maximum and rescale nothing. Above `_HIGH`, one FMA would be too coarse for a score less `row_max`.
+_SLACK, _HIGH = gl.constexpr(2**5), gl.constexpr(2.0**10)
 # A sum of weights for each row and each of the four lanes that share it, which then need not talk in every tile.
 _BY_LANE = gl.constexpr(
     gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
@@ -107,11 +109,18 @@ def _mark(cache, tile, stages, n, FORM: gl.constexpr):
 
 
 @gluon.jit
-def _apply_marks(s, stages, n):
-    if gl.min(slot(stages.marks, n).load(_IN_EACH_WARP), 0) < 0:
+def _is_marked(stages, n, FORM: gl.constexpr):
+    return False if FORM.stand_in else gl.min(slot(stages.marks, n).load(_IN_EACH_WARP), 0) < 0
+
+
+@gluon.jit
+def _hide(s, stages, n, seen, FORM: gl.constexpr):
+    """Each row sees so many of the tile's keys."""
+    if not FORM.stand_in:
         marks = slot(stages.marks, n).load(gl.SliceLayout(0, s.type.layout))[None, :]
         s = gl.where(marks == 0, s, gl.where(marks == GAP, float("-inf"), float("nan")))
-    return s
+    keys = gl.arange(0, 64, gl.SliceLayout(0, s.type.layout)) + opaque_zero(n)  # or they are kept, and spill
+    return gl.where(keys[None, :] < seen[:, None], s, float("-inf"))
 
 
 @gluon.jit
@@ -158,8 +167,6 @@ def _load(queries, cache, batch, runs, stages, FORM: gl.constexpr, CUT: gl.const
     for n in range(run.count):
         last, at = take_tile(batch, at, FORM, CUT)
         if FORM.format == "plain":
-            if CUT.ahead:
-                prefetch_tile(cache, later, FORM)
             # With one tile of rows, memory is the limit, and it is quicker with fewer requests.
             _copy_tile(cache, tile, stages, n, (n > 0) & (queries.count * queries.heads <= CUT.rows), FORM)
         else:
@@ -212,10 +219,32 @@ def _scores(stages, held, q, n, owed, FORM: gl.constexpr):
 
 
 @gluon.jit
-def _add_weights(totals, rescale, p):
-    own = gl.sum(gl.sum(p.reshape(64, 8, 4, 2), 3), 1)
-    rescale = gl.convert_layout(rescale, gl.SliceLayout(1, _BY_LANE), assert_trivial=True)
-    return totals * rescale[:, None] + gl.convert_layout(own, _BY_LANE, assert_trivial=True)
+def _lane_sums(p):
+    return gl.convert_layout(gl.sum(gl.sum(p.reshape(64, 8, 4, 2), 3), 1), _BY_LANE, assert_trivial=True)
+
+
+@gluon.jit
+def _fit_queries(q, n, FORM: gl.constexpr):
+    """From bfloat16 to float16, in place. Each row is scaled by a power of two, as `narrow_scores` does it."""
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    largest = gl.zeros([64], gl.int32, gl.SliceLayout(1, ROWS))
+    for part in gl.static_range(2 if FORM.rope > 0 else 1):
+        for i in range(q[part].shape[0] + opaque_zero(n)):
+            largest = gl.maximum(largest, gl.max(q[part].index(i).load(ROWS).to(gl.int16, bitcast=True) & 0x7FFF, 1))
+    exponent = gl.maximum((largest >> 7) - 14, 1)
+    growth = (254 - exponent << 23).to(gl.float32, bitcast=True)[:, None]
+    for part in gl.static_range(2 if FORM.rope > 0 else 1):
+        for i in range(q[part].shape[0] + opaque_zero(n)):
+            values = q[part].index(i).load(ROWS).to(gl.bfloat16, bitcast=True).to(gl.float32)
+            q[part].index(i).store((values * growth).to(gl.float16))
+    return gl.convert_layout((exponent << 23).to(gl.float32, bitcast=True), gl.SliceLayout(1, accumulator_layout(64)))
+
+
+@gluon.jit
+def _from_maximum(s, row_max, LIFT: gl.constexpr):
+    new_max = gl.maximum(row_max, gl.max(s, 1))
+    finite = gl.where(new_max == float("-inf"), 0.0, new_max)
+    return gl.exp2(s - finite[:, None] + LIFT), new_max, gl.exp2(row_max - finite)
 
 
 @gluon.jit
@@ -226,9 +255,9 @@ def _weigh(
     is divided by the sum of the weights as they were rounded, while the LSE takes them as they are."""
     LAYOUT: gl.constexpr = accumulator_layout(64)
     LATE: gl.constexpr = CUT.late > 0
+    LIFT: gl.constexpr = 10 if stages.ropes.dtype == gl.float16 else 0  # see `headway.blocks.weights`
     cache_scale = gl.load(CACHE_SCALE) if FORM.format == "fp8" else 1.0
     run, first_row = my_run(queries, batch, runs, CUT)
-    lanes = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))
     sequence, n = run.sequence, 0
     while n < run.count:
         late = first_row + opaque_zero(n)  # or the rows' addresses are found early, and spill
@@ -238,46 +267,50 @@ def _weigh(
         segment = find_segment(batch, results, run, sequence, n, CUT)
         hidden = keys_hidden_from(queries, tokens, rows, CUT)
         async_copy.wait_group(0)
+        row_max = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
+        rate = gl.zeros_like(row_max) + queries.scale * cache_scale
+        if queries.latent.data.dtype.element_ty != stages.ropes.dtype:
+            barrier()
+            rate *= _fit_queries(q, n, FORM)
         fence_async_shared()
         barrier()
-        row_max = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
-        peak = row_max
         totals, divisors = gl.zeros([64, 4], gl.float32, _BY_LANE), gl.zeros([64, 4], gl.float32, _BY_LANE)
-        for tile in range(segment.first, segment.stop):
-            s = _scores(stages, held, q, n, tile > segment.first if LATE else None, FORM) * (
-                queries.scale * cache_scale
-            )
-            s, left = flag_overflow(s, queries, FORM), segment.length - tile * 64
-            if not FORM.stand_in:
-                s = _apply_marks(s, stages, n)
-            if left < 64 + queries.count:
-                keys = lanes + opaque_zero(n)  # or they are kept through every tile, and spill
-                s = gl.where(keys[None, :] < (left - hidden)[:, None], s, float("-inf"))
-            largest = gl.max(s, 1)
-            peak = gl.maximum(peak, largest)
-            new_max = gl.where(largest - row_max > _SLACK, largest, row_max)
-            finite = gl.where(new_max == float("-inf"), 0.0, new_max)
-            p, rescale = gl.exp2(s - finite[:, None]), gl.exp2(row_max - finite)
-            weights, rounded = round_pairs(lifted(p, stages.ropes.dtype, 2**_SLACK), stages.ropes)
-            # Every warp must be done with the rotary keys before the weights take their place.
-            barrier()
-            slot(stages.rescales, n).store(rescale)
-            publish(slot(stages.ropes, n), weights)
-            if CUT.late < 2:
-                mbarrier.arrive(slot(stages.weighted, n))
-            if LATE:
-                mbarrier.arrive(slot(stages.scored, n), pred=tile == segment.stop - 1)
-            totals, divisors = _add_weights(totals, rescale, p), _add_weights(divisors, rescale, rounded)
-            row_max, n = new_max, n + 1
+        tile, again = segment.first, gl.to_tensor(False)
+        while tile < segment.stop:
+            s = _scores(stages, held, q, n, (tile > segment.first) & ~again if LATE else None, FORM)
+            s, left, rescale = flag_overflow(s, queries, FORM), segment.length - tile * 64, gl.zeros_like(row_max) + 1
+            hides = (left < 64 + queries.count) | _is_marked(stages, n, FORM)
+            if again | hides | (tile == segment.first) | ENDING.keys_only:
+                s = opaque(s * rate[:, None])  # or a fused product would not leave exactly 0 of the largest
+                if hides:
+                    s = _hide(s, stages, n, left - hidden, FORM)
+                p, row_max, rescale = _from_maximum(s, row_max, LIFT)
+                sums, again = _lane_sums(p), gl.to_tensor(False)
+                barrier()  # every warp must be done with the rotary keys before the weights take their place
+            else:  # there are no registers to keep the scores, so a tile that outgrows `row_max` is scored again
+                level = gl.where(gl.abs(row_max) < _HIGH, row_max - LIFT, float("nan"))
+                p = gl.exp2(s * rate[:, None] - level[:, None])
+                sums = _lane_sums(p)
+                again = gl.max(gl.max(gl.where(sums < _SLACK * 2.0**LIFT, 0, 1), 1), 0) > 0
+            if not again:
+                weights, rounded = round_pairs(p, stages.ropes)
+                slot(stages.rescales, n).store(rescale)
+                publish(slot(stages.ropes, n), weights)
+                if CUT.late < 2:
+                    mbarrier.arrive(slot(stages.weighted, n))
+                if LATE:
+                    mbarrier.arrive(slot(stages.scored, n), pred=tile == segment.stop - 1)
+                factor = by_row(rescale, totals)
+                totals, divisors = totals * factor + sums, divisors * factor + _lane_sums(rounded)
+                tile, n = tile + 1, n + 1
         rows = first_row + opaque_zero(n) + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
         row_sum, divisor = [
-            gl.convert_layout(gl.sum(x, 1), rows.type.layout, assert_trivial=True) for x in (totals, divisors)
+            gl.convert_layout(gl.sum(x, 1), rows.type.layout, assert_trivial=True) for x in (totals * 2.0**-LIFT, divisors)
         ]
         norms = reciprocal(divisor) * cache_scale
-        if ENDING.by_token:  # which may return the largest score itself
-            row_sum *= gl.exp2(gl.where(row_max == peak, 0.0, row_max - peak))
+        if ENDING.by_token:
             tokens = tokens_of(queries, batch, sequence + opaque_zero(n), CUT)
-            norms *= store_statistics(queries, results, tokens, segment.slot, rows, peak, row_sum, ENDING)
+            norms *= store_statistics(queries, results, tokens, segment.slot, rows, row_max, row_sum, ENDING)
         slot(stages.norms, sequence - run.sequence).store(norms)
         barrier()
         mbarrier.arrive(slot(stages.normed, sequence - run.sequence))
@@ -348,7 +381,7 @@ def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: g
     The first loads or unpacks it. The second scores it, and writes the weights over its rotary keys. Two more each add
     the weighted values to half of the output's columns, while the second is already on the next tile.
     """
-    dtype: gl.constexpr = results.out.dtype.element_ty
+    dtype: gl.constexpr = key_dtype(FORM.format, results.out.dtype.element_ty)
     if CUT.unit == "sequence":
         prefetch_batch(batch, FORM)
     if FORM.stand_in:

@@ -7,31 +7,28 @@ from triton.experimental.gluon import language as gl
 
 from headway.blocks.anchors import add_weights, anchored_weights, close_rows, join_threads, no_peaks, no_sums
 from headway.blocks.chunks import by_row, slot_in, strip_of, tile_in, times_rows
-from headway.blocks.hopper import barrier, commit_copies, start_copy, wait_for_copies
+from headway.blocks.hopper import barrier, commit_copies, wait_for_copies
 from headway.blocks.pipeline import opaque, opaque_zero
 from headway.blocks.score_mod import Place, modify
 from headway.blocks.softmax import softmax_step
 from headway.blocks.split_kv import ceil_div
 from headway.blocks.tiles import mask_between
+from headway.decode.paged.kernels.gather import are_missing, copy_rows, gather, look_up, rows_of
 from headway.decode.paged.kernels.results import split_rows, store_result, store_split
 from headway.decode.paged.kernels.schedule import (
     find_span,
     find_strip,
-    in_span,
     is_light,
     keys_seen,
-    pages_of,
-    places_on,
     run_among,
 )
-from headway.decode.paged.kernels.tiles import locate_keys, locate_rows
+from headway.decode.paged.kernels.tiles import locate_rows
 from headway.dense.ampere.tiles import (
     add_product,
     allocate_heads,
     dots,
     operand_layout,
     result_layout,
-    row_layout,
     zeros,
 )
 
@@ -47,37 +44,21 @@ class Call(NamedTuple):
 
 
 @gluon.jit
-def _lanes(ROWS: gl.constexpr, tile):
-    """The rows of a copy to `tile`."""
-    return gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(tile[0].shape[-1], gl.num_warps())))
-
-
-@gluon.jit
-def _fetch(tile, lines, live, DIM: gl.constexpr):
-    LAYOUT: gl.constexpr = row_layout(tile[0].shape[1], gl.num_warps())
-    for i in gl.static_range(gl.constexpr(len(tile))):
-        columns = i * tile[0].shape[1] + gl.arange(0, tile[0].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-        start_copy(tile[i], gl.multiple_of(lines, 16)[:, None] + columns, live[:, None] & (columns < DIM))
-
-
-@gluon.jit
-def _fetch_keys(call, span, state, keys, end, n, FORM: gl.constexpr, CUT: gl.constexpr):
-    """Step `n`'s `keys` before the `end`, as one group of copies. `state` has their pages, and which were missing.
+def _fetch_keys(call, span, state, first, end, n, FORM: gl.constexpr, F: gl.constexpr):
+    """Step `n`'s keys, from the `first`, as one group of copies. `state` has their pages, and which were missing.
 
     The next step's pages are looked up now, so that they are known when they are needed.
     """
     K_FORMAT: gl.constexpr = FORM.k
     V_FORMAT: gl.constexpr = FORM.v
+    KEYS: gl.constexpr = call.shared[1][0].shape[1]
     pages, missing = state
-    places, present = places_on(pages, call.batch, span, keys, FORM, CUT)
-    if FORM.page_size > 0:
-        missing |= (keys < end) & in_span(span, keys, CUT) & ~present
-    k_lines = locate_keys(call.tensors[1], pages, places, call.kv_head, K_FORMAT)
-    _fetch(slot_in(call.shared[1], n), k_lines, present & (keys < end), FORM.k.dim)
-    v_lines = locate_keys(call.tensors[2], pages, places, call.kv_head, V_FORMAT)
-    _fetch(slot_in(call.shared[2], n), v_lines, present & (keys < end), FORM.v.dim)
+    keys = (first & -KEYS) + rows_of(KEYS, call.shared[1][0])  # no change, but the compiler then knows the low bits
+    gather(call.tensors[1], call.batch, call.kv_head, keys, pages, slot_in(call.shared[1], n), K_FORMAT, FORM)
+    gather(call.tensors[2], call.batch, call.kv_head, keys, pages, slot_in(call.shared[2], n), V_FORMAT, FORM)
     commit_copies()
-    return pages_of(call.batch, span, keys + CUT.keys, FORM, CUT), missing
+    missing |= gl.where(are_missing(call.batch, span, keys, end, pages, F), 1, 0)
+    return look_up(call.batch, span, keys + KEYS, end, FORM, F), missing
 
 
 @gluon.jit
@@ -113,12 +94,12 @@ def _attend(
     item, scale = span.item, scoring.mods.scale
     if CUT.rows > ROWS:
         q = strip_of(q, 0)
-    queries, heads = _queries(span, _lanes(ROWS, q), call)
-    _fetch(q, locate_rows(Q, item.entry, item.token + queries, heads), queries < span.queries, FORM.q.dim)
-    keys = begin + _lanes(KEYS, k)
-    state = pages_of(batch, span, keys, FORM, CUT), keys < 0
+    queries, heads = _queries(span, rows_of(ROWS, q[0]), call)
+    copy_rows(q, locate_rows(Q, item.entry, item.token + queries, heads), queries < span.queries, FORM.q.dim)
+    keys = begin + rows_of(KEYS, k[0])
+    state = look_up(batch, span, keys, end, FORM, F), keys * 0
     for i in gl.static_range(AHEAD):
-        state = _fetch_keys(call, span, state, keys + i * KEYS, end, i, FORM, CUT)
+        state = _fetch_keys(call, span, state, begin + i * KEYS, end, i, FORM, F)
     if ROWS // gl.num_warps() * FORM.v_width <= 2048:  # there are registers to hold q
         wait_for_copies(AHEAD - 1)
         barrier()
@@ -136,7 +117,7 @@ def _attend(
         base = begin + n * KEYS
         wait_for_copies(AHEAD - 1)
         barrier()
-        state = _fetch_keys(call, span, state, keys + (n + AHEAD) * KEYS, end, n + AHEAD, FORM, CUT)
+        state = _fetch_keys(call, span, state, base + AHEAD * KEYS, end, n + AHEAD, FORM, F)
         s = dots(q, slot_in(k, n), LAYOUT)
         if F.scaled:
             at = Place(span, heads[:, None], queries[:, None], base, columns[None, :], ())
@@ -158,7 +139,7 @@ def _attend(
     barrier()
 
     live = item.first_row + lanes < span.queries * batch.group
-    spoilt = span.unsound | (gl.max(state[1].to(gl.int32), 0) > 0)
+    spoilt = span.unsound | (gl.max(state[1], 0) > 0)
     if ANCHORED:
         row_sum, divisor, out_of_range = close_rows(row_max, totals, peaks, k[0].dtype)
         acc, again = times_rows(acc, row_sum / divisor), gl.max((out_of_range & live).to(gl.int32), 0) > 0

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.blocks.hopper import barrier, fence_async_shared, mbarrier
-from headway.blocks.pipeline import release, slot, wait_for, wait_until_free
+from headway.blocks.pipeline import as_pairs, release, slot, wait_for, wait_until_free
 from headway.dense.hopper.forward.transpose_v import in_operand_order
 from headway.dense.hopper.row_tiles import STOP, receive_rows
 
@@ -81,9 +81,9 @@ def _transposed_layout(pairs, keys):
 def _transpose(raw, shared, n):
     """Its bytes come in pairs, since nothing transposes less than 16 bits at a time."""
     KEYS: gl.constexpr = raw.v.shape[1]
-    PAIRS: gl.constexpr = raw.v.shape[2]
+    PAIRS: gl.constexpr = raw.v.shape[2] // 2
     wait_for(raw.v_ring.full, n)
-    pairs = slot(raw.v, n).permute((1, 0)).load(_transposed_layout(PAIRS, KEYS))
+    pairs = as_pairs(slot(raw.v, n)).permute((1, 0)).load(_transposed_layout(PAIRS, KEYS))
     even, odd = gl.inline_asm_elementwise(_APART, "=r,=r,r,r", [pairs], (gl.uint8, gl.uint8), True, 4)
     columns = gl.join(even, odd).permute(0, 2, 1).reshape(2 * PAIRS, KEYS)
     wait_until_free(shared.v_ring, n)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from headway.blocks.overlap import follow
+from headway.blocks.overlap import follow, prefetch
 from headway.blocks.products import add_product, add_terms, no_sums, product, times
 from headway.blocks.score_mod import Place, modify
 from headway.blocks.softmax import softmax_step
@@ -120,6 +120,18 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
 
 
 @triton.jit
+def _prefetch_tables(batch, FORM: tl.constexpr):
+    """The lengths, and the first of each sequence's pages. Each is otherwise read only once the one before has come."""
+    lanes = tl.program_id(0) + tl.arange(0, 128) * tl.num_programs(0)
+    sequences = batch.items[2] if FORM.packed else batch.size
+    prefetch(batch.kv_lengths.data + lanes * 8 * batch.kv_lengths.sequence_stride, lanes * 8 < sequences)
+    if FORM.page_size > 0:
+        table, sequence, page = batch.block_table, lanes // 64, lanes % 64 * 8
+        wanted = (sequence < sequences) & (page < batch.capacity // FORM.page_size)
+        prefetch(table.data + sequence * table.sequence_stride + page * table.item_stride, wanted)
+
+
+@triton.jit
 def paged_decode(
     Q, K, V, batch, scoring, results, FORM: tl.constexpr, CUT: tl.constexpr, MODS: tl.constexpr, F: tl.constexpr
 ):
@@ -127,6 +139,8 @@ def paged_decode(
 
     The next tiles of K and V are in flight while it works on one, and the page ids of those after them.
     """
+    if CUT.overlap:
+        _prefetch_tables(batch, FORM)
     follow(CUT.overlap)
     strip = find_strip(batch, FORM, CUT)
     run = find_run(batch, strip, FORM, CUT)

@@ -27,7 +27,8 @@ from headway.blocks.pipeline import (
 from headway.blocks.softmax import join_sink, log_sum_exp, reciprocal
 from headway.blocks.tiles import span_between
 from headway.blocks.tma import Bounded
-from headway.decode.paged.kernels.loader import Sources, next_piece, row_layout, send_piece
+from headway.decode.paged.kernels.gather import row_layout
+from headway.decode.paged.kernels.loader import Sources, next_piece, send_piece
 from headway.decode.paged.kernels.pieces import LIGHT_PROGRAMS
 from headway.decode.paged.kernels.results import locate_split
 from headway.decode.paged.kernels.schedule import read
@@ -80,7 +81,7 @@ def _store_split(results, number, acc, level, row_sum, own, FORM: gl.constexpr, 
 def _store_rows(out, staging, value, own, FORM: gl.constexpr, F: gl.constexpr):
     """Through `staging`, so that each thread stores 16 bytes at a time. It may take half of the columns at a time."""
     STAGED: gl.constexpr = staging.shape[1]
-    LAYOUT: gl.constexpr = row_layout(STAGED)
+    LAYOUT: gl.constexpr = row_layout(staging)
     work, value = own.work, value.to(staging.dtype)
     pieces = (value,) if value.shape[1] == STAGED else gl.split(value.reshape(64, 2, STAGED).permute(0, 2, 1))
     queries, heads = _places(own, gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), F)
@@ -153,12 +154,13 @@ def hopper_paged(
 ):
     """A persistent program. `HOW` is a `prompts.How`."""
     P: gl.constexpr = HOW.pipeline
-    WIDTH: gl.constexpr = K.block_shape[3]
+    WIDTH: gl.constexpr = HOW.width
     V_WIDTH: gl.constexpr = HOW.form.v_width
     KEYS: gl.constexpr = HOW.cut.keys
     KIND: gl.constexpr = HOW.form.k.kind
     FP8: gl.constexpr = KIND != "plain"
-    dtype: gl.constexpr = K.dtype if F.fp8 else Q.data.dtype.element_ty
+    dtype: gl.constexpr = (gl.float8e4nv if KIND == "e4m3" else gl.float8e5) if F.fp8 else Q.data.dtype.element_ty
+    SENDERS: gl.constexpr = 1 if HOW.boxed else 128  # each of the loader's threads arrives when its copies have
     options = scoring if len(MODS.functions) > 0 else ()
     shared = Shared(
         allocate_work_tiles(2, options),
@@ -169,22 +171,21 @@ def hopper_paged(
         (allocate_tiles(results.out.data.dtype.element_ty, P.groups, 64, min(V_WIDTH, 128)),),
         allocate_words(gl.int32, 2 * P.groups, 64),
         allocate_ring(2, 1, P.groups + (1 if FP8 else 0)),
-        allocate_ring(1, 128, P.groups),  # each of the loader's threads arrives when its copies have
-        allocate_ring(P.stages, 1, P.groups),
-        allocate_ring(P.stages, 1, P.groups),
+        allocate_ring(1, 128, P.groups),
+        allocate_ring(P.stages, 1 if FP8 and not F.fp8 else SENDERS, P.groups),
+        allocate_ring(P.stages, 1 if FP8 else SENDERS, P.groups),
     )
     verdicts, verdict_ring = allocate_words(gl.int32, 2, 4), allocate_ring(2, 1, P.groups)
     k, k_ring, v, v_ring = shared.k[0], shared.k_ring, shared.v[0], shared.v_ring
     if FP8:
-        v, v_ring = allocate_tiles(V.dtype, HOW.raw_stages, KEYS, V.block_shape[3]), allocate_ring(HOW.raw_stages, 1, 1)
+        v, v_ring = allocate_tiles(gl.uint8, HOW.raw_stages, KEYS, V_WIDTH), allocate_ring(HOW.raw_stages, SENDERS, 1)
     if FP8 and not F.fp8:
-        k, k_ring = allocate_tiles(K.dtype, HOW.raw_stages, KEYS, WIDTH), allocate_ring(HOW.raw_stages, 1, 1)
+        k, k_ring = allocate_tiles(gl.uint8, HOW.raw_stages, KEYS, WIDTH), allocate_ring(HOW.raw_stages, SENDERS, 1)
     tiles = Bytes(k, v, k_ring, v_ring)
     fence_async_shared()
     follow(F.overlap)
-    sources = Sources(
-        Q, Bounded(K, steps[0]), Bounded(V, steps[1]), batch, queues, scoring, tiles, verdicts, verdict_ring
-    )
+    caches = (Bounded(K, steps[0]), Bounded(V, steps[1])) if HOW.boxed else (K, V)
+    sources = Sources(Q, caches[0], caches[1], batch, queues, scoring, tiles, verdicts, verdict_ring)
     outputs = Outputs(results, batch.kv_heads * F.group, batch.queries, verdicts, verdict_ring)
     gl.warp_specialize(
         [

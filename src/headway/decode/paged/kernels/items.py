@@ -45,10 +45,11 @@ def list_items(bounds, records, sequences, tokens, group, tile_rows, count):
         owners = tl.where((begin == given_begin) & (end == given_end), owners, UNSOUND)
         tiles = ceil_div((end - begin) * group, tile_rows)
         last = records + (passed + tl.cumsum(tiles, 0) - 1).to(tl.int64) * FIELDS
+        field = tl.arange(0, FIELDS)[None, :]
+        fields = tl.where(field == 0, owners[:, None], tl.where(field == 1, begin[:, None], (end - begin)[:, None]))
         for tile in range(tl.max(tiles, 0)):
-            fields = owners, begin, end - begin, tile * tile_rows
-            for field in tl.static_range(FIELDS):
-                tl.store(last - tile * FIELDS + field, fields[field], tile < tiles)
+            values = tl.where(field == 3, tile * tile_rows, fields)
+            tl.store(last[:, None] - tile * FIELDS + field, values, (tile < tiles)[:, None])
         reached, passed = tl.max(end, 0), passed + tl.sum(tiles, 0)
     for first in range(passed, count, _LANES // FIELDS):
         tl.store(records + tl.cast(first, tl.int64) * FIELDS + lanes, 0, first + lanes // FIELDS < count)
@@ -56,7 +57,6 @@ def list_items(bounds, records, sequences, tokens, group, tile_rows, count):
 
 @triton.jit
 def list_batch(batch, ROWS: tl.constexpr, OVERLAP: tl.constexpr):
-    """Of a paged call. Several programs may each do it, since they store the same."""
     follow(OVERLAP)
     records, bounds, sequences = batch.items
     list_items(bounds, records, sequences, batch.queries, batch.group, ROWS, batch.size)

@@ -1,7 +1,8 @@
 """The loader of the paged Hopper kernel: it takes pieces from the queues, and fetches their rows and pages.
 
-A tile of keys comes by TMA, in *boxes* of as many keys as always lie on one page. Keys that no row of the item sees
-arrive as zeros, and are never read. A KV head's rows of q do not lie evenly, and so come by `cp.async`.
+A tile of keys comes by TMA, in *boxes* of as many keys as always lie on one page, or where those would be small is
+gathered by `cp.async`. Keys that no row of the item sees arrive as zeros, and are never read. A KV head's rows of q do
+not lie evenly, and so are always gathered.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +10,13 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.hopper import arrive_after_copies, start_copy
+from headway.blocks.chunks import tile_in
+from headway.blocks.hopper import arrive_after_copies
 from headway.blocks.pipeline import claim, opaque, post, slot, wait_until_free
 from headway.blocks.split_kv import in_cache, page_entries
 from headway.blocks.tiles import Extent, Work, clamp
 from headway.blocks.tma import load_between, place_between
+from headway.decode.paged.kernels.gather import are_missing, copy_rows, gather, look_up, rows_of
 from headway.decode.paged.kernels.pieces import QUEUED, TAKEN, read_piece
 from headway.decode.paged.kernels.schedule import read, span_of
 from headway.decode.paged.kernels.tiles import locate_rows
@@ -36,13 +39,6 @@ class Sources(NamedTuple):
     tiles: Any
     verdicts: Any
     verdict_ring: Any
-
-
-@gluon.constexpr_function
-def row_layout(columns, each=8):
-    """Each thread has 16 bytes of a row, and a warp whole lines."""
-    along = min(8, columns // each)
-    return gl.BlockedLayout([1, each], [32 // along, along], [4, 1], [1, 0])
 
 
 @gluon.jit
@@ -68,17 +64,13 @@ def next_piece(sources, work_tile):
 
 @gluon.jit
 def _send_queries(Q, shared, work, n, FORM: gl.constexpr, F: gl.constexpr):
-    LAYOUT: gl.constexpr = row_layout(shared.q[0].shape[2], 16 if F.fp8 else 8)
-    columns = gl.arange(0, shared.q[0].shape[2], gl.SliceLayout(0, LAYOUT))[None, :]
     wait_until_free(shared.q_ring, n)
     for strip in range(gl.minimum(gl.cdiv(work.q.length * F.group - work.first, 64), shared.q[0].shape[0])):
         # Opaque, or the compiler would find every address ahead of the loops, and spill them.
-        rows = (opaque(work.first + 64 * strip) + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))).to(gl.uint32)
+        rows = (opaque(work.first + 64 * strip) + rows_of(64, shared.q[0])).to(gl.uint32)
         queries = (rows // F.group).to(gl.int32)
         lines = locate_rows(Q, work.entry, work.q.start + queries, work.head + (rows % F.group).to(gl.int32))
-        live = (queries < work.q.length)[:, None] & (columns < FORM.q.dim)
-        cells = (lines.to(gl.pointer_type(shared.q[0].dtype)) if F.fp8 else lines)[:, None] + columns
-        start_copy(shared.q[0].index(strip), gl.multiple_of(cells, [2, 16]), live)
+        copy_rows(tile_in(shared.q, strip), lines, queries < work.q.length, FORM.q.dim)
     arrive_after_copies(slot(shared.q_ring.full, n))
 
 
@@ -125,6 +117,55 @@ def _send_tile(tensor, places, first_box, ring, tiles, n, F: gl.constexpr):
 
 
 @gluon.jit
+def _send_tiles(sources, shared, work, span, steps, n, tiles, FORM: gl.constexpr, F: gl.constexpr):
+    """Work tile `n`'s range of `steps`, of which there is at least one, after so many `tiles`. Gives what is missing.
+
+    Its queries go after the first keys, since the SM's next loads would wait for those copies.
+    """
+    KEYS: gl.constexpr = sources.tiles.k.shape[1]
+    BOX: gl.constexpr = sources.k.descriptor.block_shape[2]
+    AT_ONCE: gl.constexpr = 32 * BOX // KEYS  # the tiles whose boxes fill a warp's lanes
+    first, stop = steps
+    pages, missing = _look_up(sources.batch, span, first * KEYS, BOX, FORM), _lanes() < 0
+    for origin in range(first, stop, AT_ONCE):
+        in_k, in_v, absent = _boxes(sources, span, work.head // F.group, origin * KEYS, pages, BOX, FORM)
+        pages, missing = _look_up(sources.batch, span, (origin + AT_ONCE) * KEYS, BOX, FORM), missing | absent
+        for i in range(gl.minimum(stop - origin, AT_ONCE)):
+            _send_tile(sources.k, in_k, i * (KEYS // BOX), sources.tiles.k_ring, sources.tiles.k, tiles, F)
+            if origin + i == first:
+                _send_queries(sources.q, shared, work, n, FORM, F)
+            _send_tile(sources.v, in_v, i * (KEYS // BOX), sources.tiles.v_ring, sources.tiles.v, tiles, F)
+            tiles += 1
+    return missing
+
+
+@gluon.jit
+def _gather_tiles(sources, shared, work, span, steps, n, tiles, FORM: gl.constexpr, F: gl.constexpr):
+    """The same by `cp.async`. A load waits for the copies before it, so pages are looked up two tiles ahead."""
+    KEYS: gl.constexpr = sources.tiles.k.shape[1]
+    K_FORMAT: gl.constexpr = FORM.k
+    V_FORMAT: gl.constexpr = FORM.v
+    batch, rings, lanes, kv_head = sources.batch, sources.tiles, rows_of(KEYS, sources.tiles.k), work.head // F.group
+    end = gl.minimum(steps[1] * KEYS, span.end)
+    pages = look_up(batch, span, steps[0] * KEYS + lanes, end, FORM, F)
+    later, missing = look_up(batch, span, (steps[0] + 1) * KEYS + lanes, end, FORM, F), lanes < 0
+    for step in range(steps[0], steps[1]):
+        keys = step * KEYS + lanes
+        wait_until_free(rings.k_ring, tiles)
+        gather(sources.k, batch, kv_head, keys, pages, (slot(rings.k, tiles),), K_FORMAT, FORM)
+        arrive_after_copies(slot(rings.k_ring.full, tiles))
+        if step == steps[0]:
+            _send_queries(sources.q, shared, work, n, FORM, F)
+        wait_until_free(rings.v_ring, tiles)
+        gather(sources.v, batch, kv_head, keys, pages, (slot(rings.v, tiles),), V_FORMAT, FORM)
+        missing |= are_missing(batch, span, keys, end, pages, F)
+        pages, later = later, look_up(batch, span, keys + 2 * KEYS, end, FORM, F)
+        arrive_after_copies(slot(rings.v_ring.full, tiles))
+        tiles += 1
+    return missing
+
+
+@gluon.jit
 def _bits(x):
     return x.to(gl.int32, bitcast=True)
 
@@ -134,8 +175,6 @@ def send_piece(sources, shared, work_tile, mode, n, tiles, HOW: gl.constexpr, F:
     """Send a work tile as number `n`, after so many key `tiles`. Returns their new count."""
     FORM: gl.constexpr = HOW.form
     CUT: gl.constexpr = HOW.cut
-    BOX: gl.constexpr = sources.k.descriptor.block_shape[2]
-    AT_ONCE: gl.constexpr = 32 * BOX // CUT.keys  # the tiles whose boxes fill a warp's lanes
     batch = sources.batch
     kv_head, piece = work_tile % batch.kv_heads, read_piece(sources.queues, work_tile // batch.kv_heads, FORM)
     item, span = piece.item, span_of(batch, piece.owner, piece.item, FORM, CUT)
@@ -157,16 +196,10 @@ def send_piece(sources, shared, work_tile, mode, n, tiles, HOW: gl.constexpr, F:
     if FORM.v.descale:
         v_descale = read(sources.scoring.v_descale, span.sequence, kv_head)
     post_work_tile(shared.work_ring, shared.work_tiles, n, work, (mode, first, stop, own_slot, _bits(scale)))
-    pages, missing = _look_up(batch, span, first * CUT.keys, BOX, FORM), _lanes() < 0
-    for origin in range(first, stop, AT_ONCE):  # there is at least one tile
-        in_k, in_v, absent = _boxes(sources, span, kv_head, origin * CUT.keys, pages, BOX, FORM)
-        pages, missing = _look_up(batch, span, (origin + AT_ONCE) * CUT.keys, BOX, FORM), missing | absent
-        for i in range(gl.minimum(stop - origin, AT_ONCE)):
-            _send_tile(sources.k, in_k, i * (CUT.keys // BOX), sources.tiles.k_ring, sources.tiles.k, tiles, F)
-            if origin + i == first:  # only now, since the SM's next loads would wait for these copies
-                _send_queries(sources.q, shared, work, n, FORM, F)
-            _send_tile(sources.v, in_v, i * (CUT.keys // BOX), sources.tiles.v_ring, sources.tiles.v, tiles, F)
-            tiles += 1
+    if not HOW.boxed:
+        missing = _gather_tiles(sources, shared, work, span, (first, stop), n, tiles, FORM, F)
+    else:
+        missing = _send_tiles(sources, shared, work, span, (first, stop), n, tiles, FORM, F)
     spoilt = gl.sum((missing | span.unsound).to(gl.int32), 0)
     post(sources.verdict_ring, sources.verdicts, n, (spoilt, _bits(v_descale)))
-    return tiles % CYCLE
+    return (tiles + stop - first) % CYCLE

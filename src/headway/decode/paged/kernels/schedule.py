@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from headway.blocks.split_kv import Run, balanced_run, ceil_div, in_cache, page_entries
-from headway.decode.paged.kernels.items import UNSOUND, list_batch, read_items
+from headway.decode.paged.kernels.items import UNSOUND, read_items
 
 FAR = tl.constexpr(2**60)
 
@@ -145,8 +145,6 @@ def _tiles_of(batch, strip, items, FORM: tl.constexpr, CUT: tl.constexpr):
 
 @triton.jit
 def find_run(batch, strip, FORM: tl.constexpr, CUT: tl.constexpr):
-    if CUT.lists:
-        list_batch(batch, CUT.rows, False)
     return run_among(batch, strip, tl.arange(0, CUT.lanes), FORM, CUT)
 
 

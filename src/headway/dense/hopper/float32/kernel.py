@@ -30,15 +30,15 @@ from headway.blocks.rows import backward_statistics, finish_rows, load_row_stati
 from headway.blocks.score_mod import Place, times_gain
 from headway.blocks.softmax import softmax_step, weights
 from headway.blocks.tiles import flat_row, locate, row_span
-from headway.blocks.views import row_pointers
+from headway.blocks.views import View, row_pointers
 from headway.dense.common.scores import finish_by_key, finish_by_row
 from headway.dense.common.splits import heads_of, origin_of, share, store_lse, store_split
-from headway.dense.hopper.float32.pieces import add_product, allocate_pieces, dots, publish_pieces, read_rows
+from headway.dense.hopper.float32.pieces import allocate_pieces, dots, product, publish_pieces, read_rows, settled
 from headway.dense.hopper.handover import allocate_handover, hand_over, take_over
 
 
 class Shared(NamedTuple):
-    """Shared memory, in pieces. `kept` has each group's tile. `ring` serves the two `streamed` tensors."""
+    """Shared memory, in pieces. `kept` has each group's tile. `ring` serves two tiles of `streamed` at a time."""
 
     kept: Any
     streamed: Any
@@ -87,23 +87,41 @@ def _step(stretch, i, STEP: gl.constexpr, JOB: gl.constexpr, F: gl.constexpr):
 
 
 @gluon.jit
+def _read(views, shared, call, stretch, i, JOB: gl.constexpr, W: gl.constexpr, F: gl.constexpr):
+    """The values of tensor `i % 2` in step `i // 2`."""
+    STEP: gl.constexpr = shared.streamed[0].shape[1]
+    work, second = call.work, i & 1 == 1
+    tile, head = _step(stretch, i >> 1, STEP, JOB, F)
+    a, b = views
+    view = View(
+        gl.where(second, b.base, a.base),
+        gl.where(second, b.entry, a.entry),
+        gl.where(second, b.row, a.row),
+        gl.where(second, b.head, a.head),
+    )
+    dim = W.dim if W.dim == W.v_dim else gl.where(second, W.v_dim, W.dim)
+    if JOB == "dkdv":
+        return read_rows(view, work, work.q, head, tile * STEP, shared.streamed, dim)
+    else:
+        return read_rows(view, work, work.kv, head // call.batch.group, tile * STEP, shared.streamed, dim)
+
+
+@gluon.jit
 def _load(views, shared, call, JOB: gl.constexpr, W: gl.constexpr, F: gl.constexpr):
-    STEP: gl.constexpr = shared.streamed[0][0].shape[1]
-    work, n = call.work, gl.to_tensor(0)
-    extent = work.q if JOB == "dkdv" else work.kv
+    """It takes the two tensors in turn with the same code, and reads each tile while it cuts the one before."""
+    STEP: gl.constexpr = shared.streamed[0].shape[1]
+    n = gl.to_tensor(0)
     for outer in range(_stretches(call, JOB, F)):
         stretch = _stretch(call, outer, STEP, JOB, F)
-        for i in range(stretch[3]):
-            tile, head = _step(stretch, i, STEP, JOB, F)
-            head = head if JOB == "dkdv" else head // call.batch.group
-            tiles = slot_in(shared.streamed[0], n), slot_in(shared.streamed[1], n)
-            first = read_rows(views[0], work, extent, head, tile * STEP, tiles[0], W.dim)
-            second = read_rows(views[1], work, extent, head, tile * STEP, tiles[1], W.v_dim)
-            wait_until_free(shared.ring, n)
-            publish_pieces(tiles[0], first)
-            publish_pieces(tiles[1], second)
-            mbarrier.arrive(slot(shared.ring.full, n))
-            n += 1
+        if stretch[3] > 0:
+            ahead = _read(views, shared, call, stretch, gl.to_tensor(0), JOB, W, F)
+            for i in range(2 * stretch[3]):
+                values = ahead
+                ahead = _read(views, shared, call, stretch, gl.minimum(i + 1, 2 * stretch[3] - 1), JOB, W, F)
+                wait_until_free(shared.ring, n >> 1)
+                publish_pieces(slot_in(shared.streamed, n), values)
+                mbarrier.arrive(slot(shared.ring.full, n >> 1))
+                n += 1
 
 
 @gluon.jit
@@ -130,26 +148,28 @@ def _store(result, sums, factor, call, first, DIM: gl.constexpr, JOB: gl.constex
 
 @gluon.jit
 def _attend(Q, OUT, shared, call, ME: gl.constexpr, W: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
-    STEP: gl.constexpr = shared.streamed[0][0].shape[1]
+    STEP: gl.constexpr = shared.streamed[0].shape[1]
     work, args, first = call.work, call.batch.score_args, call.work.first + 64 * ME
     q = tile_in(shared.kept, ME)
     publish_pieces(q, read_rows(Q, work, work.q, work.head, first, q, W.dim))
     rows, columns = _indices(STEP)
     rows += first
     zeros = gl.zeros_like(rows).to(gl.float32)
-    acc, row_max, row_sum = zeros_for(q[:2]), zeros + float("-inf"), (zeros, zeros)
+    total, recent = zeros_for(q[:2])
+    owed, row_max, row_sum = zeros + 1, zeros + float("-inf"), (zeros, zeros)
     stretch = _stretch(call, 0, STEP, "out", F)
     for n in range(stretch[3]):
         tile = _step(stretch, n, STEP, "out", F)[0]
         wait_for(shared.ring.full, n)
-        products = dots(tile_in(shared.kept, ME + opaque_zero(n)), slot_in(shared.streamed[0], n), False)
+        products = dots(tile_in(shared.kept, ME + opaque_zero(n)), slot_in(shared.streamed, 2 * n), False)
         s, _, at = finish_by_row(products, work, rows, columns, stretch[0], tile, call.scale, args, None, MODS, F)
         p, row_max, rescale = softmax_step(s, row_max, call.scale, True, True)
         row_sum = add_terms(times(row_sum, rescale), gl.sum(p, 1), True)
-        acc = add_product(acc, by_row(rescale, acc[0]), drop(p, at, args, F), slot_in(shared.streamed[1], n))
+        terms = product(drop(p, at, args, F), slot_in(shared.streamed, 2 * n + 1), True)
         release(shared.ring, n)
+        total, recent, owed = settled(total, gl.fma(recent, by_row(rescale, recent), terms), owed * rescale, n)
     factor, lse = finish_rows(row_max, row_sum[0], row_sum[0], rows < work.q.length, call.scale, work.head, args, F)
-    _store(OUT, acc[0], by_row(factor, acc[0]), call, first, W.v_dim, "out", F)
+    _store(OUT, gl.fma(total, by_row(owed, total), recent), by_row(factor, total), call, first, W.v_dim, "out", F)
     flat = origin_of(call.batch, work, call.order, False, F) + rows
     store_lse(call.lse, flat, lse, row_max, row_sum[0], call.scale, rows < work.q.size, F)
 
@@ -177,14 +197,15 @@ def _differentiate(
     F: gl.constexpr,
 ):
     """The first group keeps K or Q, and the second V or dO."""
-    STEP: gl.constexpr = shared.streamed[0][0].shape[1]
+    STEP: gl.constexpr = shared.streamed[0].shape[1]
     BY_KEYS: gl.constexpr = JOB == "dkdv"
     work, args, kept = call.work, call.batch.score_args, tile_in(shared.kept, ME)
     values = read_rows(
         view, work, work.kv if BY_KEYS else work.q, work.head, work.first, kept, W.v_dim if ME else W.dim
     )
     publish_pieces(kept, values)
-    sums, n = zeros_for(kept[:2]), gl.to_tensor(0)
+    total, recent = zeros_for(kept[:2])
+    n, ones = gl.to_tensor(0), gl.zeros_like(_indices(STEP)[0]).to(gl.float32) + 1
     for outer in range(_stretches(call, JOB, F)):
         stretch = _stretch(call, outer, STEP, JOB, F)
         for i in range(stretch[3]):
@@ -194,7 +215,7 @@ def _differentiate(
             lse, delta = load_row_statistics(call.lse, call.delta, flat, at.rows < work.q.length)
             level, delta = backward_statistics(lse, delta, F)
             wait_for(shared.ring.full, n)
-            products = dots(tile_in(shared.kept, ME + opaque_zero(n)), slot_in(shared.streamed[ME], n), BY_KEYS)
+            products = dots(tile_in(shared.kept, ME + opaque_zero(n)), slot_in(shared.streamed, 2 * n + ME), BY_KEYS)
             if ME == 1:
                 factors = score_gradient(take_over(products, shared.handover, n), products, delta, at, args, F)
             else:
@@ -211,11 +232,12 @@ def _differentiate(
                 hand_over(times_gain(p, s[1], F), shared.handover, n)
                 factors = drop_and_boost(p, at, args, F)
             if ME == 1 or BY_KEYS:
-                sums = add_product(sums, 1.0, factors, slot_in(shared.streamed[1 - ME], n))
+                recent += product(factors, slot_in(shared.streamed, 2 * n + 1 - ME), ME == 0)
+                total, recent, _owed = settled(total, recent, ones, n)
             release(shared.ring, n)
             n += 1
     if ME == 1 or BY_KEYS:
-        _store(result, sums[0], call.scale if ME else 1.0, call, work.first, W.dim if ME else W.v_dim, JOB, F)
+        _store(result, total + recent, call.scale if ME else 1.0, call, work.first, W.dim if ME else W.v_dim, JOB, F)
 
 
 @gluon.jit
@@ -256,8 +278,8 @@ def hopper_float32(
     """`JOB` is "out", "dkdv" or "dq". `kept` and `results` have a tensor for each group. `STEP` is keys or rows."""
     shared = Shared(
         allocate_pieces(2, 64, W.width),
-        (allocate_pieces(STAGES, STEP, W.width), allocate_pieces(STAGES, STEP, W.width)),
-        allocate_ring(STAGES, 1, 2),
+        allocate_pieces(2 * STAGES, STEP, W.width),
+        allocate_ring(STAGES, 2, 2),
         () if JOB == "out" else allocate_handover(STEP),
     )
     fence_async_shared()

@@ -6,11 +6,15 @@ The products go in the same order as there, so that every kernel finds the same 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.chunks import finish
+from headway.blocks.chunks import by_row, finish
 from headway.blocks.hopper import barrier, fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 from headway.blocks.pipeline import allocate_tiles, operand_layout, start_product
-from headway.blocks.products import RAISED, pieces_of
+from headway.blocks.products import RAISED, first_bits, pieces_of, settle
 from headway.blocks.views import row_pointers
+
+_FINITE = gl.constexpr("min.xorsign.abs.f32 $0, $1, 0f7F7FFFFF;")
+# So many tiles' products are summed plainly, and only then added to the total by Kahan's method.
+_PLAINLY = gl.constexpr(8)
 
 
 @gluon.jit
@@ -21,26 +25,33 @@ def allocate_pieces(COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
 
 @gluon.constexpr_function
 def _row_layout(width):
-    """Each thread has 16 bytes of a row."""
-    along = min(16, width // 4)
-    return gl.BlockedLayout([1, 4], [32 // along, along], [4, 1], [1, 0])
+    """Each thread has eight values of a row, which make 16 bytes of a piece."""
+    along = min(8, width // 8)
+    return gl.BlockedLayout([1, 8], [32 // along, along], [4, 1], [1, 0])
 
 
 @gluon.jit
-def read_rows(view, work, extent, head, first, tile, DIM: gl.constexpr):
+def read_rows(view, work, extent, head, first, tile, dim):
     """The values for a `tile`, with zeros past the sequence's length and the head's size."""
-    LAYOUT: gl.constexpr = _row_layout(tile[0].shape[1])
-    rows = first + gl.arange(0, tile[0].shape[0], gl.SliceLayout(1, LAYOUT))
-    columns = gl.arange(0, tile[0].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    cells = row_pointers(view, work.entry, head, extent.start + rows)[:, None] + columns
-    return gl.load(cells, (rows < extent.length)[:, None] & (columns < DIM), 0.0)
+    LAYOUT: gl.constexpr = _row_layout(tile[0].shape[-1])
+    AT_ONCE: gl.constexpr = 1024 // min(64, tile[0].shape[-1])
+    rows = gl.arange(0, tile[0].shape[-2], gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = gl.arange(0, tile[0].shape[-1], gl.SliceLayout(0, LAYOUT))[None, :]
+    own, step = rows & (AT_ONCE - 1), rows & -AT_ONCE
+    cells = row_pointers(view, work.entry, head, extent.start + first) + (own * view.row + columns) + step * view.row
+    return gl.load(cells, (step < extent.length - first - own) & (columns < dim), 0.0)
 
 
 @gluon.jit
 def publish_pieces(tile, values):
-    pieces = pieces_of(values)
-    for i in gl.static_range(3):
-        tile[i].store(pieces[i].to(gl.bfloat16))
+    """An infinity is left to the third piece, which meets only the other side's first, and so never makes a NaN."""
+    rest = values
+    for i in gl.static_range(2):
+        finite = gl.inline_asm_elementwise(_FINITE, "=f,f", [rest], gl.float32, True, 1)
+        head = first_bits(finite)
+        tile[i].store(head.to(gl.bfloat16))
+        rest = (rest - head) * RAISED
+    tile[2].store(rest.to(gl.bfloat16))
     fence_async_shared()
     barrier()
 
@@ -56,8 +67,7 @@ def _both_ways(a, b, sums, N: gl.constexpr, MIRRORED: gl.constexpr):
 def _start_last(a, b, first, MIRRORED: gl.constexpr):
     """All the products after the `first`, of which the last is left in flight."""
     sums = _both_ways(a, b, _both_ways(a, b, first, 2, MIRRORED) * (1 / RAISED), 1, MIRRORED)
-    # An infinity's later pieces are NaN, which a maximum skips. Its first piece then outweighs what is left.
-    return warpgroup_mma(a[0], b[0], gl.maximum(sums, -3e38) * (1 / RAISED), is_async=True)
+    return warpgroup_mma(a[0], b[0], sums * (1 / RAISED), is_async=True)
 
 
 @gluon.jit
@@ -68,12 +78,30 @@ def dots(a, b, MIRRORED: gl.constexpr):
 
 
 @gluon.jit
-def add_product(sums, factor, weights, tile):
-    """Kahan's `sums` times a `factor`, plus float32 `weights` times a tile of pieces."""
-    OPERAND: gl.constexpr = operand_layout(tile[0].shape[1])
-    first, second, third = pieces_of(gl.convert_layout(weights, OPERAND, assert_trivial=True))
-    a = first.to(gl.bfloat16), second.to(gl.bfloat16), third.to(gl.bfloat16)
-    pending = warpgroup_mma(a[1], tile[1], sums[1] * (factor * (RAISED * RAISED)), is_async=True)
-    total, terms = sums[0] * factor, finish((_start_last(a, tile, pending, False),), a)[0]
-    grown = total + terms
-    return grown, terms - (grown - total)
+def product(factors, tile, WEIGHTS: gl.constexpr):
+    """Float32 `factors` times a tile of pieces. `WEIGHTS` too small for their own pieces count for nothing, and so
+    those need no raising."""
+    factors = gl.convert_layout(factors, operand_layout(tile[0].shape[1]), assert_trivial=True)
+    if WEIGHTS:
+        first = first_bits(factors)
+        second = first_bits(factors - first)
+        a = first.to(gl.bfloat16), second.to(gl.bfloat16), (factors - first - second).to(gl.bfloat16)
+        sums = warpgroup_mma_wait(0, deps=[start_product(a[0], tile[2])]) * (1 / RAISED)
+        sums = warpgroup_mma(a[1], tile[1], sums, is_async=True)
+        sums = warpgroup_mma_wait(0, deps=[warpgroup_mma(a[0], tile[1], sums, is_async=True)]) * (1 / RAISED)
+        for i in gl.static_range(3):
+            sums = warpgroup_mma(a[2 - i], tile[0], sums, is_async=True)
+        return finish((sums,), a)[0]
+    else:
+        first, second, third = pieces_of(factors)
+        a = first.to(gl.bfloat16), second.to(gl.bfloat16), third.to(gl.bfloat16)
+        return finish((_start_last(a, tile, start_product(a[1], tile[1]), False),), a)[0]
+
+
+@gluon.jit
+def settled(total, recent, owed, n):
+    """The sum is `total * owed + recent`. After some tiles `n`, `recent` joins the total, but for what that loses."""
+    if n % _PLAINLY == _PLAINLY - 1:
+        total, recent = settle(total * by_row(owed, total), recent)
+        owed = gl.zeros_like(owed) + 1
+    return total, recent, owed

@@ -85,7 +85,7 @@ def attend_fp8(shared, work_tile, n, rows, origin, scale, OWN: gl.constexpr, MOD
     if F.paged:  # Q has come by `cp.async`
         fence_async_shared()
     for tile in range(origin + rows.block_range.steps.start, origin + rows.block_range.steps.end):
-        s = scores(warpgroup_mma_wait(0, deps=[start_scores(gl.to_tensor(OWN.strip), shared, tile)]), scale, F)
+        s = scores(warpgroup_mma_wait(0, deps=[start_scores(gl.to_tensor(OWN.strip), shared, tile, F)]), scale, F)
         release(shared.k_ring, tile)
         wait_for(shared.v_ring.full, tile)
         if not F.scaled:

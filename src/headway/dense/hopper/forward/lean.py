@@ -21,7 +21,7 @@ def _visit(shared, n, q, own, origin, scale, ANCHORED: gl.constexpr, MODS: gl.co
     span, state = own.block_range.steps, no_tiles(KEYS, shared.v, ANCHORED)
     for step in range(span.start, span.end):
         tile = origin + step
-        s = scores(warpgroup_mma_wait(0, deps=[start_scores(q, shared, tile)]), scale, F)
+        s = scores(warpgroup_mma_wait(0, deps=[start_scores(q, shared, tile, F)]), scale, F)
         release(shared.k_ring, tile)
         if step == span.end - 1:
             release(shared.q_ring, n)

@@ -38,6 +38,7 @@ from headway.blocks.pipeline import (
     round_in_pairs,
     slot,
     wait_for,
+    wait_for_tile,
 )
 from headway.blocks.rows import scores
 from headway.blocks.softmax import decay, level_of_max, softmax_step, weights
@@ -49,11 +50,11 @@ _TOO_HIGH, _TOO_HIGH_FOR_FLOAT16 = gl.constexpr(2.0**14), gl.constexpr(2.0**10)
 
 
 @gluon.jit
-def start_scores(q, shared, n):
+def start_scores(q, shared, n, F: gl.constexpr):
     """`q` is the group's rows, or their index in shared memory if they are too wide for registers."""
     if not isinstance(q, gl.tuple):
         q = tile_in(shared.q, q + opaque_zero(n))
-    wait_for(shared.k_ring.full, n)
+    wait_for_tile(shared.k_ring, n, F)
     return start_dots(q, slot_in(shared.k, n))
 
 
@@ -84,8 +85,8 @@ def _visit(
     for n in range(origin + start, origin + end):
         values = _values(shared, n - 1, OWN)
         previous = as_operand(pairs, values[0])
-        s_pending = start_scores(q, shared, n)
-        wait_for(shared.v_ring.full, n - 1)
+        s_pending = start_scores(q, shared, n, F)
+        wait_for_tile(shared.v_ring, n - 1, F)
         acc_pending = start_adding(acc, previous, values)
         s = scores(warpgroup_mma_wait(len(acc), deps=[s_pending]), scale, F)
         bias = read_bias(shared, s, n, OWN.strip, F)
@@ -155,7 +156,7 @@ def attend(
         fence_async_shared()
     if span.start < span.end:
         q = in_registers(tile_in(shared.q, OWN.strip), KEYS) if P.hold_q else gl.to_tensor(OWN.strip)
-        s = scores(warpgroup_mma_wait(0, deps=[start_scores(q, shared, origin + span.start)]), scale, F)
+        s = scores(warpgroup_mma_wait(0, deps=[start_scores(q, shared, origin + span.start, F)]), scale, F)
         bias = read_bias(shared, s, origin + span.start, OWN.strip, F)
         release(shared.k_ring, origin + span.start)
         if P.hold_q:
@@ -187,7 +188,7 @@ def attend(
         if not P.hold_q:
             release(shared.q_ring, n)
         last = origin + span.end - 1
-        wait_for(shared.v_ring.full, last)
+        wait_for_tile(shared.v_ring, last, F)
         values = _values(shared, last, OWN)
         p = as_operand(pairs, values[0])
         acc = finish(start_adding(acc, p, values), (p,))
