@@ -44,13 +44,13 @@ class Memory:
 
     def index(self, i):
         assert int(i) >= 0
-        return Memory(self.data[int(i)], self.dtype)
+        return type(self)(self.data[int(i)], self.dtype)
 
     def slice(self, start, length, dim=0):
-        return Memory(self.data.narrow(dim, start, length), self.dtype)
+        return type(self)(self.data.narrow(dim, start, length), self.dtype)
 
     def permute(self, order):
-        return Memory(self.data.permute(order), self.dtype)
+        return type(self)(self.data.permute(order), self.dtype)
 
     def load(self, layout):
         return Block(self.data.clone(), self.dtype)
@@ -80,14 +80,18 @@ class Descriptor:
 
 
 class Hopper(Machine):
-    idle = 0
+    idle, memory = 0, Memory
 
     def __init__(self, buffers, delays):
         def flat(x):
             return x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize - x.storage_offset(),), (1,))
 
         super().__init__(
-            {name: flat(x.view(torch.uint8) if name == "v_transposed" else x) for name, x in buffers.items()}
+            {
+                name: flat(x.view(torch.uint8) if name == "v_transposed" else x)
+                for name, x in buffers.items()
+                if x is not None
+            }
         )
         self.counts, self.changes, self.delays, self.loads, self.copies = {}, 0, delays, [], []
         self.groups = []
@@ -184,7 +188,9 @@ class Hopper(Machine):
     # Shared memory, and what fills and reads it.
     def allocate_shared_memory(self, dtype, shape, layout):
         shape = [shape[0], 3] if dtype == tl.int64 else shape
-        return Memory(torch.full(shape, math.nan if dtype.is_floating() else -99).to(FROM_TRITON[dtype.name]), dtype)
+        return self.memory(
+            torch.full(shape, math.nan if dtype.is_floating() else -99).to(FROM_TRITON[dtype.name]), dtype
+        )
 
     def reinterpret(self, tile, dtype, shape, layout):
         return Memory(tile.data.view(FROM_TRITON[dtype.name]), dtype)
@@ -260,8 +266,9 @@ class Hopper(Machine):
             self.changes += 1
             self.scheduler.switch()
 
-    def arrive(self, barrier):
-        self._settle(barrier, 1, 0)
+    def arrive(self, barrier, pred=True):
+        if pred:
+            self._settle(barrier, 1, 0)
         self._dawdle()
 
     def expect(self, barrier, bytes):
@@ -290,13 +297,13 @@ class Hopper(Machine):
         self.scheduler = alone
 
 
-def install(monkeypatch, seed=0, card=CARD):
+def install(monkeypatch, seed=0, card=CARD, model=Hopper):
     """Let the `card`'s own back end serve CPU tensors. Until `monkeypatch` is undone, the model runs every kernel."""
     plan_for, delays = passes.plan_for, random.Random(seed)
     own = "hopper" if card.arch == 90 else "triton"
 
     def run(launch, buffers):
-        machine = Hopper(buffers, delays)
+        machine = model(buffers, delays)
         machine.warps = launch.options.get("num_warps", 4)
         for program in itertools.product(*map(range, launch.grid)):
             machine.run(launch, *program)

@@ -7,7 +7,7 @@ import headway
 from tests.dense.harness import DEVICE, draw, ints, on_hopper
 
 OPTIONS = {
-    "plain": lambda: {},
+    "plain": dict,
     "band": lambda: {"window": (150, 3), "q_offset": 9, "q_lengths": ints(200, 70), "kv_lengths": ints(0, 290)},
     "every": lambda: {
         "softcap": 3.0,

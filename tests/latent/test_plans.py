@@ -29,7 +29,8 @@ def problem(format="plain", page_size=64, heads=16, batch=4, length=8192, invari
     cache, scale = storage(format, *((batch * length // page_size, page_size) if page_size else (batch * length,)))
     each = view(torch.int32, batch)
     places = (view(torch.int32, batch, length // page_size), None) if page_size else (None, each)
-    return describe((view(dtype, batch, 1, heads, 576),), cache, each, *places, scale, 1.0, 512, True, invariant)
+    q, rough = (view(dtype, batch, 1, heads, 576),), dtype == torch.float8_e4m3fn
+    return describe(q, cache, each, *places, scale, 1.0, 512, True, invariant, None, None, None, None, rough)
 
 
 def sparse(size=656, width=576, caches=1, dtype=torch.bfloat16):
@@ -82,6 +83,7 @@ def launches():
         ("narrow mxfp4", "hopper", H100, 90, {"format": "mxfp4", "page_size": None, "invariant": True}),
         ("wide plain", "hopper", H100, 90, {"heads": 128}),
         ("wide fp8", "hopper", H100, 90, {"format": "fp8", "heads": 128}),
+        ("wide in fp8", "hopper", H100, 90, {"format": "fp8", "heads": 128, "dtype": torch.float8_e4m3fn}),
         ("wide mxfp4 to fp16", "hopper", H100, 90, {"format": "mxfp4", "heads": 128, "dtype": torch.float16}),
         ("portable plain", "triton", A100, 80, {}),
         ("portable fp8", "triton", RTX_3090, 80, {"format": "fp8"}),

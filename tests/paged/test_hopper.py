@@ -38,7 +38,8 @@ def split_finely(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "page_size"), [(2, 2, 16), (8, 2, 48), (7, 1, 128), (1, 1, None), (3, 1, 320), (4, 2, 1), (2, 1, 7)]
+    ("heads", "kv_heads", "page_size"),
+    [(2, 2, 16), (8, 2, 48), (7, 1, 128), (1, 1, None), (3, 1, 320), (4, 2, 1), (2, 1, 7)],
 )
 def test_prompts_and_decodes(backend, dtype, heads, kv_heads, page_size):
     case = draw([170, 700, 9, 45, 2, 0], page_size, [90, 1, 0, 45, 4, 1], heads, kv_heads, dtype=dtype)
@@ -93,7 +94,9 @@ def test_fp8_queries_take_the_fp8_tensor_cores(backend, split_finely, dtype, dim
 
 
 @pytest.mark.usefixtures("unread_indices")
-@pytest.mark.parametrize(("page_size", "left"), [(16, 15), (16, 100), (128, 40), (128, 300), (None, 127), (16, 3), (5, 70)])
+@pytest.mark.parametrize(
+    ("page_size", "left"), [(16, 15), (16, 100), (128, 40), (128, 300), (None, 127), (16, 3), (5, 70)]
+)
 def test_nothing_behind_a_window_is_read(backend, page_size, left):
     case = draw([500, 333, 129], page_size, [70, 1, 1], kv_heads=1, dtype=BF16)
     for b, (length, count) in enumerate(zip(case.lengths.tolist(), case.counts, strict=True)):

@@ -65,6 +65,12 @@ def _latent(backend, format, heads):
     return functools.partial(latent.draw([300 * SIZE, 0, 7, 70 * SIZE], format, heads=heads).decode, backend)
 
 
+def _latent_in_fp8(backend):
+    case = latent.draw([300 * SIZE, 0, 7, 70 * SIZE], "fp8", heads=128, dtype=torch.bfloat16)
+    arguments = case.q.to(torch.float8_e4m3fn), case.cache, case.lengths
+    return lambda: (headway.mla_decode(*arguments, scale=latent.SCALE, backend=backend, **case.options),)
+
+
 def _sparse(backend, format, width, top_ks=(13, 200)):
     sources = (draw_source((2 * SIZE,), top_k * SIZE, format, width, seed=top_k) for top_k in top_ks)
     return functools.partial(Sparse(*sources, heads=16, sinks=latent.normal(16)).attend, backend)
@@ -80,8 +86,9 @@ def _paged(backend):
     return functools.partial(paged.draw([300 * SIZE, 0, 7, 70 * SIZE], dim=128).attend, backend)
 
 
-def _mixed(backend, cache_dtype=None, **options):
-    case = paged.draw([300 * SIZE, 0, 7, 70 * SIZE], queries=[1, 0, 3, 20 * SIZE], dim=128, cache_dtype=cache_dtype)
+def _mixed(backend, cache_dtype=None, page_size=16, **options):
+    lengths, queries = [300 * SIZE, 0, 7, 70 * SIZE], [1, 0, 3, 20 * SIZE]
+    case = paged.draw(lengths, page_size, queries=queries, dim=128, cache_dtype=cache_dtype)
     (q, bounds), tensors = case.packed(), (case.k_cache, case.v_cache, case.lengths)
     options |= {"block_table": case.table, "cu_seqlens_q": bounds, "return_lse": True, "backend": backend}
     return lambda: headway.paged_attention(q, *tensors, **options)
@@ -140,6 +147,7 @@ ON_HOPPER = {
 ON_HOPPER |= {"mixed": _mixed, "invariant": functools.partial(_mixed, batch_invariant=True)}
 ON_HOPPER |= {"mixed fp8": functools.partial(_mixed, cache_dtype=paged.E4M3), "latent mixed": _latent_mixed}
 ON_HOPPER["sparse, one cache"] = functools.partial(_sparse, format="fp8_blocks", width=576, top_ks=[200])
+ON_HOPPER |= {"latent fp8 queries": _latent_in_fp8, "mixed gathered": functools.partial(_mixed, page_size=5)}
 CALLS = ON_HOPPER | {"paged": _paged}
 CALLS |= {f"sparse {x}": functools.partial(_sparse, format=x, width=n) for x, n in latent.TOKEN_WIDTHS.items()}
 CALLS |= {f"depth {n}": functools.partial(_depth, queries=n) for n in (1, 8)}

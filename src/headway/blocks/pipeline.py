@@ -50,6 +50,13 @@ def as_pairs(tile):
 
 
 @gluon.jit
+def as_e4m3(tile):
+    """A tile of such pairs, value by value."""
+    COLUMNS: gl.constexpr = 2 * tile.shape[1]
+    return reinterpret(tile, gl.float8e4nv, [tile.shape[0], COLUMNS], _tile_layout(COLUMNS, gl.float8e4nv))
+
+
+@gluon.jit
 def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     """Barriers that flip after so many arrivals. A whole partition counts as one."""
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())

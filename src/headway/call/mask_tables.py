@@ -215,8 +215,8 @@ def _chosen_bools(by_rows: Tensor, rows: int, keys: int) -> Tensor:
     """`[B, H, rows + 1, keys]`, in blocks. The last row takes the gaps."""
     firsts, key = by_rows[:, :, 0, : rows + 1].contiguous(), by_rows[:, :, 0, rows + 1 :]
     places = (torch.arange(key.shape[-1], device=key.device) + (rows + 1)).expand_as(key).int().contiguous()
-    cells = (torch.searchsorted(firsts, places, right=True) - 1) * keys + key
-    hidden = key.new_zeros(*key.shape[:2], (rows + 1) * keys, dtype=torch.bool)
+    cells: Tensor = (torch.searchsorted(firsts, places, right=True) - 1) * keys + key
+    hidden: Tensor = key.new_zeros(*key.shape[:2], (rows + 1) * keys, dtype=torch.bool)
     return hidden.scatter(-1, cells, True).unflatten(-1, (rows + 1, keys))
 
 

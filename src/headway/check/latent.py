@@ -1,5 +1,6 @@
 """Problems for `mla_decode`, and for `append_latents`, which may fill its cache."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,14 +31,16 @@ class Variant(NamedTuple):
     batch_invariant: bool
     appended: bool
     indices: torch.dtype
+    fp8_q: bool
 
     @classmethod
     def draw(cls, dice: Dice, index: int) -> "Variant":
         """The first nine have each format with each kernel's rows."""
         widths = (512, 64) if dice.backend == "hopper" or dice.chance(0.6) else dice.choice([(128, 32), (256, 128)])
+        dtype, format = dice.choice(dice.halves), _FORMATS[index % 3]
         return cls(
-            dice.choice(dice.halves),
-            _FORMATS[index % 3],
+            dtype,
+            format,
             (16, 32, 4 * max(12, dice.widest))[(index + index // 3) % 3],
             *widths,
             addressing=dice.maybe(0.65, 1, 7, 16, 64, 64, 480) or dice.choice(["contiguous", "packed"]),
@@ -46,6 +49,7 @@ class Variant(NamedTuple):
             batch_invariant=dice.chance(0.2),
             appended=dice.chance(0.4),
             indices=torch.int64 if dice.chance(0.2) else torch.int32,
+            fp8_q=format == "fp8" and dtype == torch.bfloat16 and dice.chance(0.6),
         )
 
     def run(self, dice: Dice) -> Iterator[Verdicts]:
@@ -69,7 +73,9 @@ class Variant(NamedTuple):
             data, scale = headway.quantize_latents(latents, self.format, scale=given)
             keys = headway.dequantize_latents(data, scale, torch.float32)
         cache, scale, verdicts = self._filled(dice, places, latents, data, scale)
-        out, lse = headway.mla_decode(
+        q = q.to(torch.float8_e4m3fn) if self.fp8_q else q
+        decode = functools.partial(
+            headway.mla_decode,
             self._parts(dice, q, self.v_dim),
             cache,
             dice.stored(dice.ints(lengths, self.indices)),
@@ -77,9 +83,10 @@ class Variant(NamedTuple):
             cache_scale=scale,
             v_dim=self.v_dim,
             batch_invariant=self.batch_invariant,
-            return_lse=True,
             backend=dice.backend,
         )
+        out, lse = decode(return_lse=True)
+        out, q = decode() if self.fp8_q else out, q.to(self.dtype)  # only without the LSE are the products in fp8
         # All heads share the keys, so they are rows of one head.
         results = {"out": out.flatten(1, 2)[:, None], "lse": lse.mT.flatten(1)[:, None]}
         later = (q.shape[1] - 1 - dice.arange(q.shape[1])).repeat_interleave(q.shape[2]) * options["causal"]

@@ -139,7 +139,8 @@ class Machine(Language):
             function = types.FunctionType(code, scope, argdefs=source.__defaults__)
             self._functions[source] = self._watch(function) if source.__name__ in self.watched else function
             # Only now, since a function may call itself.
-            scope |= {name: self._global(theirs[name]) for name in code.co_names if name in theirs}
+            parts = [code, *filter(inspect.iscode, code.co_consts)]  # before Python 3.12 a comprehension is apart
+            scope |= {name: self._global(theirs[name]) for part in parts for name in part.co_names if name in theirs}
         return self._functions[source]
 
     def _global(self, value: Any) -> Any:

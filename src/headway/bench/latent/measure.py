@@ -10,7 +10,17 @@ from torch import Tensor
 from headway.bench.latent import contenders
 from headway.bench.latent.contenders import PEERS
 from headway.bench.latent.standards import all_fp8_standard, sequence_standards
-from headway.bench.latent.workloads import PAGE_SIZES, SCALE, TOKEN_BYTES, V_DIM, Cache, Placement, Workload, draw
+from headway.bench.latent.workloads import (
+    ALL_FP8,
+    PAGE_SIZES,
+    SCALE,
+    TOKEN_BYTES,
+    V_DIM,
+    Cache,
+    Placement,
+    Workload,
+    draw,
+)
 from headway.bench.records import Result
 from headway.bench.rows import race
 from headway.bench.run import OURS
@@ -38,9 +48,13 @@ def result_of(entry: Entry) -> Result:
     return Result(entry.impl, "forward", tags={"layout": entry.layout, "format": entry.format})
 
 
+def _queries(q: Tensor, format: str) -> Tensor:
+    return q.to(torch.float8_e4m3fn) if format == ALL_FP8 else q
+
+
 def _prepare(entry: Entry, q: Tensor, caches: dict[str, Cache], placements: dict[str, Placement]) -> Decode:
     prepare = contenders.ours if entry.impl == OURS else PEERS[entry.impl].prepare
-    return prepare(q, caches[entry.format], placements[entry.layout])
+    return prepare(_queries(q, entry.format), caches[entry.format], placements[entry.layout])
 
 
 def rehearse(workload: Workload, device: torch.device, seed: int, entry: Entry) -> None:
@@ -60,7 +74,9 @@ def measure(workload: Workload, device: torch.device, seed: int, chosen: Sequenc
         return {b: all_fp8_standard(*x) if all_fp8 else sequence_standards(*x)["out"] for b, x in problems.items()}
 
     results, errors = {i: result_of(entry) for i, entry in enumerate(chosen)}, {}
-    held_to = [standards(x.layout, x.format, x.impl != OURS and PEERS[x.impl].all_fp8) for x in chosen]
+    held_to = [
+        standards(x.layout, x.format, x.format == ALL_FP8 if x.impl == OURS else PEERS[x.impl].all_fp8) for x in chosen
+    ]
 
     def checked(i: int, result: Result) -> Call:
         call = _prepare(entry := chosen[i], q, caches, placements)

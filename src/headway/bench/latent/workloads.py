@@ -11,7 +11,8 @@ from torch import Tensor
 import headway
 
 WIDTH, V_DIM, SCALE = 576, 512, 1 / 24
-TOKEN_BYTES = {"bf16": 1152, "fp8": 576, "mxfp4": 306}
+ALL_FP8 = "fp8, q too"
+TOKEN_BYTES = {"bf16": 1152, "fp8": 576, ALL_FP8: 576, "mxfp4": 306}
 PAGE_SIZES = {"page 1": 1, "page 64": 64, "packed": None}
 
 
@@ -100,6 +101,8 @@ def draw(
     )
     q, latents = (torch.randn(shape, dtype=torch.bfloat16, device=device, generator=generator) for shape in shapes)
     caches = {"bf16": Cache(latents, None)}
-    caches |= {format: Cache(*headway.quantize_latents(latents, format)) for format in formats if format != "bf16"}
+    stored = {format: format.partition(",")[0] for format in formats if format != "bf16"}
+    quantised = {format: Cache(*headway.quantize_latents(latents, format)) for format in set(stored.values())}
+    caches |= {format: quantised[kind] for format, kind in stored.items()}
     lengths = torch.tensor(workload.lengths, dtype=torch.int32, device=device)
     return q, caches, {layout: Placement(lengths, size, generator) for layout, size in PAGE_SIZES.items()}

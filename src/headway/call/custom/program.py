@@ -98,7 +98,7 @@ class Program(NamedTuple):
     @property
     def has_wild_gain(self) -> bool:
         """Whether that may be infinite or NaN for some of a tile's finite scores, and not for all."""
-        varies, wild = [bool(inputs & VARYING) for inputs in inputs_of(self)], set()
+        varies, wild = [bool(inputs & VARYING) for inputs in inputs_of(self)], set[int]()
         for i, (op, _, operands, _) in enumerate(self.steps):
             tame = op in _TAME or (op == "div" and not varies[operands[1]])
             if varies[i] and (not tame or wild.intersection(operands)):

@@ -10,6 +10,7 @@ from torch import Tensor
 from headway.call.arguments import settings
 from headway.call.checks import check_apart, check_tensor, check_types, check_unexpanded
 from headway.decode.latent import formats, ops, token_formats
+from headway.decode.latent.problem import E4M3, result_dtype
 from headway.decode.latent.storage import check_block_scales, check_fp8_scale, view_as_fp8
 from headway.decode.latent.token_formats import TOKENS
 from headway.runtime.nesting import flatten
@@ -55,7 +56,7 @@ def _into(out: Tensor, v_dim: int, operator: Operator, *arguments: Any) -> Any:
     """Call an operator whose first argument is q. Kernels write to `out` if they can, and else it gets a copy."""
     q = arguments[0][0]
     _check_floats(out=out)
-    check_tensor("out", out, (*q.shape[:-1], v_dim), q.dtype, q.device)
+    check_tensor("out", out, (*q.shape[:-1], v_dim), result_dtype(q.dtype), q.device)
     check_unexpanded("out", out.shape, out.stride())
     flat = flatten(arguments)[0]
     if not intercepted(out, *flat):
@@ -79,6 +80,7 @@ def mla_decode(
     cache_scale: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
+    q_descale: Tensor | None = None,
     sinks: Tensor | None = None,
     v_dim: int = 512,
     causal: bool = True,
@@ -90,7 +92,8 @@ def mla_decode(
     """Attend from each sequence's last positions to its cached latents, which all heads share.
 
     Args:
-        q: `[B, Lq, H, 576]`, or a `(latent, rope)` pair. With no rotary part it is 512 wide.
+        q: `[B, Lq, H, 576]`, or a `(latent, rope)` pair. With no rotary part it is 512 wide. Over an fp8 cache it
+            may be `float8_e4m3fn` too.
         cache: `[pages, page_size, 576]` or packed `[tokens, 576]`, or a pair. Its dtype gives its format: q's dtype,
             `float8_e4m3fn`, or for mxfp4 `uint8` or `float4_e2m1fn_x2` with half the width. Bytes with 656, 584 or 528
             to a token are in the formats that hold their own scales.
@@ -102,6 +105,7 @@ def mla_decode(
         cu_seqlens_q: int `[B + 1]`, the bounds of each sequence's rows in a packed q `[T, H, 576]`. The output is then
             `[T, H, v_dim]`, and the LSE `[H, T]`. Rows outside every sequence see no key.
         max_seqlen_q: A hint of the most rows in a packed sequence.
+        q_descale: float32 `[1]`. An fp8 q stands for its values times this.
         sinks: `[H]`, one more logit in each row's denominator. The LSE includes it.
         v_dim: A latent's first so many values are the value; all of them are the key.
         causal: Whether query `i` sees only the first `kv_lengths - Lq + i + 1` keys.
@@ -111,7 +115,8 @@ def mla_decode(
         backend: "hopper", "triton" or "reference". None takes the fastest kernel on a GPU, and else the reference.
 
     Returns:
-        `[B, Lq, H, v_dim]` in q's dtype, and the LSE if asked for. A row that sees no key gives 0 and -inf.
+        `[B, Lq, H, v_dim]` in q's dtype, or bfloat16 for fp8, and the LSE if asked for. A row that sees no key gives 0
+        and -inf.
         A key that the table or the cache does not hold is an error on the CPU. On a GPU it gives its sequence NaN.
     """
     check_types(kv_lengths=kv_lengths)
@@ -121,10 +126,14 @@ def mla_decode(
     if cache_scale is not None:
         refuse_gradients(_TITLE, [("cache_scale", cache_scale)])
     arguments: tuple[Any, ...] = (q, cache, *others, float(scale), v_dim, bool(causal), bool(batch_invariant), backend)
-    if cu_seqlens_q is not None or max_seqlen_q is not None or sinks is not None:
+    fp8 = q[0].dtype == E4M3
+    if q_descale is not None and not fp8:
+        raise ValueError(f"q_descale is for a {E4M3} q, and q has dtype {q[0].dtype}")
+    if cu_seqlens_q is not None or max_seqlen_q is not None or sinks is not None or fp8:
         _check_optional(cu_seqlens_q=cu_seqlens_q)
-        _check_floats(sinks=sinks)
+        _check_floats(sinks=sinks, q_descale=q_descale)
         arguments += (cu_seqlens_q, settings(kv_lengths, max_seqlen_q=max_seqlen_q)[1].max_seqlen_q, sinks)
+        arguments += (q_descale, fp8 and not return_lse)
     out, lse = ops.decode(*arguments) if out is None else _into(out, v_dim, ops.decode, *arguments)
     return (out, lse) if return_lse else out
 

@@ -90,8 +90,9 @@ def items_size(problem: Problem) -> int:
 def _queries(problem: Problem) -> Queries:
     # An axis of one element has stride 0 here, so this is the stride of whichever axis the rows run along.
     parts = (part._replace(strides=(part.strides[0], part.strides[2] or part.strides[1])) for part in problem.q)
-    latent, rope = (_rows(part) for part in parts)
-    return Queries(latent, rope, problem.queries, problem.heads, int(problem.causal), problem.scale / math.log(2))
+    latent, rope = (_rows(part, torch.uint8 if problem.fp8_q else None) for part in parts)
+    scales = problem.scale / math.log(2), (Pointer("q_descale", torch.float32, 4),) * problem.descaled
+    return Queries(latent, rope, problem.queries, problem.heads, int(problem.causal), *scales)
 
 
 def _sequences(problem: Problem, cut: Cut) -> Batch:
@@ -161,7 +162,7 @@ def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:
         results = TokenResults(*results[:5], logits, problem.line, Long(problem.tokens * problem.heads))
     form, extra, *_ = *(_form(problem, plan, each) for each in problem.storages), None
     grid, args = (programs,), (queries, _cache(storage, problem.latent, stand_in), batch, results, plan.runs, form, cut)
-    merging = (queries, batch, results, problem.latent, cut._replace(late=0), ending)
+    merging = (queries, batch, results, problem.latent, cut._replace(late=0, in_fp8=False), ending)
     merge = Launch(
         merge_portable, device, (plan.runs, min(problem.rows, 8 * programs // plan.runs)), merging, num_stages=1
     )
@@ -176,7 +177,7 @@ def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:
     if not ending.by_token:
         merge_grid, merge_args = (
             (plan.runs, cdiv(problem.rows, 16)),
-            (queries, batch, results, cut._replace(rows=0, late=0)),
+            (queries, batch, results, cut._replace(rows=0, late=0, in_fp8=False)),
         )
         merge = Launch(merge_hopper, device, merge_grid, merge_args, num_warps=8, maxnreg=56, launch_pdl=True)
     return *_listing(problem), Launch(kernel, device, grid, (*args, last), num_warps=4, maxnreg=plan.registers), merge

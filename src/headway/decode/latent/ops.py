@@ -14,7 +14,15 @@ from headway.call.arguments import INTS
 from headway.call.checks import check_meta, meta
 from headway.call.pages import count_keys
 from headway.decode.latent import launches, plan, reference
-from headway.decode.latent.problem import PREFIXES, Appending, Problem, describe, describe_append, describe_sparse
+from headway.decode.latent.problem import (
+    PREFIXES,
+    Appending,
+    Problem,
+    describe,
+    describe_append,
+    describe_sparse,
+    result_dtype,
+)
 from headway.decode.latent.reference import Source
 from headway.decode.latent.storage import check_pair, view_of
 from headway.runtime.backends import choose
@@ -27,12 +35,12 @@ Results = tuple[Tensor, Tensor]
 
 
 class Prepared(NamedTuple):
-    """With no launches, the reference serves the call."""
+    """With no launches, the reference serves the call. The kernels may need a copy of q, in the dtype `copy_q`."""
 
     problem: Problem
     launches: tuple[Launch, ...] = ()
     scratch: int = 0
-    copy_q: bool = False
+    copy_q: torch.dtype | None = None
     items: int = 0
 
 
@@ -44,12 +52,13 @@ def _prepare(backend: str | None, describer: Callable[..., Problem], *arguments:
         return Prepared(problem)
     work = plan.in_items(problem, chosen[0])
     how = plan.plan_decode(work, chosen[1], chosen[0])
+    if problem.fp8_q and not how.cut.in_fp8:
+        return Prepared(problem, copy_q=problem.dtype)
     steps = functools.partial(launches.decode_launches, work, how)
     if backend is None and chosen[0] == "hopper" and not can_build(steps):
         return _prepare("triton", describer, *arguments)
-    return Prepared(
-        problem, steps(), launches.scratch_size(work, how), not problem.q_in_rows, launches.items_size(work)
-    )
+    copy_q = None if problem.q_in_rows else problem.q[0].dtype
+    return Prepared(problem, steps(), launches.scratch_size(work, how), copy_q, launches.items_size(work))
 
 
 def _dense_rows(x: Tensor | None) -> Tensor | None:
@@ -72,7 +81,7 @@ def _cache_buffers(cache: Sequence[Tensor], scale: Tensor | None) -> dict[str, T
 def _allocate(q: Tensor, v_dim: int, out: Tensor | None = None, keys_only: bool = False) -> Results:
     """The LSE has q's heads before its last axis of tokens."""
     *outer, heads, _ = q.shape
-    dtype, device = q.dtype, q.device
+    dtype, device = result_dtype(q.dtype), q.device
     if out is None:
         out = torch.empty((*outer, heads, v_dim), dtype=dtype, device=device)
     outer.insert(-1, heads)
@@ -88,7 +97,7 @@ def _launch(call: Prepared, q: Sequence[Tensor], results: Results, buffers: dict
     out, lse = results
     # The allocator keeps each stream's blocks apart, and a graph's in a pool of its own: no two calls share these.
     parts = torch.empty(call.scratch, dtype=out.dtype, device=out.device)
-    buffers |= {"q": q[0], "q_rope": q[-1], "out": out, "lse": lse, "parts": parts}
+    buffers |= {"q": _bytes(q[0]), "q_rope": _bytes(q[-1]), "out": out, "lse": lse, "parts": parts}
     if call.items:
         buffers["items"] = torch.empty(call.items, dtype=torch.int32, device=out.device)
     for launch in call.launches:
@@ -111,6 +120,8 @@ def _decode(
     bounds: Tensor | None = None,
     max_queries: int | None = None,
     sinks: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    output_only: bool = False,
     *,
     out: Tensor | None = None,
 ) -> Results:
@@ -118,22 +129,23 @@ def _decode(
     q, cache = [materialised(part) for part in q], [materialised(part) for part in cache]
     lengths, table, starts = lengths.contiguous(), _dense_rows(table), _dense_rows(starts)
     options: tuple[Any, ...] = (scale, v_dim, causal, batch_invariant)
-    if bounds is not None or max_queries is not None or sinks is not None:
-        bounds, sinks = _dense(bounds), _dense(sinks)
-        options += (view_of(bounds), max_queries, view_of(sinks))
+    if bounds is not None or max_queries is not None or sinks is not None or q[0].itemsize == 1:
+        bounds, sinks, q_descale = _dense(bounds), _dense(sinks), _dense(q_descale)
+        options += (view_of(bounds), max_queries, view_of(sinks), view_of(q_descale), output_only)
     views = tuple(map(view_of, cache)), view_of(lengths), view_of(table), view_of(starts), view_of(cache_scale)
     call = _prepare(backend, describe, tuple(map(view_of, q)), *views, *options)
     places = starts if table is None else table
     if lengths.is_cpu and call.problem.rows > 0:
         reference.check_keys(call.problem, lengths, places, bounds)
     results = _allocate(q[0], v_dim, out)
-    if not call.launches:
-        return _filled(results, reference.decode(call.problem, q, cache, lengths, places, cache_scale, bounds, sinks))
     if call.copy_q:
-        q = [part.clone(memory_format=torch.contiguous_format) for part in q]
+        q = [part.to(call.copy_q, memory_format=torch.contiguous_format, copy=True) for part in q]
         call = _prepare(backend, describe, tuple(map(view_of, q)), *views, *options)
+    if not call.launches:
+        q = [part.float() * (1 if q_descale is None else q_descale) for part in q] if call.problem.fp8_q else q
+        return _filled(results, reference.decode(call.problem, q, cache, lengths, places, cache_scale, bounds, sinks))
     buffers = _cache_buffers(cache, cache_scale)
-    buffers |= {"kv_lengths": lengths, "places": places, "cu_seqlens_q": bounds, "sinks": sinks}
+    buffers |= {"kv_lengths": lengths, "places": places, "cu_seqlens_q": bounds, "sinks": sinks, "q_descale": q_descale}
     return _launch(call, q, results, buffers)
 
 
@@ -235,7 +247,8 @@ def _sparse_flops(q: Sequence[Tensor], *rest: Any) -> int:
 decode = define_operator(
     "mla_decode(Tensor[] q, Tensor[] cache, Tensor lengths, Tensor? table, Tensor? starts, Tensor? cache_scale,"
     " float scale, int v_dim, bool causal, bool batch_invariant, str? backend, Tensor? cu_seqlens_q=None,"
-    " SymInt? max_seqlen_q=None, Tensor? sinks=None) -> (Tensor, Tensor)",
+    " SymInt? max_seqlen_q=None, Tensor? sinks=None, Tensor? q_descale=None, bool output_only=False)"
+    " -> (Tensor, Tensor)",
     _decode,
     lambda q, *rest: _allocate(q[0], rest[6]),
     title="mla_decode",

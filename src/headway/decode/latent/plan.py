@@ -22,6 +22,7 @@ class Cut(NamedTuple):
     once only if there are `many`. Otherwise each sequence has `splits` runs to itself, of at least `least_tiles` tiles.
     What counts as a sequence is the `unit`: a "sequence", an "item" of a packed call, or a token with its "lists".
     In the wide kernel, so many halves of a tile's sums are `late`: they wait for the next tile's scores.
+    It takes q as fp8 if it is `in_fp8`. For any other plan, such a q is widened first.
     """
 
     rows: int
@@ -32,6 +33,7 @@ class Cut(NamedTuple):
     least_tiles: int = 0
     unit: str = "sequence"
     late: int = 0
+    in_fp8: bool = False
 
 
 class Pipeline(NamedTuple):
@@ -156,7 +158,8 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
         return Plan("portable", cut, card.sms * resident, native_fp8=card.arch >= 89)
     if problem.rows > 32 or unit != "sequence" or problem.sinks or problem.storage.token or not problem.rope:
         late = {"fp8": 2, "mxfp4": 0}.get(problem.storage.format, 1)
-        return Plan("wide", Cut(WIDE_ROWS, 64, unit=unit, late=late), card.sms, registers=128)
+        in_fp8 = problem.fp8_q and problem.output_only and problem.rope > 0  # the products are too coarse for the LSE
+        return Plan("wide", Cut(WIDE_ROWS, 64, unit=unit, late=late * (not in_fp8), in_fp8=in_fp8), card.sms, 128)
     if problem.rows > 16:
         return Plan("narrow", Cut(32, 64), card.sms, 96, Pipeline(4 if quantised else 2, 1, 80, 128))
     # These registers leave room for a program of the merge on the same SM.

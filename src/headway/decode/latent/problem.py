@@ -12,7 +12,7 @@ from headway.call.problem import count_sequences
 from headway.decode.latent.formats import BLOCK, FLOATS
 from headway.decode.latent.storage import Part, Storage, View, check_pair, describe_storage, split_parts
 
-PREFIXES = ("", "extra_")
+PREFIXES, E4M3 = ("", "extra_"), torch.float8_e4m3fn
 
 
 class Listed(NamedTuple):
@@ -30,6 +30,8 @@ class Problem:
 
     With `bounds` or `lists`, q is so many `tokens`, and each counts as a sequence with one query. The LSE's last axis
     has `line` tokens. With `keys_only` it leaves out the sinks, and is followed by each row's largest score.
+
+    An fp8 q may be `descaled`, and its `dtype` is that of the results. With `output_only` no one will see the LSE.
     """
 
     device: torch.device
@@ -55,6 +57,12 @@ class Problem:
     max_queries: int | None = None
     lists: tuple[Listed, ...] = ()
     keys_only: bool = False
+    descaled: bool = False
+    output_only: bool = False
+
+    @property
+    def fp8_q(self) -> bool:
+        return self.q[0].dtype == E4M3
 
     @property
     def rows(self) -> int:
@@ -113,8 +121,10 @@ def _one_query_each(q: View) -> View:
     return q._replace(shape=(q.shape[0], 1, *q.shape[1:]), strides=(q.strides[0], 0, *q.strides[1:]))
 
 
-def _storage_for(q: tuple[View, ...], cache: tuple[View, ...], scale: View | None, v_dim: int, name: str) -> Storage:
-    if q[0].dtype not in FLOATS:
+def _storage_for(
+    q: tuple[View, ...], cache: tuple[View, ...], scale: View | None, v_dim: int, name: str, takes_fp8: bool = False
+) -> Storage:
+    if q[0].dtype not in FLOATS and not (takes_fp8 and q[0].dtype == E4M3):
         raise TypeError(f"q must be bfloat16, float16, float32 or float64, got {q[0].dtype}")
     width = sum(view.shape[-1] for view in q)
     storage = describe_storage(cache, scale, "q", width, name)
@@ -128,9 +138,14 @@ def _storage_for(q: tuple[View, ...], cache: tuple[View, ...], scale: View | Non
     return storage
 
 
+def result_dtype(of_q: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if of_q == E4M3 else of_q
+
+
 def _of_queries(q: tuple[View, ...], sinks: View | None, scale: float, v_dim: int) -> dict[str, Any]:
     """The fields of a `Problem` that follow from q, `[batch, queries, heads, width]`."""
     (batch, queries, heads, _), _, dtype, device, _ = q[0]
+    dtype = result_dtype(dtype)
     if not math.isfinite(scale):
         raise ValueError(f"scale must be finite, got {scale}")
     if sinks is not None:
@@ -164,6 +179,8 @@ def describe(
     bounds: View | None = None,
     max_queries: int | None = None,
     sinks: View | None = None,
+    q_descale: View | None = None,
+    output_only: bool = False,
 ) -> Problem:
     check_devices(
         q=q, cache=cache, kv_lengths=(lengths,), block_table=(table,), kv_starts=(starts,), cache_scale=(cache_scale,)
@@ -180,7 +197,11 @@ def describe(
             raise ValueError(f"q must be [tokens, heads, width] with cu_seqlens_q, got {tuple(q[0].shape)}")
         check_kind("cu_seqlens_q", bounds.meta, INTS, q[0].device)
         q, sequences, line = tuple(map(_one_query_each, q)), count_sequences(bounds.meta), q[0].shape[0]
-    storage = _storage_for(q, cache, cache_scale, v_dim, "cache")
+    storage = _storage_for(q, cache, cache_scale, v_dim, "cache", takes_fp8=True)
+    if storage.format != "fp8" and q[0].dtype == E4M3:
+        raise TypeError(f"a {E4M3} q needs a cache in the fp8 format, got {storage.format}")
+    if q_descale is not None:
+        check_meta("q_descale", q_descale.meta, (1,), (torch.float32,), q[0].device)
     addressing, capacity = _addressing(storage, sequences, table, starts)
     check_indices("kv_lengths", lengths, sequences, "sequence of q")
     return Problem(
@@ -194,6 +215,8 @@ def describe(
         batch_invariant=batch_invariant,
         line=line,
         bounds=bounds,
+        descaled=q_descale is not None,
+        output_only=output_only,
         max_queries=max_queries,
     )
 

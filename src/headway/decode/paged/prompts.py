@@ -121,7 +121,9 @@ def _tensor(problem: Problem, name: str, box: int, columns: int) -> tuple[Any, A
     if not box:
         return launches.values_in(problem, name), ()
     direct = cache.dtype == problem.dtype and not (problem.dtype in FP8 and name == "v_cache")
-    return bounded(name, cache.dtype if direct else torch.uint8, _outer(problem, name)[1], cache.shape[-1], box, columns)
+    return bounded(
+        name, cache.dtype if direct else torch.uint8, _outer(problem, name)[1], cache.shape[-1], box, columns
+    )
 
 
 def steps_for(problem: Problem, card: Card) -> launches.Steps:
@@ -150,8 +152,8 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     direct = problem.tensor("k_cache").dtype == problem.dtype
     features = features._replace(native_math=direct, gathered=direct and not box)
     how = How(form, cut, Pipeline(2, 2, stages, launches.anchors(problem), width <= 128), raw_stages, width, box > 0)
-    args = (k, v, (k_steps, v_steps), launches.values_in(problem, "q"), batch, queues, launches.scoring_of(problem))
-    args += (results, how, mods_of(problem), features)
+    tensors = k, v, (k_steps, v_steps), launches.values_in(problem, "q")
+    args = (*tensors, batch, queues, launches.scoring_of(problem), results, how, mods_of(problem), features)
     options = {"maxnreg": 128 if _is_fp8(problem) else 168, "enable_fp_fusion": launches.fuses(problem)}
     small = {"num_warps": 8, "num_stages": 1, "launch_pdl": True}
     steps = [Launch(queue_pieces, device, (1,), (batch, queues, card.sms, brief, cut), **small)]

@@ -77,10 +77,10 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
 def _anchors(problem: Problem, kernel: Kernel) -> bool:
     """A user's function is steady if it ignores the positions."""
     steady = problem.custom is not None and not parse(problem.custom.text)[0].positional
-    given, hardships = problem.given - {"score_mod"} if steady else problem.given, problem.max_score
+    given = problem.given - {"score_mod"} if steady else problem.given
     if kernel.anchors is None or not given <= kernel.anchors or problem.has("mask", "mask_bits"):
         return False
-    hardships += problem.dtype == torch.float16
+    hardships = problem.max_score + (problem.dtype == torch.float16)
     return problem.dtype in HALVES and hardships <= kernel.raises and not problem.deterministic
 
 

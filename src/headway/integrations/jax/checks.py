@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from headway.call.problem import MAX_DIM
-from headway.integrations.jax.passes import Arrays
+from headway.integrations.jax.calls import Arrays
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 

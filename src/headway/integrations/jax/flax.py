@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from headway.integrations.jax.blind_rows import fill
 from headway.integrations.jax.callback import Settings
+from headway.integrations.jax.calls import Arrays
 from headway.integrations.jax.checks import operands
-from headway.integrations.jax.passes import Arrays, attend, seed_of
+from headway.integrations.jax.passes import attend, seed_of
 
 
 def _check_precision(precision: Any) -> None:

@@ -13,7 +13,10 @@ class Rows(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """A sequence has `count * heads` rows, query by query. `causal` is 0 or 1, and `scale` is in base 2."""
+    """A sequence has `count * heads` rows, query by query. `causal` is 0 or 1, and `scale` is in base 2.
+
+    `descale` holds a pointer to a further factor of the scores, or is empty.
+    """
 
     latent: Any
     rope: Any
@@ -21,6 +24,7 @@ class Queries(NamedTuple):
     heads: Any
     causal: Any
     scale: Any
+    descale: Any
 
 
 class Cache(NamedTuple):

@@ -15,7 +15,7 @@ from headway.blocks.pipeline import (
     wait_for,
     wait_until_free,
 )
-from headway.decode.latent.kernels.schedule import flag_overflow
+from headway.decode.latent.kernels.schedule import flag_overflow, scale_of
 from headway.decode.latent.kernels.unpack import unpack_pair, values_per_word
 
 # Sixteen query rows at a time, each within one warp.
@@ -120,7 +120,7 @@ def score(queries, CACHE_SCALE, rings, HALF: gl.constexpr, FORM: gl.constexpr, P
     BY_ROW: gl.constexpr = gl.SliceLayout(0, accumulator_layout(ROWS))
     FIT: gl.constexpr = queries.latent.data.dtype.element_ty != segments.latents.dtype
     factors = allocate_words(gl.float32, 1, ROWS).index(0)
-    scale = queries.scale * (gl.load(CACHE_SCALE) if FORM.format == "fp8" else 1.0)
+    scale = scale_of(queries) * (gl.load(CACHE_SCALE) if FORM.format == "fp8" else 1.0)
     m, n = 0, 0
     tiles = _receive_tiles(segments, m)
     while tiles > 0:

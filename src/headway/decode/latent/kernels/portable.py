@@ -14,6 +14,7 @@ from headway.decode.latent.kernels.schedule import (
     flag_overflow,
     look_up,
     reciprocal,
+    scale_of,
     store_lse,
     store_output,
 )
@@ -51,7 +52,7 @@ def _visit(sums, scorers, cache, cache_scale, walk, FORM: tl.constexpr, CUT: tl.
             s = tl.dot(q, latent.T, tl.dot(q_rope, rope.T))
         else:
             s = tl.dot(q, latent.T)
-        s *= queries.scale * cache_scale
+        s *= scale_of(queries) * cache_scale
         if not FORM.stand_in:
             s = tl.where(in_cache(cache, pages)[None, :], s, float("nan"))
         seen = keys[None, :] >= 0 if FORM.addressing == "list" else keys[None, :] < limits[:, None]

@@ -188,6 +188,11 @@ def flag_overflow(s, queries, FORM: tl.constexpr):
 
 
 @triton.jit
+def scale_of(queries):
+    return queries.scale * tl.load(queries.descale[0]) if len(queries.descale) > 0 else queries.scale
+
+
+@triton.jit
 def locate_queries(part, sequence, rows):
     return part.data + part.offset + sequence * part.page_stride + rows * part.row_stride
 

@@ -71,6 +71,14 @@ def _fp8_pair(words):
 
 
 @gluon.jit
+def fp8_place(words, PLACE: gl.constexpr):
+    """The first value of each word, or the second."""
+    PICK: gl.constexpr = "prmt.b32 x, $1, 0, 0x4431;" if PLACE else "prmt.b32 x, $1, 0, 0x4420;"
+    CODE: gl.constexpr = "{ .reg .b32 x; .reg .b16 a, b; " + PICK + " mov.b32 {a, b}, x; cvt.rn.f16x2.e4m3x2 $0, a; }"
+    return gl.inline_asm_elementwise(CODE, "=r,r", [words], gl.float16, True, 2)
+
+
+@gluon.jit
 def _fp8_rows(words):
     """Each word's two values stay together."""
     pairs = gl.inline_asm_elementwise("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [words], gl.int32, True, 1)

@@ -158,7 +158,7 @@ def _serve(call, results, span, tiles, ROWS: gl.constexpr, HOW: gl.constexpr, MO
     TILE: gl.constexpr = CUT.keys * CUT.rows // ROWS
     batch, first, stop = call.batch, tiles[0], tiles[1]
     end = gl.minimum(span.origin + stop * TILE, span.end)
-    ANCHORED: gl.constexpr = HOW.anchored and ROWS == CUT.rows
+    ANCHORED: gl.constexpr = HOW.anchored and CUT.rows == ROWS
     acc, row_max, row_sum, again = _attend(call, span, span.origin + first * TILE, end, ROWS, ANCHORED, HOW, MODS, F)
     if ANCHORED:
         if again:

@@ -43,7 +43,9 @@ def look_up(batch, span, keys, end, FORM: gl.constexpr, F: gl.constexpr):
     """The pages of the span's `keys` before the `end`, and -1 for the others. To use them is to wait for a load."""
     if FORM.page_size > 0:
         line = batch.block_table.data + span.sequence.to(gl.int64) * batch.block_table.sequence_stride
-        return gl.load(page_entries(line, batch.block_table.item_stride, keys, FORM.page_size), _wanted(span, keys, end, F), -1)
+        return gl.load(
+            page_entries(line, batch.block_table.item_stride, keys, FORM.page_size), _wanted(span, keys, end, F), -1
+        )
     else:
         return gl.where(_wanted(span, keys, end, F), span.sequence, -1)
 

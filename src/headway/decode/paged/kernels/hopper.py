@@ -27,13 +27,13 @@ from headway.blocks.pipeline import (
 from headway.blocks.softmax import join_sink, log_sum_exp, reciprocal
 from headway.blocks.tiles import span_between
 from headway.blocks.tma import Bounded
+from headway.decode.paged.kernels.convert import Bytes, convert_tiles
 from headway.decode.paged.kernels.gather import row_layout
 from headway.decode.paged.kernels.loader import Sources, next_piece, send_piece
 from headway.decode.paged.kernels.pieces import LIGHT_PROGRAMS
 from headway.decode.paged.kernels.results import locate_split
 from headway.decode.paged.kernels.schedule import read
 from headway.decode.paged.kernels.tiles import locate_rows
-from headway.decode.paged.kernels.convert import Bytes, convert_tiles
 from headway.dense.common.splits import between
 from headway.dense.hopper.forward.group import Shared, owned_by, sum_rows
 from headway.dense.hopper.forward.repeats import send_work_tiles

@@ -16,11 +16,11 @@ from headway.blocks.pipeline import claim, opaque, post, slot, wait_until_free
 from headway.blocks.split_kv import in_cache, page_entries
 from headway.blocks.tiles import Extent, Work, clamp
 from headway.blocks.tma import load_between, place_between
+from headway.decode.paged.kernels.convert import CYCLE
 from headway.decode.paged.kernels.gather import are_missing, copy_rows, gather, look_up, rows_of
 from headway.decode.paged.kernels.pieces import QUEUED, TAKEN, read_piece
 from headway.decode.paged.kernels.schedule import read, span_of
 from headway.decode.paged.kernels.tiles import locate_rows
-from headway.decode.paged.kernels.convert import CYCLE
 from headway.dense.hopper.work_tiles import post_work_tile
 
 

@@ -1,0 +1,42 @@
+"""The shared memory of the wide kernel."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from headway.blocks.pipeline import (
+    wait_for,
+)
+
+PIECES, WIDTH = gl.constexpr(4), gl.constexpr(128)
+IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
+
+
+class Stages(NamedTuple):
+    """A ring of pieces of latents, and for two tiles the rotary values and each row's factor for its sums.
+
+    A tile is `PIECES` pieces, and its rotary values arrive with the last. Then `weighted` flips. Each piece is free as
+    soon as it has been summed, and the rotary values' place, which the weights have taken, when all have: `summed`.
+    `norms` are a segment's factors for its output, and come with `normed`. Without a stand-in for missing keys, a
+    tile's `marks` arrive with its last piece. `scored` flips when the next tile's scores have been started.
+
+    Under fp8 queries the pieces stay as the cache has them, in words, and so do `rope_words`, which go with the last.
+    """
+
+    latents: Any
+    ring: Any
+    ropes: Any
+    rescales: Any
+    weighted: Any
+    summed: Any
+    norms: Any
+    normed: Any
+    marks: Any
+    scored: Any
+    rope_words: Any
+
+
+@gluon.jit
+def wait_until_summed(stages, n):
+    wait_for(stages.summed, n + 2)  # the phase of tile `n - 2`, which for the first two counts as past
