@@ -14,7 +14,7 @@ ANY = ()
 # Each package's oldest release that serves, as in pyproject.toml.
 RUNTIME = {"torch": (2, 11), "triton": (3, 6), "typer": (0, 12), "rich": (13,), "charset-normalizer": (3,)}
 PLOT = {"matplotlib": (3, 8)}
-# Tests that need Matplotlib, Playwright, diffusers, JAX or Flax skip where it is missing.
+# Tests that need attn-gym, Matplotlib, Playwright, diffusers, JAX or Flax skip where it is missing.
 EXTRAS = {
     "test": dict.fromkeys(["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "numpy", "ml_dtypes"], ANY)
     | {"transformers": (5,)},

@@ -30,13 +30,14 @@ class Straight(torch.autograd.Function):
         (lambda s, b, h, i, j: s + [1, 2][h], TypeError, "branches on a value.*__index__"),
         (lambda s, b, h, i, j: s * s.item(), TypeError, "reads it.*item"),
         (lambda s, b, h, i, j: s + TABLE, ValueError, r"a tensor of shape \(4, 4\)"),
-        (lambda s, b, h, i, j: s + TABLE[h], ValueError, r"a slice of shape \(4,\)"),
+        (lambda s, b, h, i, j: s + TABLE[h].exp(), ValueError, r"a slice of shape \(4,\)"),
         (lambda s, b, h, i, j: s + TABLE[:, h], TypeError, "indexes a tensor by slice"),
         (lambda s, b, h, i, j: s + TABLE[h, s], TypeError, "indexes a tensor by torch.float32"),
         (lambda s, b, h, i, j: s + TABLE[h, i, j], IndexError, "3 indices"),
         (lambda s, b, h, i, j: TABLE[0, 0].add_(s), ValueError, "writes to a tensor"),
         (lambda s, b, h, i, j: torch.stack([s, s]), ValueError, "more than one value from torch.stack"),
         (lambda s, b, h, i, j: TABLE[h], ValueError, r"must return one score.*got shape \(4,\)"),
+        (lambda s, b, h, i, j: s + TABLE[h], ValueError, r"must return one score.*got shape \(4,\)"),
         (lambda s, b, h, i, j: TABLE, ValueError, r"must return one score.*got shape \(4, 4\)"),
         (lambda s, b, h, i, j: None, ValueError, "must return one score.*got NoneType"),
     ],
@@ -51,6 +52,20 @@ def test_the_error_names_the_step_and_the_line(score_mod, error, message):
 def test_a_derivative_of_the_users_own_is_not_dropped():
     with pytest.raises(NotImplementedError, match=r"round.*in an autograd\.Function"):
         headway.attention(*draw(1, 4)[:3], score_mod=lambda s, *_: Straight.apply(s))
+
+
+@torch.library.custom_op("headway_tests::exp", mutates_args=())
+def not_the_exponential(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+not_the_exponential.register_fake(torch.empty_like)
+not_the_exponential.register_autograd(lambda ctx, gradient: gradient)
+
+
+def test_a_users_operator_is_not_taken_for_its_namesake():
+    with pytest.raises(NotImplementedError, match=r"headway_tests\.exp"):
+        headway.attention(*draw(1, 4)[:3], score_mod=lambda s, *_: not_the_exponential(s))
 
 
 def test_what_is_no_function_or_reads_another_device():

@@ -111,6 +111,8 @@ class Hopper(Machine):
                 return getattr(self, name)
         if value is ampere.mma_v2:
             return self.warpgroup_mma
+        if value is pipeline.any_reaches:
+            return lambda words, limit: Block((words.data & 0xFFFFFFFF).max() >= limit)
         if value is pipeline.keep_barriers:
             return self.barrier
         return self.add_to_sums if value is dq_adds.add_to_sums else super()._global(value)

@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.blocks.chunks import by_row
-from headway.blocks.pipeline import accumulator_layout
+from headway.blocks.pipeline import accumulator_layout, any_reaches
 from headway.blocks.softmax import LN2, level_of_max, reciprocal, weights
 
 # A weight above this, from a score 55 above the anchor, may overflow a row's sum, or its product with V.
@@ -73,7 +73,7 @@ def add_weights(row_sum, peaks, p):
 
 @gluon.jit
 def outgrows_float16(peaks):
-    return gl.max(gl.max(peaks[0], 1), 0) >= _HIGH_FOR_FLOAT16
+    return any_reaches(peaks[0], _HIGH_FOR_FLOAT16)
 
 
 @gluon.jit

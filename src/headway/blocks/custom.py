@@ -1,14 +1,14 @@
 """What a user's score function calls on the device.
 
-Only the gradients of captured tensors create a tensor, so the rest serves Triton and Gluon alike. A *captured* tensor is
-its pointer, its sizes and its strides.
+Only the gradients of captured tensors create a tensor, so the rest serves Triton and Gluon alike. A *captured* tensor
+is its pointer, its sizes and its strides.
 """
 
 import triton
 import triton.language as tl
 
 from headway.blocks.score_mod import Place
-from headway.blocks.softmax import soft_cap
+from headway.blocks.softmax import LN2, soft_cap
 
 
 @triton.jit
@@ -142,6 +142,27 @@ def tanh(x, F: tl.constexpr):
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
         return soft_cap(x, 1.0, 1.0)
+
+
+@triton.jit
+def quick_log(x, F: tl.constexpr):
+    if F.native_math:
+        return tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1) * LN2
+    else:
+        return tl.log(x)
+
+
+@triton.jit
+def quick_erf(x, F: tl.constexpr):
+    """Abramowitz and Stegun's 7.1.26, which is within 1e-6."""
+    if F.native_math:
+        t = 1 + 0.3275911 * tl.abs(x)
+        t = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [t], tl.float32, True, 1)
+        series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+        size = 1 - series * tl.exp2(x * x * -1.4426950408889634)
+        return tl.where(x < 0, -size, size)
+    else:
+        return tl.erf(x)
 
 
 @triton.jit

@@ -104,6 +104,22 @@ def opaque(x):
 
 
 @gluon.jit
+def any_reaches(words, limit):
+    """Whether any of a warpgroup's unsigned words, two to a thread, reaches the limit. It is also the group's barrier.
+
+    A reduction would take nine shuffles and three barriers. Triton has no other way from a tensor to a scalar, so the
+    flag passes through a scope that the first piece of assembly opens. Triton's own barriers count up from 0.
+    """
+    OPEN: gl.constexpr = "{ .reg .pred found; .reg .b32 t; max.u32 t, $2, $3; setp.ge.u32 found, t, $4;"
+    GROUP: gl.constexpr = "mov.u32 t, %tid.x; shr.u32 t, t, 7; sub.u32 t, 15, t;"
+    UNIFORM: gl.constexpr = "vote.sync.any.pred found, found, -1;"  # or ptxas fears that a warp's lanes may part
+    CLOSE: gl.constexpr = GROUP + "bar.red.or.pred found, t, 128, found;" + UNIFORM + "selp.b32 $0, 1, 0, found; }"
+    gl.static_assert(words.numel == 256)
+    gl.inline_asm_elementwise(OPEN, "=r,=r,r,r,r,r", [words, limit], gl.int32, False, 2)
+    return gl.inline_asm_elementwise(CLOSE, "=r,~{memory}", [], gl.int32, False, 1) != 0
+
+
+@gluon.jit
 def _phase(slots, n):
     return (gl.to_tensor(n).to(gl.uint32) // slots.shape[0] & 1).to(gl.int32)
 

@@ -13,9 +13,9 @@ block of keys. Both end in a spare line of zeros, since tracing would otherwise 
 
 `by_keys` is its transpose. `bits` is `[slots, BLOCK, 4]`: bit `j % 32` of word `j // 32` of a row is its key `j`.
 
-**Chosen blocks** are seen whole, and may be half as wide. `by_rows` has one line for each head. It begins with the place
-in that line at which each block of rows has its list, and where the last list ends. A list has the key blocks that are
-seen, in order. `by_keys` is its transpose. There are no `bits`.
+**Chosen blocks** are seen whole, and may be half as wide. `by_rows` has one line for each head. It begins with the
+place in that line at which each block of rows has its list, and where the last list ends. A list has the key blocks
+that are seen, in order. `by_keys` is its transpose. There are no `bits`.
 
 Tables are contiguous int32. Only `compact_tiles` waits for the device.
 """

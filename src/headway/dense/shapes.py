@@ -2,7 +2,7 @@
 
 import torch
 
-from headway.call.custom.source import reads_by_key
+from headway.call.custom.source import needs_small_tiles
 from headway.call.problem import FP8, HALVES, Problem
 from headway.dense.tilings import DBIAS, DKDV, DQ, OUT, PLAIN, chunked_widths, in_two_chunks, square, tiles_bias, widths
 from headway.runtime.card import Card
@@ -39,7 +39,7 @@ def forward(problem: Problem, card: Card) -> Shapes:
     if widest == 512:  # two groups share 64 rows, and divide the output's columns
         return [(64, 64 if fp8 else 32, 8, 2)]
     keys, stages = (128 if widest <= 128 else 64), (4 if fp8 else 3 if widest <= 64 else 2)
-    if (widest == 128 and problem.has("bias")) or (widest <= 128 and reads_by_key(problem) and not fp8):
+    if (widest == 128 and problem.has("bias")) or (widest <= 128 and needs_small_tiles(problem) and not fp8):
         keys, stages = 64, 3
     # A tile must lie within a mask's block.
     groups = (
@@ -63,7 +63,8 @@ def dkdv(problem: Problem, card: Card) -> Shapes:
     if widest == 256:
         width, v_width = chunked_widths(problem)
         return [(64, 128 if width + v_width <= 320 and problem.given <= PLAIN else 64, 8, 2)]
-    return [(128 if widest <= 64 else 64, 128, 8, 2 if tiles_bias(problem) else 3)]
+    changed = problem.has("score_mod") or (widest == 64 and problem.has("softcap", "alibi_slopes"))  # takes registers
+    return [(128 if widest <= 64 and not changed else 64, 128, 8, 2 if tiles_bias(problem) else 3)]
 
 
 def dq(problem: Problem, card: Card) -> Shapes:

@@ -104,7 +104,8 @@ def tangents(
     """Fill `tout` and `tlse`, from any of "tq", "tk", "tv" and "tbias" among the options."""
     given = [options.pop(f"t{name}", None) for name in ("q", "k", "v", *FIELDS)]
     extras, settings = _settings(k, options, finite_minimum)
-    _fill((tout, tlse), (*through_forward((q, k, v, *extras, *settings), given)[1],))
+    results: Any = through_forward((q, k, v, *extras, *settings), given)[1]
+    _fill((tout, tlse), results)
 
 
 @torch.no_grad()

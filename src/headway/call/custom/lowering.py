@@ -20,6 +20,7 @@ _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "mul": "bitwise_and",
 _ON_INTEGERS = {"div": "int_div", "pow": "int_pow"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg"}  # which pass on a NaN
 _ROUNDING = {"floor", "ceil", "trunc", "round"}
+_EXACT, _QUICK = {"div": "exact_div"}, {"erf": "quick_erf", "log": "quick_log"}
 
 
 class Unsupported(Exception):
@@ -115,6 +116,8 @@ class _Builder:
 
     def call(self, node: Any) -> None:
         name, args = node.target.__name__.partition(".")[0], node.args
+        if getattr(node.target, "namespace", "aten") not in ("aten", "prims"):  # whatever it is called
+            raise Unsupported(str(node.target))
         name = _SHIFTS.get(name, name)
         if name == "empty_strided":  # which is then filled
             name, args = "scalar_tensor", (0,)
@@ -145,13 +148,13 @@ class _Builder:
         return self.derived(_ON_INTEGERS.get(name, name), kind, operands[0], divisor, needs=nonzero)
 
 
-def _with_exact_quotients(steps: list[Step]) -> tuple[Step, ...]:
+def _as_exact_as_needed(steps: list[Step]) -> tuple[Step, ...]:
     """A GPU's quick division may give 49 / 49 as just under 1, which matters where that is rounded or compared."""
     exact: set[int] = set()
     for i, step in reversed(list(enumerate(steps))):
         if i in exact or step.kind != FLOAT or step.op in _ROUNDING:
             exact.update(step.operands)
-    return tuple(x._replace(op="exact_div") if x.op == "div" and i in exact else x for i, x in enumerate(steps))
+    return tuple(x._replace(op=(_EXACT if i in exact else _QUICK).get(x.op, x.op)) for i, x in enumerate(steps))
 
 
 def _lower(tape: Tape) -> str:
@@ -185,7 +188,7 @@ def _lower(tape: Tape) -> str:
     gain = build.number(0.0, FLOAT) if gain is None else step_of(gain)
     floats = (node for node, (entry, _) in waiting.items() if entry.dtype.is_floating_point)
     pairs = [(step_of(node), step_of(slope)) for node, slope in zip(floats, slopes, strict=True) if slope is not None]
-    steps = _with_exact_quotients(list(build.steps))
+    steps = _as_exact_as_needed(list(build.steps))
     return spell(Program(steps, out, None if gain == build.nodes[seed] else gain, tuple(pairs)), build.numbers)
 
 

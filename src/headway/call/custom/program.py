@@ -14,6 +14,8 @@ BOOL, INT, LONG, FLOAT = "bool", "int32", "int64", "float32"
 SCORE, Q_IDX, KV_IDX = 0, 3, 4
 VARYING = frozenset({SCORE, Q_IDX, KV_IDX})
 _TAME = {"input", "cast", "add", "sub", "mul", "neg", "abs", "tanh"}
+_LONG = {"cos", "cosh", "erf", "erfc", "expm1", "log", "log1p", "pow", "quick_erf", "sin", "sinh", "tan"}
+_LONG |= {"exact_div", "fmod", "int_div", "int_pow", "remainder"}
 _SIGNS_OF_TERMS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "cast": (1,)}
 
 
@@ -30,7 +32,7 @@ def _named(pattern: str, names: str) -> dict[str, Primitive]:
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "fmod": "%", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _SIGNS |= {"gt": ">", "ge": ">=", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
-# By the names of PyTorch's `prims`, but for the last three.
+# By the names of PyTorch's `prims`, but for those from `int_div` on.
 PRIMITIVES = {
     **{name: Primitive(f"{{}} {sign} {{}}", getattr(torch, name)) for name, sign in _SIGNS.items()},
     **_named("tl.@({})", "abs exp exp2 log log2 sqrt rsqrt sin cos erf floor ceil"),
@@ -54,6 +56,8 @@ PRIMITIVES = {
     "int_div": Primitive("{} // {}", functools.partial(torch.div, rounding_mode="trunc")),
     "int_pow": Primitive("whole_power({}, {})", torch.pow),
     "exact_div": Primitive("tl.div_rn({}, {})", torch.div),
+    "quick_erf": Primitive("quick_erf({}, F)", torch.erf),
+    "quick_log": Primitive("quick_log({}, F)", torch.log),
 }
 
 
@@ -94,6 +98,15 @@ class Program(NamedTuple):
         """Whether it reads a value for each key, which takes many registers."""
         pairs = zip(self.steps, inputs_of(self), strict=True)
         return any(step.op == "read" and inputs & {SCORE, KV_IDX} for step, inputs in pairs)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it takes so many instructions a score that a large tile's code would overflow the cache."""
+        needed = {self.out}
+        for i in reversed(range(self.out + 1)):
+            needed.update(self.steps[i].operands if i in needed else ())
+        ops = [self.steps[i].op for i in needed if inputs_of(self)[i] & VARYING]
+        return sum(10 if op in _LONG else op != "input" for op in ops) > 16
 
     @property
     def has_wild_gain(self) -> bool:

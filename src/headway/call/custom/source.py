@@ -130,8 +130,8 @@ def gradient_functions(program: Program, slots: tuple[int, ...]) -> ScoreMods:
     return ScoreMods((_modifier(program), scatter), False, True)
 
 
-def reads_by_key(problem: Problem) -> bool:
-    return problem.custom is not None and parse(problem.custom.text)[0].reads_by_key
+def needs_small_tiles(problem: Problem) -> bool:
+    return problem.custom is not None and ((program := parse(problem.custom.text)[0]).reads_by_key or program.is_long)
 
 
 def has_gain(problem: Problem) -> bool:

@@ -5,9 +5,11 @@ PyTorch's tracer would take tens of milliseconds. A tape takes tens of microseco
 call, and serves as the key under which the traced program is kept.
 """
 
+import functools
 import numbers
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,10 @@ from headway.runtime.private_torch import plain_tensors
 INPUTS = (torch.float32, *[torch.int32] * 4)
 _READ_VALUES = {"__bool__", "__int__", "__float__", "__index__", "__contains__", "item", "tolist", "numpy", "__array__"}
 _READ_VALUES |= {"equal", "allclose", "is_nonzero"}
+_GYMS_TANH = "approx.tanh"  # attn-gym's operator, inside an `autograd.Function` that gives it the usual derivative
+_ON_EACH = {"add", "sub", "mul", "div", "truediv", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge", "and", "or"}
+_FOLDS: dict[str, Any] = {"any": lambda a, b: (b != 0) | a, "all": lambda a, b: (b != 0) & a}
+_FOLDS["sum"] = lambda a, b: b * 1 + a  # which counts bools
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
@@ -49,6 +55,13 @@ class Read(NamedTuple):
     indices: tuple[Ref | Number, ...]
 
 
+class Vector(NamedTuple):
+    """Symbols that were computed from short vectors."""
+
+    members: tuple["Symbol", ...]
+    shape: tuple[int]
+
+
 class Tape(NamedTuple):
     entries: tuple[Call | Read, ...]
     result: Ref | Number
@@ -72,13 +85,14 @@ def _refuse(what: str, error: type[Exception] = ValueError) -> Exception:
 class Symbol(Tensor):
     """One value of a score function, held in a scalar on the CPU so that PyTorch works out the dtypes.
 
-    A captured tensor that has had only some of its indices is `pending`, as that tensor and those indices.
+    A captured tensor that has had only some of its indices is `pending`, as that tensor and those indices. So is a
+    `Vector`, with none.
     """
 
     recorder: "Recorder"
     ref: Ref
     stored_as: torch.dtype  # its `dtype`, without a call of `__torch_function__`
-    pending: tuple[Tensor, tuple[Any, ...]] | None = None
+    pending: tuple[Any, tuple[Any, ...]] | None = None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -129,6 +143,10 @@ class Recorder:
             if (pending := tensor.pending) is None:
                 raise _refuse("indexes a single value", IndexError)
             tensor, indices = pending[0], pending[1] + indices
+            if isinstance(tensor, Vector):
+                if len(indices) != 1 or type(indices[0]) is not int:
+                    raise _refuse("indexes a vector that it has computed, by other than one Python int", TypeError)
+                return tensor.members[indices[0]]
         if len(indices) > tensor.ndim:
             raise _refuse(f"gives {len(indices)} indices to a tensor of shape {tuple(tensor.shape)}", IndexError)
         operands = tuple(map(self._operand, indices))
@@ -174,22 +192,44 @@ class Recorder:
         keywords = (("dtype", x.dtype),)
         return self._symbol(x.dtype, self._note(Call(torch.full, ((), _frozen(x.item())), keywords)))
 
+    def _vector(self, members: Sequence[Any]) -> Symbol:
+        symbol = self._symbol(members[0].stored_as, Ref(-1))
+        symbol.pending = Vector(tuple(members), (len(members),)), ()
+        return symbol
+
+    def _on_vectors(self, function: Any, name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """A short vector is taken element by element. None if this is no such call."""
+        shapes, axes = [_pending_shape(x) for x in args], (*args[1:], *keywords.values())
+        along = axes in ((), (0,), (-1,)) if not any(isinstance(x, Tensor) for x in axes) else False
+        if name == "unsqueeze" and along and not shapes[0]:
+            return self._vector(args[:1])
+        sizes = {size for shape in shapes for size in shape}
+        if not sizes or max(map(len, shapes)) > 1 or 0 in sizes or len(sizes - {1}) > 1:
+            return None
+        each = [[x[i % n[0]] if n else x for x, n in zip(args, shapes, strict=True)] for i in range(max(sizes))]
+        if name == "dot":
+            return sum(a * b for a, b in each)
+        if name in _FOLDS and along and set(keywords) <= {"dim"}:
+            return functools.reduce(_FOLDS[name], (members[0] for members in each), name == "all")
+        if name.strip("_") in _ON_EACH and name.startswith("_") == name.endswith("_") and not keywords:
+            return self._vector([function(*members) for members in each])
+        return None
+
     def call(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         if name == "__get__" and function.__self__.__name__ in ("device", "is_cuda", "is_cpu"):
             return getattr(torch.empty(0, device=self.device), function.__self__.__name__)
+        if name == "tanh" and name_of(function) == _GYMS_TANH:
+            with torch.set_grad_enabled(self.taped):
+                return self.call(torch.tanh, args, keywords)
         if name in _READ_VALUES:
             raise _refuse(f"branches on a value, or reads it ({name_of(function)}). Use torch.where", TypeError)
         if name == "__getitem__":
             return self._read(*args)
         if name == "embedding" and keywords.get("padding_idx") is keywords.get("max_norm") is None:
             return self._read(args[1], args[0])
-        if (
-            name == "dot"
-            and len(lengths := {_pending_shape(x) for x in args}) == 1
-            and len(shape := lengths.pop()) == 1
-        ):
-            return sum(args[0][i] * args[1][i] for i in range(shape[0]))
+        if (found := self._on_vectors(function, name, args, keywords)) is not None:
+            return found
         target, in_place = (
             args[0] if args else None,
             name.endswith("_") and name.startswith("__i") == name.endswith("__"),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headway.call.custom.source import mods_of, reads_by_key
+from headway.call.custom.source import mods_of, needs_small_tiles
 from headway.call.problem import FP8, HALVES, as_bshd
 from headway.call.strides import within_reach
 from headway.decode.paged import launches
@@ -23,7 +23,7 @@ from headway.runtime.tensors import Blank
 
 _ROWS, _SLOTS_FOR_EACH_SM = 128, 6
 # Smaller boxes take the loader longer than their keys take to arrive.
-_LEAST_BOX, _LEAST_FP8_BOX = 16, 64
+_LEAST_BOX = 16
 _MOST_WORK_TILES = 2**28
 
 
@@ -51,7 +51,7 @@ def _box(problem: Problem) -> int:
         placed = problem.has("q_offset") or options.offset is not None
         box = 0 if placed else min(box, padded(options.left + 2) // 2)
     reached = all(within_reach(*_outer(problem, name)) for name in ("k_cache", "v_cache"))
-    return box if reached and box >= (_LEAST_FP8_BOX if _is_fp8(problem) else _LEAST_BOX) else 0
+    return box if reached and box >= _LEAST_BOX else 0
 
 
 def _outer(problem: Problem, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -100,7 +100,7 @@ def _widths(problem: Problem) -> tuple[int, int]:
 def _tiles(problem: Problem, card: Card) -> tuple[int, int, int]:
     """The keys in a tile, the stages, and the raw ones. With small boxes the loader is slow, and needs more stages."""
     width, v_width = _widths(problem)
-    narrow = max(width, v_width) <= 128 and not reads_by_key(problem)
+    narrow = max(width, v_width) <= 128 and not needs_small_tiles(problem)
     if problem.dtype in FP8:
         return 128 if narrow else 64, 4, 2
     if _is_fp8(problem):

@@ -4,6 +4,7 @@ Gluon's modules are imported only as a launch is made, where `can_build` guards 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,10 +43,14 @@ def _bounded(call: Operands, *blocks: tuple[str, int, int]) -> tuple[Any, ...]:
     return *descriptors, steps
 
 
-def _chunked(call: Operands, *blocks: tuple[str, int, int]) -> tuple[Any, ...]:
+def _halves(columns: int) -> tuple[int, int]:
+    return columns // 2, columns // 2
+
+
+def _chunked(call: Operands, *blocks: tuple[str, int, int], cut: Callable[[int], Any] = chunks_of) -> tuple[Any, ...]:
     """The same for a kernel that takes heads in chunks: each first chunk's descriptor, each second's, and the steps."""
-    *firsts, steps = _bounded(call, *((name, rows, chunks_of(columns)[0]) for name, rows, columns in blocks))
-    rests = [_bounded(call, (name, rows, x))[0] if (x := sum(chunks_of(n)[1:])) else None for name, rows, n in blocks]
+    *firsts, steps = _bounded(call, *((name, rows, cut(columns)[0]) for name, rows, columns in blocks))
+    rests = [_bounded(call, (name, rows, x))[0] if (x := sum(cut(n)[1:])) else None for name, rows, n in blocks]
     return *firsts, *rests, steps
 
 
@@ -149,7 +154,8 @@ def dkdv(call: Operands, tiling: Tiling, with_dq: bool = False) -> Launch:
     held = 2 if folds else _HELD.get(width, 0) if call.problem.given <= PLAIN else 0
     depths = Depths(tiling.stages, 1 if full or crowded else 2, 1 if full else 2, with_dq, folds, held)
     inputs = ("q", tiling.rows, width), ("k", tiling.keys, width), ("v", 64, v_width), ("dout", tiling.rows, v_width)
-    tensors = _chunked(call, *inputs, ("dk", 64, width), ("dv", 64, v_width))
+    halved = with_dq and tiling.rows == 64 and width in (32, 64)  # so that each group has a chunk of dQ
+    tensors = _chunked(call, *inputs, ("dk", 64, width), ("dv", 64, v_width), cut=_halves if halved else chunks_of)
     sums = SUMS if with_dq else Pointer(None, torch.float32)
     args = (*tensors, _bias(call, tiling, tiling.rows, 64), LSE, DELTA, sums, *taken(tiling.dynamic_schedule))
     return _launch(

@@ -8,6 +8,7 @@ import torch
 
 from headway.call.arguments import BACKENDS
 from headway.call.custom.program import parse
+from headway.call.custom.source import needs_small_tiles
 from headway.call.problem import FP8, HALVES, MAX_LENGTH, MAX_ROWS, Problem
 from headway.call.stacking import stacked, stacks
 from headway.dense.kernels import KERNELS, Kernel, portable_bias_tiling, shapes_for
@@ -76,7 +77,7 @@ def _refusal(backend: str, problem: Problem, card: Card | None) -> str | None:
 
 def _anchors(problem: Problem, kernel: Kernel) -> bool:
     """A user's function is steady if it ignores the positions."""
-    steady = problem.custom is not None and not parse(problem.custom.text)[0].positional
+    steady = problem.custom is not None and not (parse(problem.custom.text)[0].positional or needs_small_tiles(problem))
     given = problem.given - {"score_mod"} if steady else problem.given
     if kernel.anchors is None or not given <= kernel.anchors or problem.has("mask", "mask_bits"):
         return False

@@ -115,7 +115,8 @@ def decode_wide(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT: g
     The first loads or unpacks it. The second scores it, and writes the weights over its rotary keys. Two more each add
     the weighted values to half of the output's columns, while the second is already on the next tile.
 
-    `in_fp8`, q is fp8 too. The scores then come from the fp8 tensor cores, and the summing groups unpack for themselves.
+    `in_fp8`, q is fp8 too. The scores then come from the fp8 tensor cores, and the summing groups unpack for
+    themselves.
     """
     dtype: gl.constexpr = key_dtype(FORM.format, results.out.dtype.element_ty)
     if CUT.unit == "sequence":

@@ -16,6 +16,7 @@ from headway.blocks.hopper import (
 )
 from headway.blocks.pipeline import (
     accumulator_layout,
+    any_reaches,
     as_e4m3,
     opaque,
     opaque_zero,
@@ -45,9 +46,9 @@ from headway.decode.latent.kernels.tokens import (
 )
 from headway.decode.latent.kernels.wide_stages import IN_EACH_WARP, PIECES, WIDTH, wait_until_summed
 
-# `row_max` may lag behind a row's largest score until a thread's weights in a tile sum to this, so that most tiles need
-# no maximum and rescale nothing. Above `_HIGH`, one FMA would be too coarse for a score less `row_max`.
-_SLACK, _HIGH = gl.constexpr(2**5), gl.constexpr(2.0**10)
+# `row_max` may lag behind a row's largest score until a thread's weights in a tile sum to `2 ** _SLACK`, so that most
+# tiles need no maximum and rescale nothing. Above `_HIGH`, one FMA would be too coarse for a score less `row_max`.
+_SLACK, _HIGH = gl.constexpr(5), gl.constexpr(2.0**10)
 # A sum of weights for each row and each of the four lanes that share it, which then need not talk in every tile.
 _BY_LANE = gl.constexpr(
     gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
@@ -194,7 +195,7 @@ def weigh(
                 level = gl.where(gl.abs(row_max) < _HIGH, row_max - LIFT, float("nan"))
                 p = gl.exp2(s * rate[:, None] - level[:, None])
                 sums = _lane_sums(p)
-                again = gl.max(gl.max(gl.where(sums < _SLACK * 2.0**LIFT, 0, 1), 1), 0) > 0
+                again = any_reaches(sums.to(gl.int32, bitcast=True), 127 + _SLACK + LIFT << 23)
             if not again:
                 weights, rounded = round_pairs(p, stages.ropes)
                 if CUT.in_fp8:  # otherwise the loader has waited for it

@@ -95,7 +95,7 @@ def _add_dq(SUMS, shared, dq, rows, ME: gl.constexpr):
         for i in gl.static_range(gl.constexpr(len(dq))):
             add_to_sums(SUMS, dq[i], first + ME * 64, live - ME * 64, i * dq[0].shape[1], WIDTH)
     else:
-        add_to_sums(SUMS, dq[0], first, live, ME * 64, WIDTH)
+        add_to_sums(SUMS, dq[0], first, live, ME * min(64, shared.k[0].shape[2]), WIDTH)
 
 
 @gluon.jit

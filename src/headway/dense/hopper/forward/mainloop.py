@@ -150,7 +150,7 @@ def attend(
     acc = zeros_for(_values(shared, 0, OWN))
     row_max = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
     row_sum, rounding, anchor = no_sums(), no_sums(), row_max
-    largest = (no_sums() + float("-inf"),) if F.max_score and P.anchored else ()
+    largest = (no_sums() + float("-inf"),) if F.max_score and P.anchored else ()  # type: tuple[Any, ...]
     wait_for(shared.q_ring.full, n)
     if F.paged and not P.hold_q:  # Q has come by `cp.async`
         fence_async_shared()
