@@ -37,6 +37,7 @@ FUNCTIONS = {
     "powers": lambda s, b, h, i, j: (
         s**3 + (s.abs() + 1) ** 0.3 + 1.5**s + s**-2 * 1e-9 + 3 ** (i % 4) + (i - j) ** 3 / 1e3
     ),
+    "rounded": lambda s, b, h, i, j: s + (torch.erf((i - j) / 7) * 3).round(),
     "bounds": lambda s, b, h, i, j: s.clamp(-0.5, 1) + s.maximum(-s * 2) + s.clamp_max(i - 8) + torch.logaddexp(s, -s),
     "whole numbers": lambda s, b, h, i, j: (
         s + (i - j) // 3 + (j - i) % -4 + torch.fmod(j - i, 3) + (i << 2 >> 3 ^ ~j & 5 | h)

@@ -157,14 +157,14 @@ def test_a_mask_of_ranges_keeps_the_anchor_and_one_of_bools_does_not():
     assert not planned(H100, mask=bools).forward.anchored
 
 
-def test_float16_is_never_anchored():
-    assert planned(H100).forward.anchored and not planned(H100, dtype=torch.float16).forward.anchored
+def test_float16_is_anchored_only_where_the_kernel_can_raise_its_anchors():
+    assert planned(H100, dtype=torch.float16).forward.anchored
+    assert planned(A100).forward.anchored and not planned(A100, dtype=torch.float16).forward.anchored
 
 
-@pytest.mark.parametrize("unanchored", [{"dtype": torch.float16}, {"deterministic": True}])
-def test_a_running_maximum_takes_wider_tiles(unanchored):
+def test_a_running_maximum_takes_wider_tiles():
     assert planned(H100, causal=True).forward.keys == 64
-    assert planned(H100, causal=True, **unanchored).forward.keys == 128
+    assert planned(H100, causal=True, deterministic=True).forward.keys == 128
 
 
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])

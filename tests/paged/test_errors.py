@@ -102,7 +102,10 @@ def test_a_gpu_call_that_falls_to_the_reference_warns_once(monkeypatch):
     monkeypatch.setattr("headway.runtime.backends.card_of", lambda device: A100)
     warn_once.cache_clear()
     with pytest.warns(UserWarning, match="slow reference.*float64") as caught:
-        assert [ops._chosen(problem(q=F64)) for _ in range(2)] == [None, None]
+        call = problem(q=F64)
+        names, tensors = zip(*call.extras, strict=True)
+        for _ in range(2):
+            assert ops._prepare.__wrapped__(call.options, False, None, names, *tensors).chain is None
     assert len(caught) == 1
 
 

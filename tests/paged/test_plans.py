@@ -137,7 +137,7 @@ FOR_PROMPTS = {
     "ampere 256 with options": (RTX_3090, {"dim": 256, "options": True, "q": torch.float16}),
 }
 # In bytes. Triton 3.8 spills far more than the other releases.
-PROMPT_SPILLS = {"ampere: ampere_paged": 4, "ampere 64: ampere_paged": 32}
+PROMPT_SPILLS = {"hopper: hopper_paged": 8, "ampere: ampere_paged": 4, "ampere 64: ampere_paged": 32}
 UNDER_3_8 = {"hopper fp8: hopper_paged": 312, "ampere: ampere_paged": 92, "ampere 64: ampere_paged": 72}
 
 
