@@ -95,8 +95,6 @@ class Hopper(hopper_model.Hopper):
             return None
         if text.startswith("shfl"):
             return args[0][torch.arange(args[0].shape[0]) ^ int(args[1])]
-        if constraints == "=r,=r,=r,r,r":
-            return args[0].to(dtype[0]), args[0].to(dtype[0]).to(tl.float32)
         if constraints == "=r,h":
             return Block(bits_of(e4m3(args[0], 0)) | bits_of(e4m3(args[0], 1)) << 16)
         if "e4m3" in text:

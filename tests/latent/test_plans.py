@@ -122,7 +122,7 @@ def launches():
 # Known spills, in bytes. The Hopper ones are outside the loop over tiles, and the portable kernel holds all of q.
 SPILLS = {"narrow mxfp4": 64, "wide fp8": 64, "portable plain": 128, "portable fp8": 512}
 SPILLS |= {"sparse fp8_blocks": 160, "sparse fp8_v4 twice": 256, "packed": 128}
-SPILLS |= {"wide by token fp8_blocks": 24, "wide by token plain": 16, "wide by token items": 68}
+SPILLS |= {"wide in fp8": 116, "wide by token fp8_blocks": 24, "wide by token plain": 16, "wide by token items": 68}
 # Those of single Triton releases. The last is inside the loop over tiles.
 SPILLS_UNDER = {
     "3.6": {"narrow plain merge": 4, "wide plain merge": 4},

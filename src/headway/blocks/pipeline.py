@@ -105,7 +105,7 @@ def opaque(x):
 
 @gluon.jit
 def any_reaches(words, limit):
-    """Whether any of a warpgroup's unsigned words, two to a thread, reaches the limit. It is also the group's barrier.
+    """Whether any of a warpgroup's unsigned words, two to a thread, reaches the limit.
 
     A reduction would take nine shuffles and three barriers. Triton has no other way from a tensor to a scalar, so the
     flag passes through a scope that the first piece of assembly opens. Triton's own barriers count up from 0.

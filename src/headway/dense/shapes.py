@@ -63,8 +63,8 @@ def dkdv(problem: Problem, card: Card) -> Shapes:
     if widest == 256:
         width, v_width = chunked_widths(problem)
         return [(64, 128 if width + v_width <= 320 and problem.given <= PLAIN else 64, 8, 2)]
-    changed = problem.has("score_mod") or (widest == 64 and problem.has("softcap", "alibi_slopes"))  # takes registers
-    return [(128 if widest <= 64 and not changed else 64, 128, 8, 2 if tiles_bias(problem) else 3)]
+    hungry = problem.custom is not None or (widest == 64 and problem.has("alibi_slopes"))  # for registers
+    return [(128 if widest <= 64 and not hungry else 64, 128, 8, 2 if tiles_bias(problem) else 3)]
 
 
 def dq(problem: Problem, card: Card) -> Shapes:
@@ -75,11 +75,12 @@ def dq(problem: Problem, card: Card) -> Shapes:
 
 def backward(problem: Problem, card: Card) -> Shapes:
     widest = max(chunked_widths(problem))
-    crowded = tiles_bias(problem) and widest <= 64  # dS would leave the bias no room
-    if widest > 128 or crowded or problem.options.mask_block == 64:
+    if widest > 128 or problem.options.mask_block == 64:
         return []
-    stages = 3 if widest in (32, 80, 96) and problem.given <= PLAIN else 2
-    return [(rows, keys, warps, stages) for rows, keys, warps, _ in dkdv(problem, card)]
+    if tiles_bias(problem):  # with more rows, dS would leave the bias no room
+        return [(64, 128, 8, 2) for _ in dkdv(problem, card)]
+    deep = widest in (32, 80, 96) and problem.given <= PLAIN
+    return [(rows, 128, 8, 3 if deep or rows == 64 >= widest else 2) for rows, *_ in dkdv(problem, card)]
 
 
 def short_forward(problem: Problem, card: Card) -> Shapes:

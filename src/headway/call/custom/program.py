@@ -106,7 +106,7 @@ class Program(NamedTuple):
         for i in reversed(range(self.out + 1)):
             needed.update(self.steps[i].operands if i in needed else ())
         ops = [self.steps[i].op for i in needed if inputs_of(self)[i] & VARYING]
-        return sum(10 if op in _LONG else op != "input" for op in ops) > 16
+        return sum(10 if op in _LONG else op != "input" for op in ops) > 14
 
     @property
     def has_wild_gain(self) -> bool:

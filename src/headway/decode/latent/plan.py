@@ -157,7 +157,7 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
         cut = Cut(PORTABLE_ROWS, 16 if tight else 32, unit=unit)
         return Plan("portable", cut, card.sms * resident, native_fp8=card.arch >= 89)
     if problem.rows > 32 or unit != "sequence" or problem.sinks or problem.storage.token or not problem.rope:
-        late = int(problem.storage.format != "mxfp4")
+        late = {"fp8": 2, "mxfp4": 0}.get(problem.storage.format, 1)
         in_fp8 = problem.fp8_q and problem.output_only and problem.rope > 0  # the products are too coarse for the LSE
         return Plan("wide", Cut(WIDE_ROWS, 64, unit=unit, late=late * (not in_fp8), in_fp8=in_fp8), card.sms, 128)
     if problem.rows > 16:

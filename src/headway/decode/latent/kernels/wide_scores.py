@@ -16,13 +16,15 @@ from headway.blocks.hopper import (
 )
 from headway.blocks.pipeline import (
     accumulator_layout,
-    any_reaches,
     as_e4m3,
+    as_operand,
     opaque,
     opaque_zero,
     operand_layout,
     publish,
+    round_in_pairs,
     slot,
+    times_pairs,
     wait_for,
 )
 from headway.decode.latent.kernels.gather import (
@@ -30,7 +32,7 @@ from headway.decode.latent.kernels.gather import (
     copy_queries,
     my_run,
 )
-from headway.decode.latent.kernels.instructions import log2, round_pairs
+from headway.decode.latent.kernels.instructions import log2
 from headway.decode.latent.kernels.schedule import (
     find_segment,
     flag_overflow,
@@ -46,9 +48,8 @@ from headway.decode.latent.kernels.tokens import (
 )
 from headway.decode.latent.kernels.wide_stages import IN_EACH_WARP, PIECES, WIDTH, wait_until_summed
 
-# `row_max` may lag behind a row's largest score until a thread's weights in a tile sum to `2 ** _SLACK`, so that most
-# tiles need no maximum and rescale nothing. Above `_HIGH`, one FMA would be too coarse for a score less `row_max`.
-_SLACK, _HIGH = gl.constexpr(5), gl.constexpr(2.0**10)
+# `row_max` may lag so far behind a row's largest score, in base 2, so that most tiles rescale nothing.
+_SLACK = gl.constexpr(4)
 # A sum of weights for each row and each of the four lanes that share it, which then need not talk in every tile.
 _BY_LANE = gl.constexpr(
     gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
@@ -56,18 +57,16 @@ _BY_LANE = gl.constexpr(
 
 
 @gluon.jit
-def _is_marked(stages, n, FORM: gl.constexpr):
-    return False if FORM.stand_in else gl.min(slot(stages.marks, n).load(IN_EACH_WARP), 0) < 0
-
-
-@gluon.jit
-def _hide(s, stages, n, seen, FORM: gl.constexpr):
-    """Each row sees so many of the tile's keys."""
+def _hide(s, stages, n, left, hidden, queries, FORM: gl.constexpr):
+    """So many keys are `left` from the tile's first on, of which each row has its last `hidden`."""
     if not FORM.stand_in:
-        marks = slot(stages.marks, n).load(gl.SliceLayout(0, s.type.layout))[None, :]
-        s = gl.where(marks == 0, s, gl.where(marks == GAP, float("-inf"), float("nan")))
-    keys = gl.arange(0, 64, gl.SliceLayout(0, s.type.layout)) + opaque_zero(n)  # or they are kept, and spill
-    return gl.where(keys[None, :] < seen[:, None], s, float("-inf"))
+        if gl.min(slot(stages.marks, n).load(IN_EACH_WARP), 0) < 0:
+            marks = slot(stages.marks, n).load(gl.SliceLayout(0, s.type.layout))[None, :]
+            s = gl.where(marks == 0, s, gl.where(marks == GAP, float("-inf"), float("nan")))
+    if left < 64 + queries.count:
+        keys = gl.arange(0, 64, gl.SliceLayout(0, s.type.layout)) + opaque_zero(n)  # or they are kept, and spill
+        s = gl.where(keys[None, :] < (left - hidden)[:, None], s, float("-inf"))
+    return s
 
 
 @gluon.jit
@@ -145,13 +144,6 @@ def _fit_queries(q, n, FORM: gl.constexpr):
 
 
 @gluon.jit
-def _from_maximum(s, row_max, LIFT: gl.constexpr):
-    new_max = gl.maximum(row_max, gl.max(s, 1))
-    finite = gl.where(new_max == float("-inf"), 0.0, new_max)
-    return gl.exp2(s - finite[:, None] + LIFT), new_max, gl.exp2(row_max - finite)
-
-
-@gluon.jit
 def weigh(
     queries, CACHE_SCALE, batch, results, runs, stages, q, FORM: gl.constexpr, CUT: gl.constexpr, ENDING: gl.constexpr
 ):
@@ -159,7 +151,7 @@ def weigh(
     is divided by the sum of the weights as they were rounded, while the LSE takes them as they are."""
     LAYOUT: gl.constexpr = accumulator_layout(64)
     LATE: gl.constexpr = CUT.late > 0
-    LIFT: gl.constexpr = 10 if stages.ropes.dtype == gl.float16 else 0  # see `headway.blocks.weights`
+    LIFT: gl.constexpr = 10 if stages.ropes.dtype == gl.float16 else 0  # more lag: see `headway.blocks.weights`
     cache_scale = gl.load(CACHE_SCALE) if FORM.format == "fp8" else 1.0
     run, first_row = my_run(queries, batch, runs, CUT)
     sequence, n = run.sequence, 0
@@ -179,45 +171,38 @@ def weigh(
         fence_async_shared()
         barrier()
         totals, divisors = gl.zeros([64, 4], gl.float32, _BY_LANE), gl.zeros([64, 4], gl.float32, _BY_LANE)
-        tile, again = segment.first, gl.to_tensor(False)
-        while tile < segment.stop:
-            s = _scores(stages, held, q, n, (tile > segment.first) & ~again if LATE else None, FORM, CUT)
-            s, left, rescale = flag_overflow(s, queries, FORM), segment.length - tile * 64, gl.zeros_like(row_max) + 1
-            hides = (left < 64 + queries.count) | _is_marked(stages, n, FORM)
-            if again | hides | (tile == segment.first) | ENDING.keys_only:
-                s = opaque(s * rate[:, None])  # or a fused product would not leave exactly 0 of the largest
-                if hides:
-                    s = _hide(s, stages, n, left - hidden, FORM)
-                p, row_max, rescale = _from_maximum(s, row_max, LIFT)
-                sums, again = _lane_sums(p), gl.to_tensor(False)
-                barrier()  # every warp must be done with the rotary keys before the weights take their place
-            else:  # there are no registers to keep the scores, so a tile that outgrows `row_max` is scored again
-                level = gl.where(gl.abs(row_max) < _HIGH, row_max - LIFT, float("nan"))
-                p = gl.exp2(s * rate[:, None] - level[:, None])
-                sums = _lane_sums(p)
-                again = any_reaches(sums.to(gl.int32, bitcast=True), 127 + _SLACK + LIFT << 23)
-            if not again:
-                weights, rounded = round_pairs(p, stages.ropes)
-                if CUT.in_fp8:  # otherwise the loader has waited for it
-                    wait_until_summed(stages, n)
-                slot(stages.rescales, n).store(rescale)
-                publish(slot(stages.ropes, n), weights)
-                if CUT.late < 2:
-                    mbarrier.arrive(slot(stages.weighted, n))
-                if LATE:
-                    mbarrier.arrive(slot(stages.scored, n), pred=tile == segment.stop - 1)
-                factor = by_row(rescale, totals)
-                totals, divisors = totals * factor + sums, divisors * factor + _lane_sums(rounded)
-                tile, n = tile + 1, n + 1
+        peak = row_max
+        for tile in range(segment.first, segment.stop):
+            s = _scores(stages, held, q, n, tile > segment.first if LATE else None, FORM, CUT) * rate[:, None]
+            s = _hide(flag_overflow(s, queries, FORM), stages, n, segment.length - tile * 64, hidden, queries, FORM)
+            largest = gl.max(s, 1)
+            level = gl.where(gl.abs(largest) < 2.0**20, largest - LIFT, largest)  # or rounding would add to the lift
+            peak, new_max = gl.maximum(peak, largest), gl.where(largest - row_max > _SLACK + LIFT, level, row_max)
+            finite = gl.where(new_max == float("-inf"), 0.0, new_max)
+            p, rescale = gl.exp2(s - finite[:, None]), gl.exp2(row_max - finite)
+            factor = by_row(rescale, totals)
+            totals, pairs = opaque(totals * factor + _lane_sums(p)), round_in_pairs(p, stages.ropes.dtype)
+            if CUT.in_fp8:  # otherwise the loader has waited for it
+                wait_until_summed(stages, n)
+            else:  # every warp must be done with the rotary keys before the weights take their place
+                barrier()
+            slot(stages.rescales, n).store(rescale)
+            publish(slot(stages.ropes, n), as_operand(pairs, slot(stages.ropes, n)))
+            if CUT.late < 2:
+                mbarrier.arrive(slot(stages.weighted, n))
+            if LATE:
+                mbarrier.arrive(slot(stages.scored, n), pred=tile == segment.stop - 1)
+            divisors = divisors * factor + _lane_sums(times_pairs(gl.zeros_like(p) + 1, pairs, stages.ropes.dtype))
+            row_max, n = new_max, n + 1
         rows = first_row + opaque_zero(n) + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
         row_sum, divisor = [
-            gl.convert_layout(gl.sum(x, 1), rows.type.layout, assert_trivial=True)
-            for x in (totals * 2.0**-LIFT, divisors)
+            gl.convert_layout(gl.sum(x, 1), rows.type.layout, assert_trivial=True) for x in (totals, divisors)
         ]
         norms = reciprocal(divisor) * cache_scale
-        if ENDING.by_token:
+        if ENDING.by_token:  # which may return the largest score itself
+            row_sum *= gl.exp2(gl.where(row_max == peak, 0.0, row_max - peak))
             tokens = tokens_of(queries, batch, sequence + opaque_zero(n), CUT)
-            norms *= store_statistics(queries, results, tokens, segment.slot, rows, row_max, row_sum, ENDING)
+            norms *= store_statistics(queries, results, tokens, segment.slot, rows, peak, row_sum, ENDING)
         slot(stages.norms, sequence - run.sequence).store(norms)
         barrier()
         mbarrier.arrive(slot(stages.normed, sequence - run.sequence))
