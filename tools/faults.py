@@ -42,6 +42,13 @@ FAULTS = {
     "anchor-overflow": Fault("dense/hopper/forward/mainloop.py", "row_sum < TOO_LARGE", "row_sum >= 0", _WEIGHTS),
     "anchor-ties": Fault("blocks/anchors.py", "row_sum * per_pair", "tile * per_pair", _WEIGHTS),
     "anchor-level": Fault("dense/hopper/forward/mainloop.py", " | too_high)", ")", _WEIGHTS),
+    "raised-anchor": Fault("blocks/anchors.py", "anchors + (rise if", "anchors - (rise if", "dense/test_anchors.py"),
+    "saved-split": Fault(
+        "decode/paged/kernels/ampere.py", "left, left - saved)", "left, left)", "paged/test_ampere.py"
+    ),
+    "wide-rescale": Fault(_LATENT + "wide_values.py", "x * factors for", "x for", "latent/test_hopper.py"),
+    "wide-place": Fault(_LATENT + "wide_values.py", "(words, place)", "(words, 0)", "latent/test_fp8_queries.py"),
+    "narrow-release": Fault(_LATENT + "narrow_values.py", "release(scored.ring, n)", "pass", "latent/test_hopper.py"),
     "sticky-repeat": Fault("dense/hopper/forward/repeats.py", "newest, usual", "newest, mode", _WEIGHTS),
     "swallowed-nan": Fault("blocks/rows.py", " | (row_sum != row_sum)", "", _WEIGHTS),
     "fp8-tail": Fault("dense/hopper/forward/fp8.py", "row_max - deepest", "row_max", _WEIGHTS),

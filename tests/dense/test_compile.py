@@ -54,7 +54,7 @@ def problem_of(backend, dim, kind):
     if kind == "main windows":
         q = meta(4096, 49, 4, dim, dtype=torch.bfloat16)
         return describe(q, q, q, *named_settings(q, {"bias": meta(4, 49, 49, dtype=q.dtype)}))
-    dtypes = {"float32": torch.float32, "e4m3": torch.float8_e4m3fn}
+    dtypes = {"float16": torch.float16, "float32": torch.float32, "e4m3": torch.float8_e4m3fn}
     q, ids = meta(4, 8192, 8, dim, dtype=dtypes.get(kind, torch.bfloat16)), meta(1, 8192, dtype=torch.int32)
     if kind.startswith("main hopper"):
         k = meta(4, 64, 8, dim, dtype=q.dtype)
@@ -106,7 +106,7 @@ def launches(backend, arch, cases):
         pytest.param(
             "triton", 86, [(128, "main"), (128, "float32"), (160, "rare free"), (320, "rare free")], id="small"
         ),
-        pytest.param("hopper", 90, [(72, "main"), (96, "main"), (40, "main")], id="hopper chunks"),
+        pytest.param("hopper", 90, [(72, "main"), (96, "main"), (40, "main"), (128, "float16")], id="hopper chunks"),
         pytest.param("hopper", 90, [(64, "float32"), (128, "float32"), (320, "rare free")], id="hopper float32"),
         pytest.param("triton", 90, [(128, "main"), (128, "e4m3"), (32, "main windows")], id="sm_90"),
     ],

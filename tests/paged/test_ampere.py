@@ -46,6 +46,10 @@ def test_head_sizes_and_a_padded_batch(dim, v_dim):
     draw([300, 41], queries=37, kv_heads=1, dim=dim, v_dim=v_dim, dtype=BF16).check("triton", layout="bhsd")
 
 
+def test_drafts_share_one_tile():
+    draw([300, 41, 500], queries=7, heads=16, kv_heads=1, dim=128, dtype=BF16).check("triton")
+
+
 @pytest.mark.parametrize("options", [*shared.OPTIONS, {"window": (3, 0), "q_offset": 90}], ids=str)
 def test_options(options):
     shared.test_options("triton", options)

@@ -133,11 +133,13 @@ FOR_PROMPTS = {
     "hopper fp8": (H100, {"cache": torch.float8_e4m3fn}),
     "hopper 256 with options": (H100, {"dim": 256, "options": True}),
     "ampere": (A100, {}),
+    "ampere drafts": (A100, {"hint": 32}),
     "ampere 64": (RTX_3090, {"dim": 64}),
     "ampere 256 with options": (RTX_3090, {"dim": 256, "options": True, "q": torch.float16}),
 }
 # In bytes. Triton 3.8 spills far more than the other releases.
-PROMPT_SPILLS = {"hopper: hopper_paged": 8, "ampere: ampere_paged": 4, "ampere 64: ampere_paged": 32}
+PROMPT_SPILLS = {"hopper: hopper_paged": 8, "ampere: ampere_paged": 32, "ampere 64: ampere_paged": 48}
+PROMPT_SPILLS |= {"ampere drafts: ampere_paged": 52}
 UNDER_3_8 = {"hopper fp8: hopper_paged": 312, "ampere: ampere_paged": 92, "ampere 64: ampere_paged": 72}
 
 

@@ -157,7 +157,8 @@ def _main(problem: Problem, plan: Plan, args: tuple[Any, ...], form: Form) -> La
         from headway.decode.paged.kernels.ampere import ampere_paged
 
         args += (How(form, plan.cut, anchors(problem)), mods, features_of(problem))
-        return Launch(ampere_paged, device, grid, args, num_warps=4, maxnreg=255, enable_fp_fusion=fuses(problem))
+        warps = 4 if plan.cut.halves else plan.cut.rows // 16
+        return Launch(ampere_paged, device, grid, args, num_warps=warps, maxnreg=255, enable_fp_fusion=fuses(problem))
     args += (form, plan.cut, mods, Features(packed=False, left=True, scaled=True, paged=True))
     # With fp8 and no limit, ptxas may spill to make room for a third program, which the plan never starts.
     registers = {"maxnreg": 255} if problem.tensor("k_cache").dtype in FP8 else {}

@@ -127,6 +127,8 @@ def _for_prompts(problem: Problem, card: Card) -> tuple[Cut, int] | None:
         return None
     if width <= 64:
         return Cut(128, 64, 2, halves=True), 2
+    if width == 128 and 64 < most_rows(problem) <= 128:  # as two tiles, drafts would read their keys twice
+        return Cut(128, 64 if card.roomy else 32, 3), 1
     if width == 128:  # the tiles are the largest of which two programs fit
         return Cut(64, 64 if card.roomy else 32, 2), 2
     return Cut(64, 16, 2), 2 if card.roomy else 1
@@ -174,7 +176,7 @@ def plan_for(problem: Problem, card: Card) -> Plan:
 
 def other_sizes(problem: Problem) -> Iterator[Problem]:
     """Between them, these need every kernel that any batch, number of queries and width of table can."""
-    for batch, queries, capacity in itertools.product((1, 2, 8, 33), (1, 2, 4, 8, 16, 32, 64), (1, 2**20)):
+    for batch, queries, capacity in itertools.product((1, 2, 8, 33), [2**n for n in range(9)], (1, 2**20)):
         sizes = (1, batch * queries) if problem.packed else (batch, queries)
         options = problem.options._replace(max_seqlen_q=queries)
         yield problem._replace(entries=sizes[0], q_size=sizes[1], sequences=batch, kv_size=capacity, options=options)

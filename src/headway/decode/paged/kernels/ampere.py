@@ -188,14 +188,20 @@ def ampere_paged(Q, K, V, batch, scoring, results, HOW: gl.constexpr, MODS: gl.c
     lanes = gl.arange(0, CUT.lanes, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     run = run_among(batch, strip, lanes, FORM, CUT)
     call = Call((Q, K, V), batch, scoring, strip.kv_head, (q, k, v))
-    index, first, left = run.sequence, run.tile, run.count
+    # A run that begins inside an item leaves that for last. All programs then begin at a first key, and those that
+    # serve one prompt read its keys together, from L2.
+    index, left, saved = run.sequence, run.count, run.count * 0
+    if CUT.split:
+        if run.tile > 0:
+            index, saved = index + 1, gl.minimum(find_span(batch, strip, index, FORM, CUT).tiles - run.tile, left)
     while left > 0:
-        span = find_span(batch, strip, index, FORM, CUT)
-        stop = gl.minimum(span.tiles, first + left)
+        is_last = left == saved
+        span = find_span(batch, strip, gl.where(is_last, run.sequence, index), FORM, CUT)
+        first = gl.where(is_last, run.tile, 0)
+        stop = gl.minimum(span.tiles, first + gl.where(is_last, left, left - saved))
         if CUT.halves and is_light(batch, span.item, CUT):
             _serve(call, results, span, (first, stop), CUT.rows // 2, HOW, MODS, F)
         else:
             _serve(call, results, span, (first, stop), CUT.rows, HOW, MODS, F)
         index += 1
         left -= stop - first
-        first *= 0

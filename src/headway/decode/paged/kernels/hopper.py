@@ -81,7 +81,7 @@ def _store_split(results, number, acc, level, row_sum, own, FORM: gl.constexpr, 
 def _store_rows(out, staging, value, own, FORM: gl.constexpr, F: gl.constexpr):
     """Through `staging`, so that each thread stores 16 bytes at a time. It may take half of the columns at a time."""
     STAGED: gl.constexpr = staging.shape[1]
-    LAYOUT: gl.constexpr = row_layout(staging)
+    LAYOUT: gl.constexpr = row_layout(staging, 4)
     work, value = own.work, value.to(staging.dtype)
     pieces = (value,) if value.shape[1] == STAGED else gl.split(value.reshape(64, 2, STAGED).permute(0, 2, 1))
     queries, heads = _places(own, gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), F)
