@@ -33,28 +33,40 @@ def short_vectors(score, b, h, i, j):
 SCORE_MODS = {
     "activation": mods.generate_activation_score_mod,
     "alibi": lambda: mods.generate_alibi_bias(HEADS),
-    "edges": lambda: mods.generate_graphormer_edge_bias(table(HEADS, 2, 5), whole(5, 1, 64, 64, 2), whole(3, 1, 64,
-    64)), "distances": lambda: mods.generate_graphormer_spatial_bias(table(HEADS, 5), whole(5, 1, 64, 64)), "rope":
-    lambda: mods.generate_mla_rope_score_mod(table(1, HEADS, 64, 4), table(1, 1, 64, 4), HEADS), "short vectors":
-    lambda: short_vectors, "sandwich": lambda: mods.generate_sandwich_bias(HEADS, LENGTH, 16, DEVICE), "softcap":
-    lambda: mods.generate_tanh_softcap(2), "quick softcap": lambda: mods.generate_tanh_softcap(2, approx=True), }
-    MASK_MODS = { "batchify": lambda: masks.batchify.batchify_mask_mod(CAUSAL, 20), "block diffusion": lambda:
-    masks.block_diffusion.generate_block_diffusion_mask(32, 4), "causal": lambda: CAUSAL, "dilated": lambda:
-    masks.dilated_sliding_window.generate_dilated_sliding_window(9, 3), "documents": lambda:
-    masks.document_mask.generate_doc_mask_mod(CAUSAL, OFFSETS), "packed": lambda:
-    masks.document_mask.generate_packed_causal_doc_mask_mod(OFFSETS), "flamingo": lambda:
-    masks.flamingo.generate_vision_cross_attention_mask_mod(ints(0, 40, 30, 64).view(2, 2), 32), "global": lambda:
-    masks.global_sliding_window.generate_global_sliding_window(4, whole(9, LENGTH) == 0), "tree": lambda:
-    masks.jetspec.generate_jetspec_tree_causal_mask_mod(8, whole(2, 64, 64) == 0), "jetspec": lambda:
-    masks.jetspec.generate_jetspec_training_mask_mod(16, 8), "natten": lambda: masks.natten.generate_natten(8, 8, 3, 3),
-    "tiled natten": lambda: masks.natten.generate_tiled_natten(8, 8, 3, 3, 4, 4), "morton natten": lambda:
-    masks.natten.generate_morton_natten(8, 8, 3, 3), "prefix": lambda: masks.prefix_lm.generate_prefix_lm_mask(20),
-    "shared prefix": lambda: masks.shared_prefix.generate_shared_prefix_mask_mod(OFFSETS, ints(0, 0, 0)), "window":
-    lambda: masks.sliding_window.generate_sliding_window(9), "sta 2d": lambda: masks.sta.generate_sta_mask_mod_2d((8,
-    8), (6, 6), (2, 2)), "sta 3d": lambda: masks.sta.generate_sta_mask_mod_3d((4, 4, 4), (2, 2, 2), (2, 2, 2)),
-    "spatial": lambda: masks.svg.generate_spatial_head_mask_mod(4, 6, 10, 2, True, 8), "temporal": lambda:
-    masks.svg.generate_temporal_head_mask_mod(4, 6, 10, 2), "vsa": lambda: masks.vsa.generate_vsa_mask_mod(whole(4, 1,
-    HEADS, 4, 2), 16), "vsa padding": lambda: masks.vsa.generate_vsa_padding_mask_mod(ints(16, 9, 16, 3), 16), }
+    "edges": lambda: mods.generate_graphormer_edge_bias(
+        table(HEADS, 2, 5), whole(5, 1, 64, 64, 2), whole(3, 1, 64, 64)
+    ),
+    "distances": lambda: mods.generate_graphormer_spatial_bias(table(HEADS, 5), whole(5, 1, 64, 64)),
+    "rope": lambda: mods.generate_mla_rope_score_mod(table(1, HEADS, 64, 4), table(1, 1, 64, 4), HEADS),
+    "short vectors": lambda: short_vectors,
+    "sandwich": lambda: mods.generate_sandwich_bias(HEADS, LENGTH, 16, DEVICE),
+    "softcap": lambda: mods.generate_tanh_softcap(2),
+    "quick softcap": lambda: mods.generate_tanh_softcap(2, approx=True),
+}
+MASK_MODS = {
+    "batchify": lambda: masks.batchify.batchify_mask_mod(CAUSAL, 20),
+    "block diffusion": lambda: masks.block_diffusion.generate_block_diffusion_mask(32, 4),
+    "causal": lambda: CAUSAL,
+    "dilated": lambda: masks.dilated_sliding_window.generate_dilated_sliding_window(9, 3),
+    "documents": lambda: masks.document_mask.generate_doc_mask_mod(CAUSAL, OFFSETS),
+    "packed": lambda: masks.document_mask.generate_packed_causal_doc_mask_mod(OFFSETS),
+    "flamingo": lambda: masks.flamingo.generate_vision_cross_attention_mask_mod(ints(0, 40, 30, 64).view(2, 2), 32),
+    "global": lambda: masks.global_sliding_window.generate_global_sliding_window(4, whole(9, LENGTH) == 0),
+    "tree": lambda: masks.jetspec.generate_jetspec_tree_causal_mask_mod(8, whole(2, 64, 64) == 0),
+    "jetspec": lambda: masks.jetspec.generate_jetspec_training_mask_mod(16, 8),
+    "natten": lambda: masks.natten.generate_natten(8, 8, 3, 3),
+    "tiled natten": lambda: masks.natten.generate_tiled_natten(8, 8, 3, 3, 4, 4),
+    "morton natten": lambda: masks.natten.generate_morton_natten(8, 8, 3, 3),
+    "prefix": lambda: masks.prefix_lm.generate_prefix_lm_mask(20),
+    "shared prefix": lambda: masks.shared_prefix.generate_shared_prefix_mask_mod(OFFSETS, ints(0, 0, 0)),
+    "window": lambda: masks.sliding_window.generate_sliding_window(9),
+    "sta 2d": lambda: masks.sta.generate_sta_mask_mod_2d((8, 8), (6, 6), (2, 2)),
+    "sta 3d": lambda: masks.sta.generate_sta_mask_mod_3d((4, 4, 4), (2, 2, 2), (2, 2, 2)),
+    "spatial": lambda: masks.svg.generate_spatial_head_mask_mod(4, 6, 10, 2, True, 8),
+    "temporal": lambda: masks.svg.generate_temporal_head_mask_mod(4, 6, 10, 2),
+    "vsa": lambda: masks.vsa.generate_vsa_mask_mod(whole(4, 1, HEADS, 4, 2), 16),
+    "vsa padding": lambda: masks.vsa.generate_vsa_padding_mask_mod(ints(16, 9, 16, 3), 16),
+}
 
 
 def inputs():

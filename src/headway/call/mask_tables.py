@@ -217,7 +217,7 @@ def _chosen_bools(by_rows: Tensor, rows: int, keys: int) -> Tensor:
     places = (torch.arange(key.shape[-1], device=key.device) + (rows + 1)).expand_as(key).int().contiguous()
     cells: Tensor = (torch.searchsorted(firsts, places, right=True) - 1) * keys + key
     hidden: Tensor = key.new_zeros(*key.shape[:2], (rows + 1) * keys, dtype=torch.bool)
-    return hidden.scatter(-1, cells, True).unflatten(-1, (rows + 1, keys))
+    return hidden.scatter(-1, cells, True).view(*key.shape[:2], rows + 1, keys)
 
 
 def pick(x: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:

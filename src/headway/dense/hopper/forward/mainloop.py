@@ -1,5 +1,7 @@
 """What a warpgroup of the Hopper forward does with a work tile of 16-bit inputs."""
 
+from typing import Any  # noqa: F401
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
