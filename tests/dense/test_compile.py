@@ -19,7 +19,7 @@ SPLIT = {
     "triton": "portable_forward:64x32/2+portable_dkdv:32x64/2+portable_dq:64x32/2",
 }
 TALL = "portable_dkdv:32x128/2+portable_dq:128x32/2"
-FEW_KEYS = [(128, "main hopper_lean_forward:128x64")]
+FEW_KEYS = [(128, f"main hopper_lean_forward:{rows}x64") for rows in (128, 192)]
 FEW_KEYS += [(dim, "main hopper_short_forward:256x64") for dim in (64, 128)]
 # Known spills, in bytes. This one is outside the loop: it is what a repeat after an overflow needs.
 SPILLS = {"short rows hopper_short_forward 128": 32}

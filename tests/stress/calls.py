@@ -123,6 +123,7 @@ ON_HOPPER = {
     "dense short staying keys 64": _dense_of(200 * SIZE, 77, 64, pinned="hopper_short_forward:256x64/1"),
     "dense short staying keys 128": _dense_of(200 * SIZE, 50, 128, pinned="hopper_short_forward:256x64/1"),
     "dense lean": _dense_of(200 * SIZE, 150, 128, pinned="hopper_lean_forward:128x64/1"),
+    "dense lean 192": _dense_of(200 * SIZE, 150, 128, pinned="hopper_lean_forward:192x64/1"),
     "dense raised anchors": _dense_of(70 * SIZE, 70 * SIZE, 64, dtype=torch.float16, scale=2.0),
     "dense rounds": _dense_of(
         60,

@@ -77,7 +77,7 @@ def test_tiles_cover_what_is_seen_and_the_totals_add_them_up(pass_name, own_plan
     ("plan", "kv_heads", "products", "dim"),
     [
         ("hopper_short_forward:512x64/2", 2, 2, 32),
-        ("hopper_lean_forward:128x64/1", 2, 2, 128),
+        ("hopper_lean_forward:192x64/1", 2, 2, 128),
         ("hopper_short_q_backward:256x64/3", 4, 5, 32),
         ("hopper_short_kv_backward:64x256/4", 2, 5, 32),
         ("hopper_backward:128x128/2", 1, 5, 32),

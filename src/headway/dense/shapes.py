@@ -52,7 +52,8 @@ def forward(problem: Problem, card: Card) -> Shapes:
 
 def lean_forward(problem: Problem, card: Card) -> Shapes:
     """At the other widths the short kernel, or the one for long block ranges, is about as quick."""
-    return [(128, 64, 8, 4)] if plain_width(problem) == 128 else []
+    tall: Shapes = [(192, 64, 12, 3)] if max(chunked_widths(problem)) == 128 else []
+    return [(128, 64, 8, 4), *tall] if plain_width(problem) == 128 else []
 
 
 def dkdv(problem: Problem, card: Card) -> Shapes:

@@ -58,6 +58,7 @@ _HOPPER = {
     ("hopper_forward", 256, 128, 64): Rates(0.47, 1.14, 9.77, 1.58, 1.1),
     ("hopper_lean_forward", 80, 128, 64): Rates(0.22, 0.3, 8.91, 1.97, 1.25),
     ("hopper_lean_forward", 128, 128, 64): Rates(0.282, 0.42, 8.91, 1.97, 1.25, 0.922),
+    ("hopper_lean_forward", 128, 192, 64): Rates(0.243, 0.428, 11.7, 2.98, 1.25, 0.889),
     ("hopper_short_forward", 32, 64, 64): Rates(0.186, 0.312, 6.09, 2.59, 1.2),
     ("hopper_short_forward", 32, 64, 128): Rates(0.177, 0.426, 6.08, 1.81, 1.14),
     ("hopper_short_forward", 32, 512, 64): Rates(0.17, 0.159, 7.48, 1.61, 1.15),
