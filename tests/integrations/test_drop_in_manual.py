@@ -54,6 +54,7 @@ def test_the_transformers_examples():
     with watching():
         assert main_of("transformers_generation")()
         times = main_of("transformers_speed")("--length 32 --layers 1 --width 128 --tokens 2 --rounds 1".split())  # noqa: SIM905
+        assert min(main_of("training_speed")([])["bert_padded"].values()) > 0
     assert len(times) == 4 and all(row["sdpa"] > 0 and row["headway"] > 0 for row in times.values())
 
 

@@ -70,13 +70,12 @@ def measure(workload: Workload, device: torch.device, seed: int, chosen: Sequenc
 
     @functools.cache
     def standards(layout: str, format: str, all_fp8: bool) -> dict[int, Standard]:
-        problems = {b: (q[b], caches[format].values(placements[layout].tokens(b)), SCALE, V_DIM) for b in sample}
+        given = _queries(q, format).to(q.dtype)
+        problems = {b: (given[b], caches[format].values(placements[layout].tokens(b)), SCALE, V_DIM) for b in sample}
         return {b: all_fp8_standard(*x) if all_fp8 else sequence_standards(*x)["out"] for b, x in problems.items()}
 
     results, errors = {i: result_of(entry) for i, entry in enumerate(chosen)}, {}
-    held_to = [
-        standards(x.layout, x.format, x.format == ALL_FP8 if x.impl == OURS else PEERS[x.impl].all_fp8) for x in chosen
-    ]
+    held_to = [standards(x.layout, x.format, x.impl != OURS and PEERS[x.impl].all_fp8) for x in chosen]
 
     def checked(i: int, result: Result) -> Call:
         call = _prepare(entry := chosen[i], q, caches, placements)
