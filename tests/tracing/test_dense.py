@@ -229,3 +229,23 @@ def test_hidden_rows_visit_nothing(backend):
     q = torch.empty(1, 1024, 1, 64, dtype=torch.float16, device="meta")
     trace = headway.trace(q, q, q, window=(200, 0), q_lengths=torch.tensor([256]), backend=backend)
     assert max(tile.q[1] for program in trace.programs for tile in program.tiles) == 256
+
+
+@pytest.mark.parametrize("pass_name", ["forward", "dkdv", "dq"])
+@pytest.mark.parametrize(("size", "tile"), [(64, None), (128, None), (64, (32, 64))])
+def test_only_chosen_blocks_are_visited(pass_name, size, tile):
+    q = torch.randn(1, 4 * size, 2, 16, dtype=torch.float16)
+    lists = torch.tensor([[0, -1], [1, 3], [0, 1], [3, 0]])[None, None]
+    mask = headway.Mask.from_blocks(lists, 4 * size, 4 * size, block_size=size)
+    trace = headway.trace(q, q, q, mask=mask, causal=True, pass_name=pass_name, tile=tile)
+    steps = [step for program in trace.programs for step in program.tiles]
+    assert {(step.q[0] // size, step.k[0] // size) for step in steps} == {
+        (0, 0),
+        (1, 1),
+        (2, 0),
+        (2, 1),
+        (3, 0),
+        (3, 3),
+    }
+    assert trace.totals.full + trace.totals.masked == len(steps) and str(trace)
+    assert all(x.error < 0.01 for x in trace.values(0).errors.values())

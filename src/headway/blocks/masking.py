@@ -37,7 +37,7 @@ def _rank(line, tile, live, PER_BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _rank_in_list(line, count, tile, PER_BLOCK: tl.constexpr):
+def rank_in_list(line, count, tile, PER_BLOCK: tl.constexpr):
     """The same among `count` chosen blocks. Most bands end at one of the last two, so the search tries those first."""
     block, low = tile // PER_BLOCK, count * 0
     high, probes = tl.minimum(count, block), count * 0
@@ -53,9 +53,9 @@ def _rank_in_list(line, count, tile, PER_BLOCK: tl.constexpr):
 def _chosen_range(band, table, block, PER_BLOCK: tl.constexpr):
     first = tl.load(table + block, band.start < band.end, 0)
     line, count = table + first, tl.load(table + block + 1, band.start < band.end, 0) - first
-    start, end = _rank_in_list(line, count, band.start, PER_BLOCK), _rank_in_list(line, count, band.end, PER_BLOCK)
-    full_start = clamp(_rank_in_list(line, count, band.full_start, PER_BLOCK), start, end)
-    full_end = clamp(_rank_in_list(line, count, band.full_end, PER_BLOCK), full_start, end)
+    start, end = rank_in_list(line, count, band.start, PER_BLOCK), rank_in_list(line, count, band.end, PER_BLOCK)
+    full_start = clamp(rank_in_list(line, count, band.full_start, PER_BLOCK), start, end)
+    full_end = clamp(rank_in_list(line, count, band.full_end, PER_BLOCK), full_start, end)
     return BlockRange(Span(start, full_start, full_end, end), band, line)
 
 
@@ -117,7 +117,7 @@ def slot_of(block_range, tile, STEP: tl.constexpr, F: tl.constexpr):
 def is_listed(block_range, block, F: tl.constexpr):
     """For a block within the band, in a range whose tiles are whole blocks."""
     if F.chosen:
-        at = _rank_in_list(block_range.line, block_range.steps.end, block, 1)
+        at = rank_in_list(block_range.line, block_range.steps.end, block, 1)
         return tl.load(block_range.line + at, at < block_range.steps.end, -1) == block
     else:
         return slot_of(block_range, block, BLOCK, F) != HIDDEN

@@ -77,11 +77,23 @@ def _seen_pairs(work: tiles.Work) -> Tensor:
     return ramp(rows + high) - ramp(high) - ramp(rows + low) + ramp(low)
 
 
+class _AllAtOnce(Machine):
+    """A search branches, and so cannot run for every program at once. This counts a list's entries in its place."""
+
+    def _global(self, value: Any) -> Any:
+        return self._rank_in_list if value is masking.rank_in_list else super()._global(value)
+
+    def _rank_in_list(self, line: Block, count: Block, tile: Block, per_block: int) -> Block:
+        places, block = torch.arange(int(count.data.max())), (tile // per_block).data[..., None]
+        listed = self.load(line[..., None] + places, places < count.data[..., None], 2**31 - 1).data
+        return (tile % per_block) * (listed == block).any(-1) + (listed < block).sum(-1) * per_block  # type: ignore[no-any-return]
+
+
 class DenseTrace(Trace):
     def __init__(self, call: DenseCall) -> None:
         launch, tiling, kernel = call.launch(), call.tiling, KERNELS[call.tiling.kernel]
         args = arguments(launch)
-        self._call, self._machine, self._traffic = call, Machine(call.extras), _TRAFFIC[call.pass_name]
+        self._call, self._machine, self._traffic = call, _AllAtOnce(call.extras), _TRAFFIC[call.pass_name]
         self._batch, self._order = self._machine.value((args["batch"], args["order"]))
         self._features, self._hopper = args["F"], tiling.on_hopper
         self._by_keys, self._one_loop = tiling.by_keys, kernel.rank > 0

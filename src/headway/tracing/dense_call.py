@@ -159,8 +159,9 @@ def _tiled_plan(problem: Problem, card: Card, tile: tuple[int, int]) -> Plan:
         raise ValueError("tile and plan each choose the tiles: give one of them")
     if problem.dtype not in FLOATS:
         raise ValueError("q must have a dtype of at most 32 bits")
-    if problem.masked and any(BLOCK.value % side for side in tile):
-        raise ValueError(f"with a mask, each side of the tile must divide {BLOCK.value}, got {tile}")
+    block = problem.options.mask_block or BLOCK.value
+    if problem.masked and any(block % side for side in tile):
+        raise ValueError(f"with a mask, each side of the tile must divide {block}, got {tile}")
     return portable_plan(problem, card, *tile)
 
 
