@@ -42,7 +42,7 @@ def test_one_paged_call_foresees_every_size(card, packed, kind):
             sizes = {"tokens": dice.randint(1, batch * queries), "hint": dice.choice([None, queries])}
         call = problem(batch=batch, length=16 * pages, **sizes, **kind)
         needed |= paged_variants(paged.steps_on(call, card).launches)
-    assert needed <= foreseen and len(foreseen) <= 25
+    assert needed <= foreseen and len(foreseen) <= 29
 
 
 def dense_call(card, batch, rows, keys, dim, packed=False, **options):

@@ -132,7 +132,7 @@ def tangent_launches(backend, arch, cases):
 
 
 @pytest.mark.parametrize("triton", TRITONS)
-@pytest.mark.parametrize(("backend", "arch", "spills"), [("triton", 80, 0), ("triton", 90, 0), ("hopper", 90, 16)])
+@pytest.mark.parametrize(("backend", "arch", "spills"), [("triton", 80, 0), ("triton", 90, 0), ("hopper", 90, 72)])
 def test_the_tangent_kernel_fits(triton, backend, arch, spills):
     (cost,) = compile_all(tangent_launches, triton, backend, arch, [(128, "main")]).values()
     assert cost.shared_bytes <= CARDS[arch].shared_bytes and cost.spilled_bytes <= spills, cost

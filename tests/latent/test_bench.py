@@ -18,8 +18,8 @@ def bench(path, *names, device=DEVICE, benchmark=latent):
 
 def test_each_format_and_layout_is_checked_timed_and_shown(tmp_path, capsys):
     run, records = bench(tmp_path / "mla.jsonl", "mla_4x1k")
-    assert not run.failed and len({(r["wl"]["layout"], r["wl"]["format"]) for r in records}) == len(records) == 9
-    bounds = {"bf16": (0, 0.005), "fp8": (0.01, 0.06), "mxfp4": (0.06, 0.25)}
+    assert not run.failed and len({(r["wl"]["layout"], r["wl"]["format"]) for r in records}) == len(records) == 12
+    bounds = {"bf16": (0, 0.005), "fp8": (0.01, 0.06), "fp8, q too": (0.01, 0.06), "mxfp4": (0.06, 0.25)}
     for record in records:
         least, most = bounds[record["wl"]["format"]]
         assert record["lat_ms"]["p50"] > 0 and record["floor_ms"] > 0 and least < record["quantisation_error"] < most

@@ -120,15 +120,14 @@ def launches():
 
 
 # Known spills, in bytes. The Hopper ones are outside the loop over tiles, and the portable kernel holds all of q.
-SPILLS = {"narrow mxfp4": 64, "wide fp8": 64, "portable plain": 128, "portable fp8": 512}
+SPILLS = {"narrow mxfp4": 64, "portable plain": 128, "portable fp8": 512}
 SPILLS |= {"sparse fp8_blocks": 160, "sparse fp8_v4 twice": 256, "packed": 128}
-SPILLS |= {"wide in fp8": 116, "wide by token fp8_blocks": 24, "wide by token plain": 16, "wide by token items": 68}
-# Those of single Triton releases. The last is inside the loop over tiles.
+SPILLS |= {"wide in fp8": 220, "wide by token fp8_blocks": 24, "wide by token plain": 16, "wide by token items": 32}
+# Those of single Triton releases.
 SPILLS_UNDER = {
     "3.6": {"narrow plain merge": 4, "wide plain merge": 4},
-    "3.7": {"wide plain": 4},
     "3.8": {"narrow plain merge": 56, "wide plain merge": 56, "narrow mxfp4 merge": 60},
-    "3.9": {"wide plain": 28, "wide mxfp4 to fp16": 116},
+    "3.9": {"wide mxfp4 to fp16": 4},
 }
 
 

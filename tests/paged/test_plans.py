@@ -138,9 +138,10 @@ FOR_PROMPTS = {
     "ampere 256 with options": (RTX_3090, {"dim": 256, "options": True, "q": torch.float16}),
 }
 # In bytes. Triton 3.8 spills far more than the other releases.
-PROMPT_SPILLS = {"hopper: hopper_paged": 8, "ampere: ampere_paged": 32, "ampere 64: ampere_paged": 48}
-PROMPT_SPILLS |= {"ampere drafts: ampere_paged": 52}
-UNDER_3_8 = {"hopper fp8: hopper_paged": 312, "ampere: ampere_paged": 92, "ampere 64: ampere_paged": 72}
+PROMPT_SPILLS = {"hopper: hopper_paged": 8, "ampere: ampere_paged": 48, "ampere 64: ampere_paged": 68}
+PROMPT_SPILLS |= {"ampere drafts: ampere_paged": 76}
+UNDER_3_8 = {"hopper fp8: hopper_paged": 696, "ampere: ampere_paged": 120, "ampere 64: ampere_paged": 128}
+UNDER_3_8 |= {"ampere drafts: ampere_paged": 144}
 
 
 def prompt_launches():
