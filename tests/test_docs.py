@@ -21,13 +21,14 @@ def test_the_dense_page():
 
 
 def test_the_latent_page(monkeypatch):
-    first, _signature, sparse, _sparse_signature, second = examples("docs/latent.md")
-    code, names = first + sparse + second, {}
+    first, _signature, fp8, sparse, _sparse_signature, second = examples("docs/latent.md")
+    code, names = first + fp8 + sparse + second, {}
     if not torch.cuda.is_available():  # as with no interpreter, which cannot compute in bf16
         code = code.replace('"cuda"', '"cpu"')
         monkeypatch.setattr("headway.runtime.backends.card_of", lambda device: None)
     exec(code, names)
     assert names["out"].shape == (4, 1, 16, 512) and torch.equal(names["values"][1, 6], names["values"][0, 0])
+    assert (names["out8"] - names["out"]).abs().max() < 0.2
     assert names["chosen"].shape == (4, 1, 16, 512) and names["chosen"].isfinite().all()
 
 

@@ -88,7 +88,7 @@ def forward(call: Operands, tiling: Tiling, lean: bool = False) -> Launch:
     plan, strips, groups = call.plan, tiling.rows // 64, tiling.warps // 4
     staged = tiling.v_width  # columns of the output, as shared memory allows
     if staged == plan.v_width:
-        staged = min(staged * strips // groups, 128)
+        staged = min(staged * strips // groups, 64 if lean and strips > 2 else 128)
     blocks = ("q", 64, tiling.width), ("k", tiling.keys, tiling.width), ("v", tiling.keys, tiling.v_width)
     q, k, v, out, *rests, steps = _chunked(call, *blocks, ("out", 64, staged))
     if copy := transposed_tiles(call):
