@@ -42,7 +42,9 @@ FAULTS = {
     "anchor-overflow": Fault("dense/hopper/forward/mainloop.py", "row_sum < TOO_LARGE", "row_sum >= 0", _WEIGHTS),
     "anchor-ties": Fault("blocks/anchors.py", "row_sum * per_pair", "tile * per_pair", _WEIGHTS),
     "anchor-level": Fault("dense/hopper/forward/mainloop.py", " | too_high)", ")", _WEIGHTS),
-    "raised-anchor": Fault("blocks/anchors.py", "anchors + (rise if", "anchors - (rise if", "dense/test_anchors.py"),
+    "raised-anchor": Fault(
+        "dense/hopper/forward/mainloop.py", "times_rows(acc, factor)", "acc", "dense/test_anchors.py"
+    ),
     "saved-split": Fault(
         "decode/paged/kernels/ampere.py", "left, left - saved)", "left, left)", "paged/test_ampere.py"
     ),

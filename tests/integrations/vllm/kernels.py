@@ -11,17 +11,18 @@ from tests.test_ahead import paged_variants
 
 def count(folder, prompts, **settings):
     """How many kernels serving the prompts needs, and how many of those were not compiled as the engine started."""
-    foreseen, needed, choose = set(), set(), ops._chosen
+    foreseen, needed, describe = set(), set(), ops.describe
 
-    def note(problem):
+    def note(*arguments):
+        problem = describe(*arguments)
         if blocks.open:
             foreseen.update(paged_variants(ops.resized(problem, H100)))
         else:
             needed.update(paged_variants(ops.steps_on(problem, H100).launches))
-        return choose(problem)
+        return problem
 
     ops._prepare.cache_clear()
-    with mock.patch.object(ops, "_chosen", note):
+    with mock.patch.object(ops, "describe", note):
         engines.start(folder, **settings)
         at_start = set(foreseen)
         engines.generate(prompts, 3)
