@@ -81,6 +81,16 @@ def check_barriers(compiled):
     assert made or "init_barrier" not in body, f"the barriers of {compiled.name} were not found"
 
 
+def check_votes(compiled):
+    """Each warp decides for itself whether to raise its anchors, so a barrier in that branch would hang."""
+    ptx = compiled.asm["ptx"]
+    if "vote.sync.any.pred found" not in ptx:
+        return
+    branches = [block for block in re.split(r"\$L__BB\w+", ptx) if re.search(r"shr\.[su]32 .*, 23;", block)]
+    assert branches, f"the branches of {compiled.name}, which take a weight's exponent, were not found"
+    assert not any(re.search(r"\bbar(rier)?\.|wgmma", block) for block in branches), compiled.name
+
+
 def check_slots(compiled):
     """A tile that a product may still be reading as its loop goes round needs a slot for every stage.
 
@@ -119,6 +129,7 @@ if __name__ == "__main__":
             check_overlap(launch, compiled)
             if launch.kernel.is_gluon():
                 check_barriers(compiled)
+                check_votes(compiled)
             else:
                 check_slots(compiled)
             kernels[name] = resources(compiled, log.getvalue())

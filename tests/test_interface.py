@@ -6,6 +6,7 @@ anything. `./run python -m tests.test_interface` writes the file again.
 
 import importlib
 import inspect
+from importlib.util import find_spec
 from pathlib import Path
 
 import typer
@@ -43,8 +44,8 @@ def lines_of(name, x):
         yield name + (signature(x) if callable(x) else "")
 
 
-def interface():
-    for module in (importlib.import_module(f"headway{name}") for name in MODULES):
+def interface(without=()):
+    for module in (importlib.import_module(f"headway{name}") for name in MODULES if f"headway{name}" not in without):
         for name in sorted(module.__all__):
             yield from lines_of(f"{module.__name__}.{name}", getattr(module, name))
     for name, command in typer.main.get_command(app).commands.items():
@@ -52,7 +53,9 @@ def interface():
 
 
 def test_the_interface_is_as_pinned():
-    assert list(interface()) == PINNED.read_text().splitlines()
+    """The CUDA lock has neither diffusers nor JAX."""
+    absent = tuple(f"headway.integrations.{name}" for name in ("diffusers", "jax") if find_spec(name) is None)
+    assert list(interface(absent)) == [line for line in PINNED.read_text().splitlines() if not line.startswith(absent)]
 
 
 if __name__ == "__main__":

@@ -213,7 +213,7 @@ def paged_attention(
         return_lse: also return each row's log-sum-exp, float32 `[B, H, Lq]`, or `[H, T]` with `cu_seqlens_q`.
         batch_invariant: give a token the same bits in any batch, and whether it is decoded or part of a prompt.
         out: where to write the output.
-        backend: "triton" or "reference". By default the kernel on a GPU, and the reference elsewhere.
+        backend: "hopper", "triton" or "reference". By default a kernel on a GPU, and the reference elsewhere.
 
     Returns:
         The output, shaped as q with heads of `Dv`, or with `return_lse` the pair `(out, lse)`. A row that sees no key

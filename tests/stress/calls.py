@@ -56,6 +56,12 @@ def _with_a_learned_bias(backend):
     return call
 
 
+def _stacked(backend, forward):
+    q, k, v, _ = dense.draw(1 + SIZE, 17, 70 * SIZE, heads=8, kv_heads=2, dim=128)
+    options = {"causal": True, "backend": backend, "plan": forward if backend == "hopper" else None}
+    return lambda: headway.functional.forward(q, k, v, **options)
+
+
 def _fp8(backend):
     q, k, v = (x.to(torch.float8_e4m3fn) for x in dense.draw(1 + SIZE // 3, 70 * SIZE, heads=1 + SIZE, dim=128)[:3])
     return lambda: (headway.attention(q, k, v, causal=True, backend=backend),)
@@ -86,9 +92,8 @@ def _paged(backend):
     return functools.partial(paged.draw([300 * SIZE, 0, 7, 70 * SIZE], dim=128).attend, backend)
 
 
-def _mixed(backend, cache_dtype=None, page_size=16, **options):
-    lengths, queries = [300 * SIZE, 0, 7, 70 * SIZE], [1, 0, 3, 20 * SIZE]
-    case = paged.draw(lengths, page_size, queries=queries, dim=128, cache_dtype=cache_dtype)
+def _mixed(backend, cache_dtype=None, page_size=16, queries=(1, 0, 3, 20 * SIZE), **options):
+    case = paged.draw([300 * SIZE, 0, 7, 70 * SIZE], page_size, queries=[*queries], dim=128, cache_dtype=cache_dtype)
     (q, bounds), tensors = case.packed(), (case.k_cache, case.v_cache, case.lengths)
     options |= {"block_table": case.table, "cu_seqlens_q": bounds, "return_lse": True, "backend": backend}
     return lambda: headway.paged_attention(q, *tensors, **options)
@@ -133,6 +138,8 @@ ON_HOPPER = {
         window=(99 * SIZE, 0),
     ),
     "dense four groups": _dense_of(70 * SIZE, 70 * SIZE, 64, pinned="hopper_forward:256x64/1", causal=True),
+    "dense stacked": functools.partial(_stacked, forward="hopper_forward:128x64:stacked/1"),
+    "dense short stacked": functools.partial(_stacked, forward="hopper_short_forward:64x64:stacked/2"),
     "dense options": _with_options,
     "dense learned bias": _with_a_learned_bias,
     "dense score_mod": _with_a_score_mod,
@@ -147,6 +154,6 @@ ON_HOPPER |= {"mixed": _mixed, "invariant": functools.partial(_mixed, batch_inva
 ON_HOPPER |= {"mixed fp8": functools.partial(_mixed, cache_dtype=paged.E4M3), "latent mixed": _latent_mixed}
 ON_HOPPER["sparse, one cache"] = functools.partial(_sparse, format="fp8_blocks", width=576, top_ks=[200])
 ON_HOPPER |= {"latent fp8 queries": _latent_in_fp8, "mixed gathered": functools.partial(_mixed, page_size=5)}
-CALLS = ON_HOPPER | {"paged": _paged}
+CALLS = ON_HOPPER | {"paged": _paged, "uneven decodes": functools.partial(_mixed, queries=(1, 0, 3, 1), max_seqlen_q=3)}
 CALLS |= {f"sparse {x}": functools.partial(_sparse, format=x, width=n) for x, n in latent.TOKEN_WIDTHS.items()}
 CALLS |= {f"depth {n}": functools.partial(_depth, queries=n) for n in (1, 8)}

@@ -11,7 +11,7 @@ its anchor raised before they are rounded.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.chunks import by_row
+from headway.blocks.chunks import by_row, times_rows
 from headway.blocks.pipeline import accumulator_layout, any_reaches
 from headway.blocks.softmax import LN2, level_of_max, reciprocal, weights
 
@@ -20,7 +20,10 @@ TOO_LARGE = gl.constexpr(2.0**80)
 # The bits of 2^-100, which no rounding changes, and a number whose addition rounds to an integer.
 _NEGLIGIBLE, _ROUNDER = gl.constexpr(27 << 23), gl.constexpr(1.5 * 2**23)
 # A row's weights sum to about 1 or more, unless it had no anchor. Far less may have lost bits of its product with V.
-_TOO_SMALL = gl.constexpr(2.0**-24)
+_TOO_SMALL, _TOO_SMALL_FOR_FLOAT16 = gl.constexpr(2.0**-24), gl.constexpr(0.5)
+# Weights are measured from a level that is rounded, at first or as it is raised. Beyond these, that would err by an
+# eighth of a weight's own rounding.
+_TOO_HIGH, _TOO_HIGH_FOR_FLOAT16 = gl.constexpr(2.0**14), gl.constexpr(2.0**10)
 # The bits of the weight at which an anchor is raised in float16, and the exponent field of one that is past saving.
 _HIGH_FOR_FLOAT16, _BEYOND = gl.constexpr(127 + 15 << 23), gl.constexpr(127 + 100)
 _NARROWEST = gl.constexpr(accumulator_layout(8))
@@ -77,13 +80,20 @@ def outgrows_float16(peaks):
 
 
 @gluon.jit
-def raise_anchors(anchors, peaks, scale, F: gl.constexpr):
-    """Until no weight is above 2. Also gives each row's factor for what it has summed, which is a power of two."""
-    exponent = gl.maximum(gl.max(peaks[0], 1) >> 23, 127)
+def raise_anchors(anchors, peaks, acc, p, row_sum, scale, TO: gl.constexpr, F: gl.constexpr):
+    """Until no weight is above `2 << TO`. Each row's sums and weights are lowered to match, by a power of two."""
+    exponent = gl.maximum((gl.max(peaks[0], 1) >> 23) - TO, 127)
     factor = gl.where(exponent < _BEYOND, (254 - exponent << 23).to(gl.float32, bitcast=True), float("nan"))
     pair, tile = [(x.to(gl.float32, bitcast=True) * factor[:, None]).to(gl.int32, bitcast=True) for x in peaks]
     rise = gl.convert_layout((exponent - 127).to(gl.float32), anchors.type.layout) * LN2
-    return anchors + (rise if F.scaled else rise / scale), (gl.maximum(pair, _NEGLIGIBLE), tile), factor
+    anchors, peaks = anchors + (rise if F.scaled else rise / scale), (gl.maximum(pair, _NEGLIGIBLE), tile)
+    return anchors, peaks, times_rows(acc, factor), p * by_row(factor, p), row_sum * by_row(factor, row_sum)
+
+
+@gluon.jit
+def is_too_high(anchors, scale, dtype: gl.constexpr, F: gl.constexpr):
+    LIMIT: gl.constexpr = _TOO_HIGH_FOR_FLOAT16 if dtype == gl.float16 else _TOO_HIGH
+    return gl.abs(level_of_max(anchors, scale, F.scaled)) > LIMIT
 
 
 @gluon.jit
@@ -142,7 +152,8 @@ def close_rows(anchors, row_sum, peaks, dtype: gl.constexpr):
     with_anchor = by_row(anchors != 0, row_sum)  # 0 stands in for the anchor of a row that has none
     divisor = join_threads(row_sum + rounding_of(row_sum, peaks, with_anchor, dtype), anchors)
     row_sum = join_threads(row_sum, anchors)
-    return row_sum, divisor, ~((row_sum > _TOO_SMALL) & (row_sum < TOO_LARGE))
+    LEAST: gl.constexpr = _TOO_SMALL_FOR_FLOAT16 if dtype == gl.float16 else _TOO_SMALL
+    return row_sum, divisor, ~((row_sum > LEAST) & (row_sum < TOO_LARGE))
 
 
 @gluon.jit

@@ -118,6 +118,16 @@ def zeros_for(chunks):
 
 
 @gluon.jit
+def side_by_side(sums):
+    """Chunks of one width, as one tile."""
+    if len(sums) == 1:
+        return sums[0]
+    else:
+        left, right = side_by_side(sums[: len(sums) // 2]), side_by_side(sums[len(sums) // 2 :])
+        return gl.join(left, right).permute(0, 2, 1).reshape(64, 2 * left.shape[1])
+
+
+@gluon.jit
 def by_row(values, tile):
     """A value for each of a tile's rows, as a column that broadcasts against it."""
     return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout))[:, None]

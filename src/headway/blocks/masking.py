@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from headway.blocks.tiles import Span, clamp, key_span, needs_mask
+from headway.blocks.tiles import Span, clamp, key_band, needs_mask
 from headway.blocks.views import entry_of
 
 BLOCK = tl.constexpr(128)
@@ -85,7 +85,8 @@ def plan_range(band, work, head, first, score_args, STEP: tl.constexpr, F: tl.co
 @triton.jit
 def key_range(work, first, score_args, ROWS: tl.constexpr, KEYS: tl.constexpr, F: tl.constexpr):
     """The tiles of keys for `ROWS` rows from `first`."""
-    return plan_range(key_span(work, first, ROWS, KEYS), work, work.head, first, score_args, KEYS, F)
+    band = key_band(work, first, score_args, ROWS, KEYS, F)
+    return plan_range(band, work, work.head, first, score_args, KEYS, F)
 
 
 @triton.jit

@@ -32,6 +32,14 @@ def operand_layout(columns):
 
 
 @gluon.constexpr_function
+def row_layout(columns, warps, bits=16):
+    """Each thread has 16 bytes of a row, and a warp whole lines."""
+    each = 128 // bits
+    along = min(8, columns // each)
+    return gl.BlockedLayout([1, each], [32 // along, along], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
 def _tile_layout(columns, dtype):
     return gl.NVMMASharedLayout(min(128, columns * dtype.primitive_bitwidth // 8), dtype.primitive_bitwidth, rank=2)
 
@@ -43,15 +51,16 @@ def allocate_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr,
 
 
 @gluon.jit
-def as_pairs(tile):
-    """A tile of bytes, two to an element."""
-    COLUMNS: gl.constexpr = tile.shape[1] // 2
-    return reinterpret(tile, gl.float16, [tile.shape[0], COLUMNS], _tile_layout(COLUMNS, gl.float16))
+def in_strips(tile, ROWS: gl.constexpr):
+    """A tile as strips that a variable can index. Rows of over 128 bytes would not lie in one piece."""
+    COLUMNS: gl.constexpr = tile.shape[1]
+    gl.static_assert(COLUMNS * tile.dtype.primitive_bitwidth <= 1024)
+    return reinterpret(tile, tile.dtype, [tile.shape[0] // ROWS, ROWS, COLUMNS], _tile_layout(COLUMNS, tile.dtype))
 
 
 @gluon.jit
 def as_e4m3(tile):
-    """A tile of such pairs, value by value."""
+    """A tile that holds two bytes to an element, value by value."""
     COLUMNS: gl.constexpr = 2 * tile.shape[1]
     return reinterpret(tile, gl.float8e4nv, [tile.shape[0], COLUMNS], _tile_layout(COLUMNS, gl.float8e4nv))
 
@@ -105,15 +114,14 @@ def opaque(x):
 
 @gluon.jit
 def any_reaches(words, limit):
-    """Whether any of a warpgroup's unsigned words, two to a thread, reaches the limit.
+    """Whether any of a warp's unsigned words, two to a thread, reaches the limit. The warps of a group may differ,
+    so a branch on it must hold no barrier and no product.
 
-    A reduction would take nine shuffles and three barriers. Triton has no other way from a tensor to a scalar, so the
-    flag passes through a scope that the first piece of assembly opens. Triton's own barriers count up from 0.
+    Triton's only way from a tensor to a scalar is a reduction over the whole group. So the flag passes through a scope
+    that the first piece of assembly opens.
     """
     OPEN: gl.constexpr = "{ .reg .pred found; .reg .b32 t; max.u32 t, $2, $3; setp.ge.u32 found, t, $4;"
-    GROUP: gl.constexpr = "mov.u32 t, %tid.x; shr.u32 t, t, 7; sub.u32 t, 15, t;"
-    UNIFORM: gl.constexpr = "vote.sync.any.pred found, found, -1;"  # or ptxas fears that a warp's lanes may part
-    CLOSE: gl.constexpr = GROUP + "bar.red.or.pred found, t, 128, found;" + UNIFORM + "selp.b32 $0, 1, 0, found; }"
+    CLOSE: gl.constexpr = "vote.sync.any.pred found, found, -1; selp.b32 $0, 1, 0, found; }"
     gl.static_assert(words.numel == 256)
     gl.inline_asm_elementwise(OPEN, "=r,=r,r,r,r,r", [words, limit], gl.int32, False, 2)
     return gl.inline_asm_elementwise(CLOSE, "=r,~{memory}", [], gl.int32, False, 1) != 0

@@ -87,12 +87,14 @@ def soft_cap(s, cap, per_cap):
 
 
 @triton.jit
-def weights(s, level, scale, SCALED: tl.constexpr):
+def weights(s, level, scale, SCALED: tl.constexpr, LIFT: tl.constexpr = 0):
     """Weights measured from a fixed `level`. Raw products take one FMA, for which the level is in base 2."""
-    if SCALED:
-        return decay(s, level, scale, SCALED)
+    if not SCALED:
+        return tl.exp2(s * (scale * LOG2E) - (level - LIFT))
+    elif LIFT > 0:
+        return tl.exp2(tl.fma(s - level, LOG2E, LIFT * 1.0))
     else:
-        return tl.exp2(s * (scale * LOG2E) - level)
+        return decay(s, level, scale, SCALED)
 
 
 @triton.jit

@@ -36,6 +36,7 @@ class Features(NamedTuple):
     guard_rows: bool = False  # it must hide the rows past the length, which the kernel would otherwise sum
     max_score: bool = False  # a forward gives each row's largest score, beside its LSE
     tangents: bool = False  # a forward's tensors each have their tangent in the place of a second chunk
+    periodic: bool = False  # a forward has a band over stacked heads: see `headway.call.stacking`
     paged: bool = False
     gathered: bool = False  # keys come to the groups by `cp.async`
     group: int = 1  # a tile's rows are so many heads at each query
@@ -58,6 +59,7 @@ class ScoreArgs(NamedTuple):
     ranges: Any
     labels: Any
     bits: Any
+    period: Any  # the rows of each head, if the call is `periodic`
 
 
 class Batch(NamedTuple):
@@ -235,6 +237,25 @@ def key_span(work, first, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """The key tiles for `ROWS` rows from `first`."""
     last = tl.minimum(first + ROWS, work.q.length) - 1
     return span_between(first, last, work.low, work.high, work.kv.length, KEYS)
+
+
+@triton.jit
+def key_band(work, first, score_args, ROWS: tl.constexpr, KEYS: tl.constexpr, F: tl.constexpr):
+    """The same in any call. Stacked heads have few queries, so each tile visits the keys of them all."""
+    if F.periodic:
+        last = tl.where(first < work.q.length, score_args.period - 1, -1)
+        return span_between(first * 0, last, work.low, work.high, work.kv.length, KEYS)
+    else:
+        return key_span(work, first, ROWS, KEYS)
+
+
+@triton.jit
+def queries_of(rows, score_args, F: tl.constexpr):
+    """The rows as the band counts them."""
+    if F.periodic:
+        return rows % score_args.period
+    else:
+        return rows
 
 
 @triton.jit

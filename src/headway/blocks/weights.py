@@ -9,16 +9,16 @@ import triton.language as tl
 
 
 @triton.jit
-def lifted(p, dtype: tl.constexpr, LARGEST: tl.constexpr):
-    """The weights, ready to be rounded to `dtype`. None may exceed `LARGEST`, a power of two."""
+def lifted(p, dtype: tl.constexpr):
+    """The weights, ready to be rounded to `dtype`. None may exceed 1."""
     if dtype == tl.float16:
-        p *= 32768 / LARGEST
+        p *= 32768.0
     return p
 
 
 @triton.jit
-def lowered(x, dtype: tl.constexpr, LARGEST: tl.constexpr):
+def lowered(x, dtype: tl.constexpr):
     """Undo `lifted` in a sum, or in a factor of one."""
     if dtype == tl.float16:
-        x *= LARGEST / 32768
+        x *= 1 / 32768
     return x

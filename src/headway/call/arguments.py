@@ -58,7 +58,7 @@ class Argument(NamedTuple):
 def _integer(name: str, value: Any, least: int | None = 0) -> Any:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | numbers.Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, torch.SymInt | numbers.Integral)):
         raise TypeError(f"{name} must be an int or None, got {type(value).__name__}")
     if least is not None and surely(value < least):
         raise ValueError(f"{name} must be {least} or more, or None, got {value}")
@@ -117,7 +117,8 @@ class Options(NamedTuple):
     `mask_rows` and `mask_keys` are the lengths that a `Mask` was made for, and `mask_block` the size of any chosen
     blocks. An fp8 call is `output_only` if its caller will not see the LSE, which the fp8 tensor cores cannot find to
     float32's precision. With `finite_minimum` only a bias of -inf hides a key, and its dtype's minimum is added like
-    any other value, as other libraries do.
+    any other value, as other libraries do. An `untaped` backward has an output and an LSE of its caller's choosing, and
+    so has no derivative.
     """
 
     layout: Annotated[str, Argument(paged=True, steers=True)]
@@ -138,6 +139,7 @@ class Options(NamedTuple):
     mask_block: Annotated[int | None, Argument(derived=True)] = None
     output_only: Annotated[bool, Argument(paged=True, derived=True)] = False
     finite_minimum: Annotated[bool, Argument(derived=True)] = False
+    untaped: Annotated[bool, Argument(derived=True)] = False
 
 
 class Extras(NamedTuple):

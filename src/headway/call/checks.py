@@ -1,5 +1,6 @@
 """Checks of one argument, whose errors name it. Sizes may be symbolic."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,9 @@ Meta = tuple[Any, ...]
 
 def check_flag(name: str, value: Any) -> bool:
     if value is not True and value is not False:
-        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+        kind = type(value)  # NumPy's is called bool too
+        module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
+        raise TypeError(f"{name} must be a bool, got {module}{kind.__name__}")
     return value
 
 
@@ -22,6 +25,24 @@ def check_types(**tensors: Any) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+
+
+def is_causal_bias(x: Any) -> bool:
+    """Importing its module takes a second, and there can be none until someone has."""
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(x, module.CausalBias)
+
+
+def check_subclass(name: str, x: Any) -> None:
+    """Refuse those that only look like an array of values. A `CausalBias` lies over memory that nothing has written."""
+    if type(x) in (Tensor, torch.nn.Parameter) or not isinstance(x, Tensor):
+        return
+    if is_causal_bias(x):
+        raise TypeError(
+            f"{name} is a CausalBias, which holds no values: pass causal=True, with q_offset=0 for an upper-left one"
+        )
+    if x.is_nested:
+        raise TypeError(f"{name} is a nested tensor: pass its values and offsets to headway.attention_varlen")
 
 
 def meta(name: str, x: Any) -> Meta:

@@ -73,6 +73,8 @@ class Mask:
 
     def __init__(self, tables: Tables, grid: Grid | None = None, *, open_ended: bool = False) -> None:
         """Tables of tiles or blocks do not show their `grid`. `open_ended` ranges fit any number of keys."""
+        if not isinstance(tables, Tables):
+            raise TypeError("make a Mask with a from_ method, such as Mask.from_dense(bools)")
         self._tables, self._grid, self._open_ended = tables, grid, open_ended
         self._block = grid.block if grid else None
         self._latest: tuple[int, int, Tables] | None = None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headway.call.arguments import ARGUMENTS, INDICES, NO_EXTRAS, POSITIONAL, Extras, Options, in_effect
-from headway.call.checks import Meta, broadcasts, check_kind, check_meta, meta, spelt
+from headway.call.checks import Meta, broadcasts, check_kind, check_meta, check_subclass, meta, spelt
 from headway.runtime.symbolic import surely
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -35,6 +35,7 @@ class Problem(NamedTuple):
 
     `extras` has the name and `Meta` of each that was given. `transposed` results have their middle axes swapped in
     memory. Only a paged call can be `batch_invariant`, and only a dense one may want each row's `max_score`.
+    In a forward whose heads are stacked, the rows' positions begin again after each `period`.
     """
 
     entries: int
@@ -54,6 +55,7 @@ class Problem(NamedTuple):
     batch_invariant: bool = False
     custom: Custom | None = None
     max_score: bool = False
+    period: int = 0
 
     @property
     def given(self) -> frozenset[str]:
@@ -264,7 +266,10 @@ _describe_cached = functools.lru_cache(1024)(_describe)
 
 
 def describe(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, *, symbolic: bool = False) -> Problem:
-    """The checked problem. `symbolic` shapes, as tracing gives, cannot be looked up in a cache."""
+    """The checked problem. `symbolic` shapes, as tracing and subclasses may give, cannot be looked up in a cache."""
+    if symbolic:
+        for name, x in zip(("q", "k", "v", *Extras._fields), (q, k, v, *extras), strict=True):
+            check_subclass(name, x)
     metas: tuple[tuple[str, Meta], ...] = ()
     if extras is not NO_EXTRAS:
         named = zip(Extras._fields, extras, strict=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headway.call.problem import MAX_ROWS, Problem, as_bshd
-from headway.call.stacking import stacked, stacked_strides, stacks
+from headway.call.stacking import always_stacks, stacked, stacked_strides
 from headway.runtime.sizes import cdiv
 
 
@@ -27,7 +27,7 @@ def within_reach(sizes: Sequence[int], strides: Sequence[int]) -> bool:
 
 def addressable(problem: Problem, name: str, strides: tuple[int, ...]) -> bool:
     """Whether rows are contiguous, distinct, a multiple of 16 bytes apart, and within reach of a 32-bit coordinate."""
-    if stacks(problem):
+    if always_stacks(problem):
         problem, strides = stacked(problem), stacked_strides(problem, name, strides)
     *sizes, dim = as_bshd(problem.shape_of(name), problem.options.layout, 1)
     outer = outer_strides(problem, name, strides)

@@ -173,6 +173,15 @@ def can_build(launches: Later) -> bool:
     return False
 
 
+def fit_shared_memory(launches: Sequence[Launch]) -> bool:
+    """Only compiling them can tell, to the byte."""
+    card = card_of(launches[0].device)
+    if card is None or interpreting():
+        return True
+    build_all([launch.variant for launch in launches], card.arch)
+    return all(launch.compiled().metadata.shared <= card.shared_bytes for launch in launches)
+
+
 @functools.cache
 def _builds(variant: Variant) -> bool:
     """A failure is remembered too, since finding it may take seconds."""

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 any_autocast = torch._C._is_any_autocast_enabled
 dispatch_modes = torch._C._len_torch_dispatch_stack
+function_modes = torch.overrides._get_current_function_mode_stack
 jit_tracing = torch._C._is_tracing
 transforms_active = torch._C._are_functorch_transforms_active
 saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -180,7 +181,12 @@ def only_propagates(x: Tensor) -> bool:
     """Whether the caller only works out shapes, as Dynamo does, and records no operator."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    return isinstance(x, fake_tensor.FakeTensor) and get_proxy_mode() is None
+    return isinstance(torch.func.debug_unwrap(x), fake_tensor.FakeTensor) and get_proxy_mode() is None
+
+
+def with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A call that Dynamo traces. Within a checkpoint it would refuse any change of state, even one that is undone."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
 
 
 def trace_to_primitives(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:

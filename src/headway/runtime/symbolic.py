@@ -7,8 +7,8 @@ import torch
 
 def surely(condition: Any) -> bool:
     """`condition`, or False where it rests on a traced size that depends on data. The operator checks that one."""
-    if type(condition) is bool and not torch.compiler.is_compiling():
-        return condition
+    if type(condition) is not torch.SymBool and not torch.compiler.is_compiling():
+        return bool(condition)  # NumPy's integers compare to bools of their own
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # which takes a second, unless tracing has begun
 
     return guard_or_false(condition)

@@ -54,9 +54,15 @@ class Meta(NamedTuple):
         return self.rows_aligned and self.strides[-1] == 1 and self.shape[-1] * self.dtype.itemsize % 16 == 0
 
 
-def metas_of(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
-    """The fields of each tensor's `Meta`, as plain tuples, which are quicker to make."""
-    return [(x.shape, x.dtype, x.device, x.stride(), not x.data_ptr() & 15) for x in tensors]
+def located(tensors: Iterable[Tensor]) -> tuple[list[Tensor], list[int], list[tuple[Any, ...]]]:
+    """The tensors `materialised`, their addresses, and the fields of each one's `Meta`, in the least host time."""
+    given = [*tensors]
+    addresses = [*map(Tensor.data_ptr, given)]
+    if not all(addresses) or any(map(Tensor.is_neg, given)):  # quicker than `is_lazy`
+        given = [*map(materialised, given)]
+        addresses = [*map(Tensor.data_ptr, given)]
+    metas = [(x.shape, x.dtype, x.device, x.stride(), not at & 15) for x, at in zip(given, addresses, strict=True)]
+    return given, addresses, metas
 
 
 class Blank(NamedTuple):

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ TASK_SECONDS, EXIT_SECONDS, KILL_SECONDS = 600, 3, 60
 # The kinds of failure that the benchmark's records hold for a process that died, and for one that hung.
 DIED, HUNG = "BrokenProcessPool", "TimeoutError"
 
-_to_parent: Connection
+_to_parent: Connection | None = None
 
 
 class Reply(NamedTuple):
@@ -29,7 +29,20 @@ class Reply(NamedTuple):
 
 def tell(message: object, seconds: float) -> None:
     """Within a task: add to its worker's `told`, and allow the task so many seconds from now."""
+    assert _to_parent is not None
     _to_parent.send((message, seconds))
+
+
+@contextlib.contextmanager
+def within(seconds: float) -> Iterator[None]:
+    """In a worker, the task counts as hung if this block takes longer."""
+    if _to_parent is not None:
+        tell(None, seconds)
+    try:
+        yield
+    finally:
+        if _to_parent is not None:
+            tell(None, TASK_SECONDS)
 
 
 def attempt(task: Callable[[], object], caught: type[BaseException] = Exception) -> Reply:
