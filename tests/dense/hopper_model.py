@@ -154,15 +154,15 @@ class Hopper(Machine):
     def associative_scan(self, x, axis, larger):
         return Block(x.data.cummax(axis).values)
 
+    def sort(self, x):
+        return Block(x.data.sort().values)
+
     def atomic_max(self, pointer, value, sem):
         self.store(pointer, self.maximum(self.load(pointer), value))
 
     def inline_asm_elementwise(self, text, constraints, args, dtype, is_pure, pack):
         if (kind := re.search("e4m3|e5m2", text)) is not None:
             return args[0].to(tl.float8e4nv if kind[0] == "e4m3" else tl.float8e5, bitcast=True).to(dtype)
-        if text.startswith("prmt"):
-            pairs = args[0].data.half().contiguous().view(torch.uint8)
-            return Block(pairs[:, ::2], tl.uint8), Block(pairs[:, 1::2], tl.uint8)
         if text.startswith("cvt.rn."):
             return args[0].to(tl.bfloat16 if "bf16" in text else tl.float16)
         if text.startswith("add.rm"):
@@ -195,7 +195,7 @@ class Hopper(Machine):
         )
 
     def reinterpret(self, tile, dtype, shape, layout):
-        return Memory(tile.data.view(FROM_TRITON[dtype.name]), dtype)
+        return Memory(tile.data.view(FROM_TRITON[dtype.name]).view(shape), dtype)
 
     def tma_load(self, descriptor, at, arrived, tile):
         tile.data.fill_(math.nan if tile.dtype.is_floating() else 255)
@@ -304,6 +304,7 @@ def install(monkeypatch, seed=0, card=CARD, model=Hopper):
     plan_for, delays = passes.plan_for, random.Random(seed)
     own = "hopper" if card.arch == 90 else "triton"
 
+    @torch.autocast("cpu", enabled=False)  # which would round the model's own products
     def run(launch, buffers):
         machine = model(buffers, delays)
         machine.warps = launch.options.get("num_warps", 4)

@@ -49,6 +49,15 @@ def test_every_option(splits):
     )
 
 
+@pytest.mark.parametrize("splits", [1, 2])
+def test_stacked_heads(splits):
+    problem, options = draw(2, 17, 150, heads=10, kv_heads=2, dtype=torch.bfloat16), {"window": (70, 0)}
+    stacked = [plan for plan in plans(problem, splits, **options) if ":stacked" in plan]
+    assert len(stacked) == 2
+    for plan in stacked:
+        check("triton", *problem, plan=plan, **options)
+
+
 def test_packed_sequences_are_served_by_default():
     problem = draw(1, 300, dim=96)
     assert headway.explain(*problem[:3], backend="triton").name.count("ampere_") == 2

@@ -1,7 +1,9 @@
 """Each mistake raises an error that names the argument."""
 
+import numpy as np
 import pytest
 import torch
+from torch.nn.attention.bias import causal_upper_left
 
 import headway
 
@@ -34,6 +36,7 @@ LENGTHS = zeros(2, dtype=torch.int32)
         ({"window": (1, 2.5)}, TypeError, r"window\[1\] must be an int"),
         ({"window": 3}, TypeError, "window must be a pair"),
         ({"causal": "yes"}, TypeError, "causal must be a bool"),
+        ({"causal": np.True_}, TypeError, "causal must be a bool, got numpy.bool"),
         ({"q_lengths": [5, 5]}, TypeError, "q_lengths must be a tensor"),
         ({"kv_lengths": zeros(2)}, TypeError, "kv_lengths must have dtype torch.int32 or torch.int64"),
         ({"kv_lengths": LENGTHS[:1]}, ValueError, r"kv_lengths must have shape \(2,\)"),
@@ -122,6 +125,30 @@ def test_backward_writes_nothing_before_it_refuses(change, error, message):
     with pytest.raises(error, match=message):
         headway.functional.backward(**good | change)
     assert (dq == 1).all()
+
+
+@pytest.mark.parametrize("name", ["bias", "mask"])
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_causal_bias_is_never_read_as_values(name, converted):
+    """It has a shape that broadcasts, over memory that nothing has written."""
+    given = {name: causal_upper_left(5, 7).clone() if converted else causal_upper_left(5, 7)}
+    out, lse, cu = zeros(2, 5, 4, 16), zeros(2, 4, 5), torch.tensor([0, 5])
+    calls = [
+        lambda: headway.attention(**GOOD, **given),
+        lambda: headway.attention(**GOOD, **given, return_max_score=True),
+        lambda: headway.attention_varlen(*(x[0] for x in GOOD.values()), cu, cu, **given),
+        lambda: headway.functional.forward(**GOOD, **given),
+        lambda: headway.functional.backward(out, *GOOD.values(), out, lse, **given),
+    ]
+    for call in calls:
+        with pytest.raises(TypeError, match=f"{name} is a CausalBias.*causal=True"):
+            call()
+
+
+def test_a_nested_tensor_is_named():
+    q = torch.nested.nested_tensor([zeros(5, 2, 8), zeros(3, 2, 8)], layout=torch.jagged)
+    with pytest.raises(TypeError, match=r"q is a nested tensor.*attention_varlen"):
+        headway.attention(q, q, q)
 
 
 def test_slopes_have_no_gradient():

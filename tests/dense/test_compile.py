@@ -21,14 +21,22 @@ SPLIT = {
 TALL = "portable_dkdv:32x128/2+portable_dq:128x32/2"
 FEW_KEYS = [(128, f"main hopper_lean_forward:{rows}x64") for rows in (128, 192)]
 FEW_KEYS += [(dim, "main hopper_short_forward:256x64") for dim in (64, 128)]
+FEW_KEYS += [(128, "float16 hopper_lean_forward:128x64"), (64, "float16 hopper_short_forward:64x64")]
+STACKED = [(128, "hopper_short_forward:64x128:stacked/2"), (64, "hopper_short_forward:64x64:stacked/1")]
+STACKED += [(128, "hopper_forward:128x64:stacked/1"), (80, "hopper_forward:192x64:stacked/2")]
+STACKED = [(dim, f"main stacked {name}") for dim, name in STACKED]
 # Known spills, in bytes. This one is outside the loop: it is what a repeat after an overflow needs.
 SPILLS = {"short rows hopper_short_forward 128": 32}
 # The kernels for `mma.sync` fill every register with their tiles. These are the most under any release.
 SPILLS |= {"main ampere_forward 64": 24, "main ampere_forward 128": 68, "main ampere_forward 256": 288}
 SPILLS |= {"main ampere_backward 64": 40, "main ampere_backward 128": 96, "main windows ampere_backward": 12}
+SPILLS |= {"main stacked ampere_forward:64x64:stacked/1 ampere_forward 128": 16}  # as it does unstacked
 # These kernels take all the registers that they may, and under one Triton release a few more.
+# Folded statistics take more registers, and are quicker even so.
+SPILLS |= {"main hopper_backward 64": 16, "main hopper_backward 128": 28}
 SPILLS_UNDER = {
     "3.7": {"short rows hopper_short_q_backward 128": 4, "short rows hopper_short_forward 128": 36},
+    "3.8": {"main hopper_backward 64": 40},
     "3.9": {"main hopper_forward 256": 8, "short keys hopper_short_kv_backward 32": 12, "main portable_dkdv 128": 64},
 }
 
@@ -56,9 +64,12 @@ def problem_of(backend, dim, kind):
         return describe(q, q, q, *named_settings(q, {"bias": meta(4, 49, 49, dtype=q.dtype)}))
     dtypes = {"float16": torch.float16, "float32": torch.float32, "e4m3": torch.float8_e4m3fn}
     q, ids = meta(4, 8192, 8, dim, dtype=dtypes.get(kind, torch.bfloat16)), meta(1, 8192, dtype=torch.int32)
-    if kind.startswith("main hopper"):
-        k = meta(4, 64, 8, dim, dtype=q.dtype)
+    if kind.startswith(("main hopper", "float16 hopper")):
+        q, k = (meta(4, n, 8, dim, dtype=dtypes.get(kind.split()[0], q.dtype)) for n in (8192, 64))
         return describe(q, k, k, *named_settings(q, {"plan": f"{kind.split()[1]}/1"}))
+    if kind.startswith("main stacked"):
+        q, k = meta(64, 17, 32, dim, dtype=q.dtype), meta(64, 8192, 8, dim, dtype=q.dtype)
+        return describe(q, k, k, *named_settings(q, {"causal": True, "plan": kind.split()[2]}))
     if kind.startswith("short"):
         q = meta(64, 8192 // dim, 64, dim, dtype=torch.bfloat16)
         pins = f"hopper_short_forward:512x64/1+hopper_short_kv_backward:64x{8192 // dim}/1"
@@ -85,7 +96,7 @@ def launches(backend, arch, cases):
             yield from ((f"{kind} {x.kernel.__name__}", x, arch) for x in sequence.backward(call, ["dbias"]))
             continue
         call = Operands(problem, plan(problem, CARDS[arch]), strides, bias)
-        forward_only = kind == "e4m3" or kind.startswith("main hopper")
+        forward_only = kind == "e4m3" or ":" in kind
         for launch in (*sequence.forward(call), *(() if forward_only else sequence.backward(call, ["dlse", *learned]))):
             yield f"{kind} {launch.kernel.__name__} {dim}", launch, arch
 
@@ -98,6 +109,8 @@ def launches(backend, arch, cases):
         pytest.param("hopper", 90, [(128, "main"), (256, "main")], id="hopper wide"),
         pytest.param("hopper", 90, [(32, "short keys"), (32, "short rows"), (128, "short rows")], id="hopper short"),
         pytest.param("hopper", 90, FEW_KEYS, id="hopper few keys"),
+        pytest.param("hopper", 90, STACKED, id="hopper stacked"),
+        pytest.param("triton", 80, [(128, "main stacked ampere_forward:64x64:stacked/1")], id="sm_80 stacked"),
         pytest.param("hopper", 90, [(192, "rare"), (64, "documents")], id="hopper rare"),
         pytest.param("hopper", 90, [(128, "main deterministic"), (64, "bias"), (128, "bias")], id="hopper pair"),
         pytest.param("hopper", 90, [(128, "e4m3"), (512, "e4m3"), (512, "wide")], id="hopper fp8 and 512"),

@@ -335,6 +335,16 @@ def test_what_is_not_served_is_an_error_and_not_zero(case):
         REFUSED[case](draw(1, 6, dim=16)[0])
 
 
+def test_a_trace_of_the_functional_backward_has_no_derivative_either():
+    """Its output and LSE may be merged over more keys, and so are no functions of its other arguments."""
+    q, k, v, dout = draw(1, 8, dim=16, dtype=torch.float32)
+    out, lse = headway.functional.forward(q, k, v)
+    traced = make_fx(lambda q: headway.functional.backward(dout, q, k[:, :4], v[:, :4], out, lse))(q)
+    with pytest.raises(NotImplementedError, match=r"headway\.functional has no forward-mode derivative"):
+        jvp(traced, (q,), (q,))
+    assert not any(x.requires_grad for x in traced(q.requires_grad_()))
+
+
 def test_the_meanflow_example_learns():
     misses = runpy.run_path(str(ROOT / "examples/meanflow.py"))["main"](["--steps", "99", "--backend", "reference"])
     assert misses[-1] < misses[0] / 4

@@ -220,6 +220,7 @@ IDS = torch.zeros(2, 5, dtype=torch.int64)
         (lambda: Mask.from_ranges(IDS, IDS) & Mask.from_dense(IDS.bool()[0, 0]), ValueError, "count of keys"),
         (lambda: Mask.from_ranges(IDS, IDS) & Mask.from_ranges(IDS, IDS).to("meta"), ValueError, "on one device"),
         (lambda: torch.vmap(Mask.to_dense)(Mask.from_segments(IDS, IDS)), ValueError, "no axis to map over"),
+        (lambda: Mask(torch.ones(6, 6, dtype=torch.bool)), TypeError, "from_ method"),
         (lambda: Mask.from_function(None, 1, 1, 5, 5), TypeError, "fn must be a function"),
         (lambda: Mask.from_function(lambda b, h, q, kv: q - kv, 1, 1, 5, 5), TypeError, "fn must return one bool"),
         (lambda: Mask.from_function(lambda b, h, q, kv: q > kv, 1, 1, -5, 5), ValueError, "q_len must be 0 or more"),

@@ -46,6 +46,8 @@ def resized(call: Operands, plan_for: Callable[[Problem], Plan]) -> list[Launch]
         if each.entries * each.heads * max(each.q_size, each.kv_size) > MAX_LENGTH:
             continue
         if tiling := (chosen := plan_for(each)).forward:
-            kind = tiling[:6], tiling.splits > 1, sequence.combining_depth(tiling, chosen.v_width)
+            if tiling.stacked:  # in this layout it needs the copies, as some strides of the other do
+                each = each._replace(options=options._replace(layout="bshd"))
+            kind = tiling[:6], tiling.stacked, tiling.splits > 1, sequence.combining_depth(tiling, chosen.v_width)
             calls[kind] = Operands(each, chosen, {x: padded_strides(each, x) for x in call.strides})
     return [launch for each in calls.values() for launch in sequence.forward(each)]

@@ -14,6 +14,7 @@ from headway.dense import ops, passes
 from headway.dense.launch.portable import sums_dtype, units_of
 from headway.runtime.operator import define_operator, save, saved
 from headway.runtime.tensors import materialised
+from headway.runtime.vmap import define_vmap
 
 
 def _described(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Problem, Extras, list[Tensor]]:
@@ -80,7 +81,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -
     q, k, v, out, lse, *given = saved(ctx)
     dout, count = torch.zeros_like(out) if dout is None else dout, len(Extras._fields)
     settings = *given[:count], *ctx.options, ctx.text, given[count:]
-    dq, dk, dv, *others = _backward_operator(dout, q, k, v, out, lse, dlse, ctx.wanted, *settings)
+    dq, dk, dv, *others = _backward_operator.registered(dout, q, k, v, out, lse, dlse, ctx.wanted, *settings)
     others = [x if want else None for x, want in zip(others, ctx.wanted, strict=True)]
     return dq, dk, dv, *ops.by_field(others[: len(LEARNED)]), None, None, others[len(LEARNED) :]
 
@@ -98,7 +99,7 @@ _forward_operator = define_operator(
     flops=lambda *arguments: ops.flops(1, 1, *arguments[:-3]),
     save=_save,
     backward=_differentiate,
-).registered
+)
 _backward_operator = define_operator(
     "custom_attention_backward(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse,"
     f" bool[] wanted, {schema_of(FIELDS)}, {SCHEMA}) -> Tensor[]",
@@ -107,13 +108,16 @@ _backward_operator = define_operator(
     title=ops.CUSTOM_TITLE,
     flops=lambda dout, q, k, v, *rest: ops.flops(3, 2, q, k, v, *rest[4:-2]),
     backward=_refuse,
-).registered
+)
+# A score function sees the sequence's index, so samples cannot be folded into the batch.
+define_vmap(_forward_operator)
+define_vmap(_backward_operator)
 
 
 def call(score_mod: ScoreMod | None, max_score: bool, *arguments: Any) -> Any:
     """What `ops.attend` calls in place of its own operator."""
     if score_mod is None:
-        results = _forward_operator(*arguments, max_score, None, [])
+        results = _forward_operator.registered(*arguments, max_score, None, [])
     else:
         results = call_with(score_mod, "custom_attention", False, *arguments, max_score)
     return results if max_score else results[:2]

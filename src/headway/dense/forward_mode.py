@@ -106,6 +106,8 @@ def through_forward(arguments: Sequence[Any], tangents: Tangents) -> tuple[Seque
 def _through_backward(arguments: Sequence[Any], tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
     """The output and the LSE count as functions of q, k and v, so their tangents are within those."""
     dout, q, k, v, _, _, dlse, wanted, *settings = arguments
+    if ops.split(settings)[1].untaped:
+        raise NotImplementedError("headway.functional has no forward-mode derivative")
     direction = [*tangents[1:4], *_of_learned(tangents[8:]), tangents[0], tangents[6]]
     found = ops.derivative(q, k, v, dout, dlse, *ops.split(settings), direction, [True] * 3 + [*wanted, False, False])
     return ops.attention_backward(*arguments), found[:-2]

@@ -43,12 +43,12 @@ class Kernel:
         takes: the options that it serves. None is for a kernel that applies the score function, the masks and dropout,
             which serves them all.
         anchors: the options under which its softmax may be anchored, if it has that form.
-        raises: its anchors serve in float16 too, or else beside each row's largest score.
         folds: the options under which it may take the rows' statistics through its products, if it has that form.
         persistent: one program runs on each SM, and takes one work tile after another.
         by_keys: a program owns a tile of keys, and not one of rows.
         sums_dq: it adds dQ to a float32 buffer, in no fixed order.
         float32: it is a Hopper kernel for that dtype, which the others do not take.
+        keeps_maxima: in bf16 it can find each row's largest score beside an anchor.
         on_ampere: it is in Gluon, for cards with `mma.sync`.
         splits: a tile's block range may be split among programs.
         scratch: the sizes of the buffers between its launches, if it has several.
@@ -60,13 +60,13 @@ class Kernel:
     launch: Callable[[Operands, Tiling], Launch | list[Launch]]
     takes: frozenset[str] | None
     anchors: frozenset[str] | None = None
-    raises: bool = False
     folds: frozenset[str] | None = None
     on_hopper: bool = False
     persistent: bool = False
     by_keys: bool = False
     sums_dq: bool = False
     float32: bool = False
+    keeps_maxima: bool = False
     on_ampere: bool = False
     splits: bool = True
     scratch: Callable[[Problem, Tiling], dict[str, int]] | None = None
@@ -108,7 +108,7 @@ _with_dq = partial(hopper.dkdv, with_dq=True)
 
 # Where two tie, the planner takes the first.
 _TABLE = (
-    _persistent("hopper_forward", OUT, shapes.forward, hopper.forward, anchors=STEADY, raises=True),
+    _persistent("hopper_forward", OUT, shapes.forward, hopper.forward, anchors=STEADY, keeps_maxima=True),
     _lean("hopper_lean_forward", OUT, shapes.lean_forward, partial(hopper.forward, lean=True), anchors=STEADY),
     _persistent("hopper_backward", GRADIENTS, shapes.backward, _with_dq, folds=PLAIN, by_keys=True, sums_dq=True),
     _persistent("hopper_dkdv", DKDV, shapes.dkdv, hopper.dkdv, folds=PLAIN, by_keys=True),

@@ -17,7 +17,7 @@ from headway.runtime.launch import Chain, Launch
 from headway.runtime.operator import intercepted
 from headway.runtime.private_torch import dual_level
 from headway.runtime.sizes import cdiv, width_of
-from headway.runtime.tensors import Blank, Meta, is_lazy, metas_of
+from headway.runtime.tensors import Blank, Meta, is_lazy, located
 
 # Each part is an argument of the kernel, and each number of parts compiles its own.
 _MOST_PARTS = 32
@@ -127,13 +127,15 @@ def merge_attention(
     tensors = _named(outs, lses, out, layout)
     given = list(tensors.values())
     taped = dual_level() >= 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in given))
-    if taped or intercepted(*given) or any(map(is_lazy, given)) or (out is not None and _overlaps(out, given)):
+    if taped or intercepted(*given) or (out is not None and (is_lazy(out) or _overlaps(out, given))):
         _check({name: Meta.traced(x) for name, x in tensors.items()}, layout)
-    elif prepared := _prepare(layout, tuple(tensors), *metas_of(given)):
-        given += [blank.allocate() for blank in prepared[1]]
-        if out is not None:
-            torch.autograd.graph.increment_version(out)
-        prepared[0](given)
-        return given[-2], given[-1]
+    else:
+        given, addresses, metas = located(given)
+        if prepared := _prepare(layout, tuple(tensors), *metas):
+            given += [blank.allocate() for blank in prepared[1]]
+            if out is not None:
+                torch.autograd.graph.increment_version(out)
+            prepared[0](given, addresses)
+            return given[-2], given[-1]
     result, lse = _composed(outs, lses, layout)
     return result if out is None else fill("out", out, result), lse

@@ -134,6 +134,8 @@ def _differentiate_operator(ctx: Any, dout: Tensor | None, dlse: Tensor | None) 
 
 def _save_backward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     (dout, q, k, v, _, _, dlse, ctx.wanted), (extras, ctx.options) = inputs[:8], split(inputs[8:])
+    if ctx.options.untaped:  # a trace may have lost the `no_grad` around it
+        ctx.mark_non_differentiable(*output)
     save(ctx, dout, q, k, v, dlse, *extras)
     ctx.set_materialize_grads(False)
 
@@ -242,7 +244,7 @@ def attend(
     if transposed:
         problem = _transposed(problem)
     if traced:
-        results = (through or attention_forward)(q, k, v, *extras, *options)
+        results = (attention_forward if through is None else through)(q, k, v, *extras, *options)
         if len(results) > 2 and not return_lse:
             return results[0], results[2]
     elif not differentiable:

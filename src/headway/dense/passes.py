@@ -19,7 +19,7 @@ from headway.dense.plan.planner import plan, tangent_plan
 from headway.dense.tilings import Plan
 from headway.runtime.backends import warn_once
 from headway.runtime.card import card_of
-from headway.runtime.launch import Chain, Launch, can_build
+from headway.runtime.launch import Chain, Launch, can_build, fit_shared_memory
 from headway.runtime.tensors import Blank, is_lazy, materialised
 
 _FORWARD = ("q", "k", "v", "out")
@@ -53,11 +53,20 @@ def _plan_of(problem: Problem, strides: Strides) -> Plan:
 
 
 def _operands(problem: Problem, strides: Strides, bias: BiasLayout | None, others: tuple[str, ...]) -> Operands:
-    """For the plan, or for the portable kernels if the caller leaves the choice to us and Hopper's do not compile."""
+    """For the plan, or for the portable kernels if the caller leaves the choice to us and Hopper's cannot serve.
+
+    Those may not compile. And a function's tensors and numbers reach the groups through shared memory, which a
+    backward nearly fills.
+    """
     call, options = Operands(problem, _plan_of(problem, strides), strides, bias), problem.options
-    free = call.plan.backend == "hopper" and not (options.backend or options.plan)
-    if not free or can_build(lambda: _launches(call, others)):
+    if call.plan.backend != "hopper":
         return call
+    free, launches = not (options.backend or options.plan), functools.partial(_launches, call, others)
+    if not free or can_build(launches):
+        if problem.custom is None or "dout" not in strides or fit_shared_memory(launches()):
+            return call
+        if not free:
+            raise ValueError("score_mod reads too many tensors for the Hopper backward: leave out backend and plan")
     return _operands(problem._replace(options=options._replace(backend="triton")), strides, bias, others)
 
 
@@ -68,10 +77,8 @@ def _counter(call: Operands) -> dict[str, _Allocate]:
 
 
 def _chain(call: Operands, others: tuple[str, ...], names: tuple[str, ...]) -> Chain:
-    own, device = call.problem.dtype, call.problem.device
-    dtypes = {"dout": own, "slab": own, "taken": torch.int32, "mask": torch.int32}  # by a name's first word
     scratch = {
-        name: Blank.of([n], dtypes.get(name.partition("_")[0], torch.float32), device)
+        name: Blank.of([n], sequence.scratch_dtype(call.problem, name), call.problem.device)
         for name, n in sequence.scratch(call, "dout" in call.strides, others).items()
     }
     if "dout" in call.strides or "tout" in call.strides:

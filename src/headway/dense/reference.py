@@ -59,10 +59,11 @@ def _locate_rows(problem: Problem, buffers: Mapping[str, Tensor]) -> _Rows:
         size = size.clamp(max=problem.limits[name == "kv_lengths"])
         return torch.minimum(buffers[name][sequence].clamp(min=0), size) if name in buffers else size
 
+    queries = rows % problem.period if problem.period else rows
     if "q_offset" in buffers:
-        position = rows + buffers["q_offset"][sequence].long().clamp(-FAR, FAR)
+        position = queries + buffers["q_offset"][sequence].long().clamp(-FAR, FAR)
     else:
-        position = rows + (kv_size - q_size if options.offset is None else options.offset)
+        position = queries + (kv_size - q_size if options.offset is None else options.offset)
     start = torch.zeros_like(rows) if options.left is None else (position - options.left).clamp(min=0)
     end = torch.where((rows >= 0) & (rows < length("q_lengths", q_size)), length("kv_lengths", kv_size), 0)
     if options.right is not None:

@@ -8,6 +8,7 @@ import torch
 
 from headway.blocks.tiles import Features
 from headway.blocks.views import View
+from headway.call.problem import FP8, Problem
 from headway.call.strides import padded_row, padded_strides
 from headway.dense.common.combine import combine_splits
 from headway.dense.common.dq_sums import dq_from_sums
@@ -15,7 +16,7 @@ from headway.dense.common.dsinks import sink_gradient
 from headway.dense.common.preprocess import delta_rows
 from headway.dense.common.sum_splits import sum_bias_splits, sum_splits
 from headway.dense.kernels import KERNELS, PORTABLE_DBIAS
-from headway.dense.launch import hopper, masks, portable
+from headway.dense.launch import hopper, masks, portable, stacking
 from headway.dense.launch.operands import BIAS_SPLITS, DELTA, LSE, SUMS, Operands, taken
 from headway.dense.launch.scores import pointer
 from headway.dense.portable.large_bias import Upstream, level_rows
@@ -37,11 +38,13 @@ def levelled(call: Operands) -> tuple[str, ...]:
 
 
 def scratch(call: Operands, backward: bool, given: Collection[str] = ()) -> dict[str, int]:
-    """How many values a pass needs in each buffer of its own. Those of "dout" and a slab have q's dtype."""
+    """How many values a pass needs in each buffer of its own. `scratch_dtype` has their dtypes."""
+    call = call if backward else stacking.as_served(call)
     problem, plan = call.problem, call.plan
     assert plan.forward is not None
     rows = problem.entries * problem.heads * problem.q_size
     sizes = masks.scratch(problem, call.strides["mask"], backward) if "mask" in call.strides else {}
+    sizes |= stacking.scratch(call)
     if backward:
         sizes["delta"] = rows
         if levelled(call):
@@ -63,6 +66,14 @@ def scratch(call: Operands, backward: bool, given: Collection[str] = ()) -> dict
     return sizes
 
 
+def scratch_dtype(problem: Problem, name: str) -> torch.dtype:
+    if name.endswith("_stacked"):
+        own = problem.dtype_of(name.removesuffix("_stacked"))
+        return torch.uint8 if own in FP8 else own
+    by_first_word = {"dout": problem.dtype, "slab": problem.dtype, "taken": torch.int32, "mask": torch.int32}
+    return by_first_word.get(name.partition("_")[0], torch.float32)
+
+
 def _mask_tables(call: Operands, backward: bool) -> list[Launch]:
     """A backward makes them again. That takes a small share of its time, and spares keeping them."""
     strides = call.strides.get("mask")
@@ -70,11 +81,13 @@ def _mask_tables(call: Operands, backward: bool) -> list[Launch]:
 
 
 def forward(call: Operands) -> list[Launch]:
-    tiling, copy = call.plan.forward, hopper.transposed_tiles(call)
+    """Splits' rows are in the LSE's order, stacked or not, so they are joined straight into the output."""
+    served = stacking.as_served(call)
+    tiling, copy = call.plan.forward, hopper.transposed_tiles(served)
     assert tiling is not None
-    steps = _mask_tables(call, False) + ([hopper.transpose(call, copy)] if copy else [])
-    steps += KERNELS[tiling.kernel].launches(call, tiling)
-    return [*steps, _combine_splits(call, tiling)] if tiling.splits > 1 else steps
+    steps = _mask_tables(served, False) + ([hopper.transpose(served, copy)] if copy else [])
+    steps += stacking.copy(call, served, "q") + KERNELS[tiling.kernel].launches(served, tiling)
+    return steps + ([_combine_splits(call, tiling)] if tiling.splits > 1 else stacking.copy(call, served, "out"))
 
 
 def backward(call: Operands, given: Collection[str] = ()) -> list[Launch]:

@@ -4,7 +4,19 @@ import torch
 
 from headway.call.custom.source import needs_small_tiles
 from headway.call.problem import FP8, HALVES, Problem
-from headway.dense.tilings import DBIAS, DKDV, DQ, OUT, PLAIN, chunked_widths, in_two_chunks, square, tiles_bias, widths
+from headway.dense.tilings import (
+    DBIAS,
+    DKDV,
+    DQ,
+    OUT,
+    PLAIN,
+    chunked_widths,
+    forward_widths,
+    in_two_chunks,
+    square,
+    tiles_bias,
+    widths,
+)
 from headway.runtime.card import Card
 from headway.runtime.launch import is_known_triton
 from headway.runtime.sizes import padded
@@ -21,8 +33,8 @@ def plain_width(problem: Problem) -> int:
 
 # By width, for plain calls. More groups hide more of the exponentials, and narrow tiles make less code.
 _PLAIN_FORWARD: dict[int, Shapes] = {32: [(192, 128, 12, 3)], 64: [(256, 64, 16, 4)], 256: [(128, 64, 8, 2)]}
-_PLAIN_FORWARD |= {48: [(192, 128, 12, 3)], 128: [(128, 64, 8, 4), (128, 128, 8, 2)]}
-_PLAIN_FORWARD |= {width: [(128, 128, 8, 3), (192, 64, 12, 4)] for width in (80, 96)}
+_PLAIN_FORWARD |= {128: [(128, 64, 8, 4), (128, 128, 8, 2)]}
+_PLAIN_FORWARD |= {width: [(192, 64, 12, 4)] for width in (80, 96)}
 _PLAIN_FORWARD |= {width: [(128, 64, 8, 3)] for width in (144, 160, 192)}
 # Keys and residents. One slot each for K and V leaves room for more programs, which hide more than a second would.
 _SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
@@ -33,9 +45,9 @@ _KEYS_STAY = {32: (512, 4, 5), 64: (256, 2, 4), 128: (256, 1, 3)}
 
 def forward(problem: Problem, card: Card) -> Shapes:
     widest, fp8 = max(widths(problem, "hopper")), problem.dtype in FP8
-    width, v_width = chunked_widths(problem)
+    width, v_width = forward_widths(problem)
     if not fp8 and problem.given <= PLAIN and (width == v_width <= 256 or (width, v_width) == (192, 128)):
-        return _PLAIN_FORWARD[width]
+        return _PLAIN_FORWARD[256 if v_width == 192 else width]  # whose values leave no room for a third stage
     if widest == 512:  # two groups share 64 rows, and divide the output's columns
         return [(64, 64 if fp8 else 32, 8, 2)]
     keys, stages = (128 if widest <= 128 else 64), (4 if fp8 else 3 if widest <= 64 else 2)
@@ -80,14 +92,14 @@ def backward(problem: Problem, card: Card) -> Shapes:
         return []
     if tiles_bias(problem):  # with more rows, dS would leave the bias no room
         return [(64, 128, 8, 2) for _ in dkdv(problem, card)]
-    deep = widest in (32, 80, 96) and problem.given <= PLAIN
-    return [(rows, 128, 8, 3 if deep or rows == 64 >= widest else 2) for rows, *_ in dkdv(problem, card)]
+    deep = widest == 32 and problem.given <= PLAIN
+    return [(rows, 128, 8, 3 if deep or rows == 64 else 2) for rows, *_ in dkdv(problem, card)]
 
 
 def short_forward(problem: Problem, card: Card) -> Shapes:
     """Of masks it takes only chosen blocks."""
     width = plain_width(problem) * (not problem.masked or problem.options.mask_block is not None)
-    held = chunked_widths(problem)[0] if width and problem.dim > 64 else width
+    held = width and forward_widths(problem)[0]
     shapes: Shapes = [(64, keys, 4, 1, residents) for keys, residents in _SHORT.get(held, ())]
     rows, stages, residents = _KEYS_STAY.get(width, (0, 0, 0))
     return [*shapes, (rows, 64, 4, stages, residents)] if rows and problem.kv_size <= 64 * stages else shapes

@@ -12,6 +12,8 @@ from headway.runtime.sizes import cdiv, width_of
 # What a kernel may give. The forward's LSE goes with its output.
 OUT, DQ, DKDV, DBIAS = map(frozenset, (["out"], ["dq"], ["dk", "dv"], ["dbias"]))
 GRADIENTS = DQ | DKDV
+# What follows the tile in the name of a forward whose heads are stacked.
+STACKED = ":stacked"
 
 # These are allow-lists, so an option that is new to the library stays off every shortcut until it is entered here.
 # The plain options leave each score that is seen a scaled product, and hide keys by their position alone.
@@ -30,7 +32,7 @@ class Tiling(NamedTuple):
     its query heads, in `teams`. Those of a tile of rows may come in `rounds` that halve in size. A `folded` backward
     may take the rows' statistics through its products. A Gluon kernel holds a head of q in `width` columns, and one of
     v in `v_width`. The backward's `pairs` of tiles are in each of its first `paired_heads`: see
-    `hopper.backward.order`.
+    `hopper.backward.order`. A `stacked` forward serves each KV head's query heads as its rows.
     """
 
     kernel: str
@@ -56,6 +58,7 @@ class Tiling(NamedTuple):
     v_width: int = 0
     pairs: int = 0
     paired_heads: int = 0
+    stacked: bool = False
 
     @property
     def work_tiles(self) -> int:
@@ -64,14 +67,14 @@ class Tiling(NamedTuple):
     @property
     def name(self) -> str:
         splits = f"{self.splits // self.rounds}x{self.rounds}" if self.rounds > 1 else self.splits
-        return f"{self.kernel}:{self.rows}x{self.keys}/{splits}"
+        return f"{self.kernel}:{self.rows}x{self.keys}{STACKED * self.stacked}/{splits}"
 
     def __str__(self) -> str:
         splits = f" in {self.splits} parts each" * (self.splits > 1) + f", in {self.rounds} rounds," * (self.rounds > 1)
         return (
             f"{self.kernel}: {self.rows} rows x {self.keys} keys, {self.warps} warps, {self.stages} stages, "
             f"{self.batch_heads * self.tiles} tiles{splits} on {self.programs} programs"
-            f"{', anchored softmax' * self.anchored}"
+            f"{', anchored softmax' * self.anchored}{', stacked heads' * self.stacked}"
         )
 
 
@@ -91,7 +94,7 @@ class Plan(NamedTuple):
 
     A head of q pads to a power of two in `width` columns, and one of v in `v_width`. With `overlap`, each begins while
     the one before ends. In a plan from `explain`, `candidates` name the tilings worth trying, each of which `plan=`
-    takes. A `stacked` plan serves one query's grouped heads as the rows of their KV head.
+    takes. A `stacked` plan serves one query's grouped heads as the rows of their KV head, in every kernel.
     """
 
     backend: str
@@ -141,6 +144,11 @@ def chunked_widths(problem: Problem) -> tuple[int, int]:
     if width == v_width:
         return (in_two_chunks(max(problem.dim, problem.v_dim, 32)),) * 2
     return 192 if 128 < problem.dim <= 192 else width, v_width
+
+
+def forward_widths(problem: Problem) -> tuple[int, int]:
+    """The same for a forward. Up to 64 columns the exponentials bound it, and a second chunk only adds instructions."""
+    return chunked_widths(problem) if max(problem.dim, problem.v_dim) > 64 else widths(problem, "hopper")
 
 
 def tiles_bias(problem: Problem) -> bool:

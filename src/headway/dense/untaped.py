@@ -124,7 +124,7 @@ def backward(
         _check(problem, name, x)
     _check_outputs(problem, dict(zip(_GRADIENTS, buffers, strict=True)), inputs | given, traced)
     if traced:
-        wanted = [x is not None for x in buffers[3:]]
+        wanted, settings = [x is not None for x in buffers[3:]], settings._replace(untaped=True)
         gradients = ops.attention_backward(dout, q, k, v, out, lse, dlse, wanted, *extras, *settings)
         return _fill(buffers, gradients)[:3]  # type: ignore[no-any-return]
     _overwrite(*buffers)

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from headway.blocks.hopper import start_copy
-from headway.blocks.pipeline import allocate_tiles
+from headway.blocks.pipeline import allocate_tiles, row_layout
 from headway.blocks.views import row_pointers
 from headway.dense.common.splits import store_split
 
@@ -31,13 +31,6 @@ def operand_layout(side, result):
 def _first_chunk(width):
     """In halves, a head of 256 needs fewer registers at a time for its dQ."""
     return min(128, 1 << width.bit_length() - 1)
-
-
-@gluon.constexpr_function
-def row_layout(columns, warps):
-    """Each thread has 16 bytes of a row."""
-    along = min(8, columns // 8)
-    return gl.BlockedLayout([1, 8], [32 // along, along], [warps, 1], [1, 0])
 
 
 @gluon.jit

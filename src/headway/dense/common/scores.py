@@ -9,7 +9,7 @@ import triton.language as tl
 from headway.blocks.masking import crosses_band, hide_by_bits, hide_outside_ranges, slot_of
 from headway.blocks.rows import scores
 from headway.blocks.score_mod import Place, modify
-from headway.blocks.tiles import mask_keys, mask_rows
+from headway.blocks.tiles import mask_keys, mask_rows, queries_of
 
 
 @triton.jit
@@ -33,7 +33,8 @@ def finish_by_row(
     s, gain = modify(scores(products, scale, F), at, score_args, EDGE, MODS, F)
     if EDGE:
         if crosses_band(block_range, tile, F) if MASKED is None or F.listed else True:
-            s = hide_outside_ranges(mask_keys(s, rows, tile * KEYS, columns, work, F), at, score_args, F)
+            s = mask_keys(s, queries_of(rows, score_args, F), tile * KEYS, columns, work, F)
+            s = hide_outside_ranges(s, at, score_args, F)
         s = hide_by_bits(s, at, score_args, slot_of(block_range, tile, KEYS, F), KEYS, F)
     return s, gain, at
 

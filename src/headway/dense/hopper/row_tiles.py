@@ -19,7 +19,7 @@ from headway.blocks.masking import (
 from headway.blocks.pipeline import accumulator_layout, release, slot, wait_for
 from headway.blocks.rows import clear_rows
 from headway.blocks.score_mod import Place, modify
-from headway.blocks.tiles import mask_between, mask_keys
+from headway.blocks.tiles import mask_between, mask_keys, queries_of
 from headway.dense.common.splits import between, store_split
 from headway.dense.hopper.bias_tiles import load_bias
 from headway.dense.hopper.work_tiles import receive_work_tile
@@ -117,7 +117,7 @@ def _mask(s, own, tile, at, F: gl.constexpr):
         if labelled:
             s = hide_outside_ranges(s, at, own.score_args, F)
     else:
-        s = mask_keys(s, rows, tile * s.shape[1], columns, own.work, F)
+        s = mask_keys(s, queries_of(rows, own.score_args, F), tile * s.shape[1], columns, own.work, F)
     return s
 
 

@@ -20,7 +20,7 @@ from headway.runtime.sizes import chunks_of
 
 _ANY_SIZE = 2**31 - 2**16
 # By width, how many of K and V a plain backward has the registers to hold.
-_HELD = {80: 2, 96: 1}
+_HELD = {32: 2, 80: 2, 96: 1}
 
 
 def bounded(name: str, dtype: torch.dtype, strides: tuple[int, ...], dim: int, *block: int) -> tuple[Tiles, Any]:
@@ -38,7 +38,10 @@ def bounded(name: str, dtype: torch.dtype, strides: tuple[int, ...], dim: int, *
 def _bounded(call: Operands, *blocks: tuple[str, int, int]) -> tuple[Any, ...]:
     """A descriptor for each `(name, rows, columns)`, and then all their steps."""
     problem = call.problem
-    pairs = (bounded(x, problem.dtype_of(x), call.outer(x), problem.shape_of(x)[-1], *block) for x, *block in blocks)
+    pairs = (
+        bounded(call.buffer(x), problem.dtype_of(x), call.outer(x), problem.shape_of(x)[-1], *block)
+        for x, *block in blocks
+    )
     descriptors, steps = zip(*pairs, strict=True)
     return *descriptors, steps
 
@@ -149,9 +152,9 @@ def dkdv(call: Operands, tiling: Tiling, with_dq: bool = False) -> Launch:
 
     width, v_width, features, folds = tiling.width, tiling.v_width, call.features_of(tiling), _folds(call, tiling)
     # The next work tile's values, and then its keys, come early where shared memory has room for them.
-    full = max(width, v_width) > 128 or (width == 128 and with_dq and features.bias_tiles)
-    crowded = (width == 128 and with_dq) or (width > 64 and features.bias_tiles) or (width >= 64 and features.ranges)
-    held = 2 if folds else _HELD.get(width, 0) if call.problem.given <= PLAIN else 0
+    full = max(width, v_width) > 128 or (width == 128 and with_dq)
+    crowded = (width > 64 and features.bias_tiles) or (width >= 64 and (features.ranges or folds))
+    held = _HELD.get(width, 0) if call.problem.given <= PLAIN and (folds or width > 32) else 0
     depths = Depths(tiling.stages, 1 if full or crowded else 2, 1 if full else 2, with_dq, folds, held)
     inputs = ("q", tiling.rows, width), ("k", tiling.keys, width), ("v", 64, v_width), ("dout", tiling.rows, v_width)
     halved = with_dq and tiling.rows == 64 and width in (32, 64)  # so that each group has a chunk of dQ

@@ -1,5 +1,6 @@
 """A call's tensors and options as the kernels take them. Buffers are named as `headway.functional`'s arguments are."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from headway.blocks.views import View, Widths
 from headway.call.arguments import FAR, INDICES
 from headway.call.custom.source import mods_of
 from headway.call.problem import FP8, Problem
-from headway.call.stacking import stacked, stacked_strides, stacks
+from headway.call.stacking import always_stacks, stacked, stacked_strides
 from headway.call.strides import outer_strides
 from headway.dense.common.splits import Split
 from headway.dense.launch import scores
@@ -30,15 +31,25 @@ def taken(dynamic_schedule: bool) -> tuple[Pointer, int]:
 
 
 class Operands:
-    """For tensors with the given strides, all of which a kernel can address. Those of a "mask" of bools may be any."""
+    """For tensors with the given strides, all of which a kernel can address. Those of a "mask" of bools may be any.
 
-    def __init__(self, problem: Problem, plan: Plan, strides: Strides, bias: BiasLayout | None = None) -> None:
-        if plan.stacked and stacks(problem):
+    `copies` name the scratch that stands in for some of them.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        plan: Plan,
+        strides: Strides,
+        bias: BiasLayout | None = None,
+        copies: Mapping[str, str] = {},
+    ) -> None:
+        if plan.stacked and always_stacks(problem):
             problem, strides = (
                 stacked(problem),
                 {name: x if name == "mask" else stacked_strides(problem, name, x) for name, x in strides.items()},
             )
-        self.problem, self.plan, self.strides, self.bias = problem, plan, strides, bias
+        self.problem, self.plan, self.strides, self.bias, self.copies = problem, plan, strides, bias, copies
         self.widths = Widths(problem.dim, plan.width, problem.v_dim, plan.v_width)
         self.features = scores.features(problem, bias, plan.native_fp8)
 
@@ -91,13 +102,16 @@ class Operands:
         split = self.split(tiling) if tiling.splits > 1 else ()
         return batch, Order(tiling.batch_heads, tiling.tiles, tiling.tail, split), problem.scale
 
+    def buffer(self, name: str) -> str:
+        return self.copies.get(name, name)
+
     def outer(self, name: str) -> tuple[int, ...]:
         return outer_strides(self.problem, name, self.strides[name])
 
     def views(self, *names: str) -> list[View]:
         dtypes = (torch.uint8 if dtype in FP8 else dtype for dtype in map(self.problem.dtype_of, names))
         return [
-            View(Pointer(name, dtype), *(Long(stride, 16 // dtype.itemsize) for stride in self.outer(name)))
+            View(Pointer(self.buffer(name), dtype), *(Long(x, 16 // dtype.itemsize) for x in self.outer(name)))
             for name, dtype in zip(names, dtypes, strict=True)
         ]
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from headway.blocks.score_mod import score_mods
+from headway.call.custom.bounds import safe_indices
 from headway.call.custom.program import parse
 from headway.call.custom.source import captured_argument, gradient_functions
 from headway.call.problem import Problem
@@ -86,6 +87,6 @@ def dcaptured(call: Operands, slots: tuple[int, ...]) -> list[Launch]:
     blanks = {i: Blank.of(custom.captured[i].shape, sums_dtype(problem), problem.device) for i in slots}
     sums = tuple(captured_argument(f"captured_sums{i}", x.dtype, x.shape, x.strides) for i, x in blanks.items())
     args = (*_inputs(call), sums, Pointer("peaks", torch.int32, 4), units_of(problem), *call.work(tiling))
-    functions = score_mods(problem.given), gradient_functions(parse(custom.text)[0], slots)
+    functions = score_mods(problem.given), gradient_functions(parse(custom.text)[0], safe_indices(problem), slots)
     stages = ("peak", "whole") if problem.deterministic else ("float",)
     return [tiled(call, captured_gradients, tiling, *args, stage, *functions) for stage in stages]

@@ -42,6 +42,7 @@ def features(problem: Problem, bias: BiasLayout | None, native_fp8: bool) -> Fea
         sinks=problem.has("sinks"),
         dropout=options.dropout > 0,
         fp8=fp8,
+        periodic=problem.period > 0 and (options.left, options.right) != (None, None),
         custom_gain=has_gain(problem),
         wild_gain=problem.custom is not None and parse(problem.custom.text)[0].has_wild_gain,
     )
@@ -135,4 +136,5 @@ def score_args(problem: Problem, given: Features, bias: BiasLayout | None, *, by
         1 / (1 - options.dropout),
         tuple((_by_head(problem, name), int(problem.has(name))) for name in DESCALES),
         *_mask(problem, by_keys),
+        problem.period if given.periodic else (),
     )

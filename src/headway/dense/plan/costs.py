@@ -23,6 +23,8 @@ _MEAN_LENGTH = 0.75
 _IN_ROUNDS = 0.98
 # Clearing a forward's counter of work tiles is a launch of its own.
 _COUNTER = 1.5
+# A small kernel that begins while the one before it ends, as the paged call's first does.
+_SMALL_KERNEL = 2.0
 # The share of the memory's speed at which a backward fetches and adds rows that have left L2.
 _SCATTERED = 0.7
 
@@ -53,6 +55,7 @@ def _lengths(problem: Problem) -> tuple[int, int]:
 
 def _reaches(problem: Problem, own: int, other: int, block: int, by_keys: bool) -> list[float]:
     """How much of the `other` axis some tiles along the `own` one visit."""
+    own, block = (problem.period,) * 2 if problem.period else (own, block)
     options, (rows, keys) = problem.options, (other, own) if by_keys else (own, other)
     if options.left is None and options.right is None:
         return [other]
@@ -137,6 +140,16 @@ def outgrows_l2(problem: Problem, card: Card, tiling: Tiling) -> bool:
     return _streamed_again(problem, card, tiling, _work(problem, card, tiling), problem.dim) > 0
 
 
+def _stacking(problem: Problem, tiling: Tiling, bandwidth: float) -> float:
+    """Copying q to the order of stacked heads, and an output that is not split back from it."""
+    if problem.period <= 1 or (problem.options.layout == "bhsd" and not problem.transposed):
+        return 0.0
+    row_bytes = [
+        problem.shape_of(x)[-1] * problem.dtype_of(x).itemsize for x in ("q", "out")[: 1 + (tiling.splits == 1)]
+    ]
+    return sum(_SMALL_KERNEL + 2 * problem.entries * problem.heads * problem.q_size * n / bandwidth for n in row_bytes)
+
+
 def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: int) -> float:
     """The tiling's kernel, and those that it needs before and after."""
     kernel, work, (rows, keys) = KERNELS[tiling.kernel], _work(problem, card, tiling), _lengths(problem)
@@ -147,6 +160,7 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     block *= rates.padded if problem.dim < held[0] else 1
     rates = rates._replace(block=block)
     computing, bandwidth, besides = _computing(work, card, tiling, rates), _BYTES_FOR_EACH_SM * card.sms, rates.launch
+    besides += _stacking(problem, tiling, bandwidth)
     if tiling.dynamic_schedule and kernel.gives == OUT:
         besides += _COUNTER
     if kernel.sums_dq:

@@ -10,20 +10,21 @@ from headway.call.arguments import BACKENDS
 from headway.call.custom.program import parse
 from headway.call.custom.source import needs_small_tiles
 from headway.call.problem import FP8, HALVES, MAX_LENGTH, MAX_ROWS, Problem
-from headway.call.stacking import stacked, stacks
+from headway.call.stacking import always_stacks, may_stack, stacked
 from headway.dense.kernels import KERNELS, Kernel, portable_bias_tiling, shapes_for
 from headway.dense.plan.costs import duration, outgrows_l2
-from headway.dense.shapes import plain_width
 from headway.dense.tilings import (
     DBIAS,
     DKDV,
     DQ,
     GRADIENTS,
     OUT,
+    STACKED,
     Plan,
     Shape,
     Tiling,
     chunked_widths,
+    forward_widths,
     in_two_chunks,
     over_bias,
     over_heads,
@@ -36,6 +37,9 @@ from headway.runtime.sizes import cdiv
 _MAX_SPLITS, _FEWEST_ROUNDS, _MOST_ROUNDS = 64, 4, 6
 # The model is rough, and a split or a second kernel costs memory or more to compile. So it must win by this factor.
 _DOUBT = 1.02
+# Stacked heads may compile two more kernels, and their copies' time is an estimate. Beyond so many queries, the empty
+# part of each head's last tile is too small a share to repay those.
+_STACKING_DOUBT, _FEW_QUERIES = 1.1, 512
 # SMs differ a little in speed. Beyond so many equal work tiles to each, that costs more than a dynamic schedule does.
 _MANY_WAVES = 8
 # A long packed sequence may come last. With so many heads together, there is work for the other SMs until it is done.
@@ -81,8 +85,19 @@ def _anchors(problem: Problem, kernel: Kernel) -> bool:
     given = problem.given - {"score_mod"} if steady else problem.given
     if kernel.anchors is None or not given <= kernel.anchors or problem.has("mask", "mask_bits"):
         return False
-    hardships = problem.max_score + (problem.dtype == torch.float16)
-    return problem.dtype in HALVES and hardships <= kernel.raises and not problem.deterministic
+    if problem.deterministic or (problem.max_score and not (kernel.keeps_maxima and problem.dtype == torch.bfloat16)):
+        return False
+    return problem.dtype in (HALVES if kernel.on_hopper else (torch.bfloat16,))  # the others cannot raise an anchor
+
+
+def _columns(problem: Problem, kernel: Kernel, shape: Shape) -> tuple[int, int]:
+    """In which a Gluon kernel holds a head of q, and one of v. A backward of 64 keys divides its work by gradient."""
+    if kernel.on_ampere:
+        return in_two_chunks(problem.dim), in_two_chunks(problem.v_dim)
+    if kernel.gives == OUT and (kernel.persistent or kernel.short):
+        return forward_widths(problem)
+    in_chunks = kernel.persistent and kernel.gives <= GRADIENTS and not (kernel.by_keys and shape.keys == 64)
+    return chunked_widths(problem) if in_chunks else widths(problem, "hopper")
 
 
 def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
@@ -95,13 +110,7 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
     # must share L2, of which the backward needs more.
     tail = max(1, min(each.batch_heads, cdiv((2 if kernel.by_keys else 3) * card.sms, max(1, each.tiles))))
     folds = kernel.folds is not None and problem.given <= kernel.folds
-    in_chunks = kernel.persistent and not (kernel.by_keys and shape.keys == 64)  # which divides by gradient
-    in_chunks = (in_chunks and "tout" not in kernel.gives) or (
-        kernel.short and kernel.gives == OUT and problem.dim > 64
-    )
-    width, v_width = chunked_widths(problem) if in_chunks else widths(problem, "hopper")
-    if kernel.on_ampere:
-        width, v_width = in_two_chunks(problem.dim), in_two_chunks(problem.v_dim)
+    width, v_width = _columns(problem, kernel, shape)
     each = each._replace(
         width=width,
         v_width=v_width,
@@ -109,8 +118,9 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
         anchored=_anchors(problem, kernel),
         by_keys=kernel.by_keys,
         bias_tiles=kernel.persistent and tiles_bias(problem),
-        folded=folds and plain_width(problem) == 32,  # with wider heads it gains nothing
+        folded=folds and width == v_width in ((32, 64, 128) if kernel.sums_dq else (32,)),  # elsewhere it gains nothing
         on_hopper=kernel.on_hopper,
+        stacked=problem.period > 0,
     )
     return _split(problem, card, each, 1, 1)
 
@@ -168,20 +178,36 @@ def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
     return [whole] + [_split(problem, card, whole, *way) for way in ways]
 
 
-def _pinned(problem: Problem, card: Card, shapes: list[Shape]) -> list[Tiling]:
-    known, pinned = {f"{shape.kernel}:{shape.rows}x{shape.keys}": shape for shape in shapes}, []
-    for name in problem.options.plan.split("+") if problem.options.plan else ():
-        match = re.fullmatch(r"(.*)/([0-9]{1,4})(?:x([1-8]))?", name)
+def _offers(problem: Problem, card: Card, backend: str, stack: bool) -> list[tuple[Problem, Shape]]:
+    """Every shape with the problem that it serves: the call's own, and for a forward perhaps the stacked one too."""
+    offers = [(problem, shape) for shape in _shapes(problem, card, backend)]
+    if stack and may_stack(problem):
+        problem = stacked(problem)
+        offers += [(problem, shape) for shape in _shapes(problem, card, backend) if KERNELS[shape.kernel].gives == OUT]
+    return offers
+
+
+def _pinned(problem: Problem, card: Card, backend: str) -> list[Tiling]:
+    """A name holds whatever the lengths, so one with stacked heads also serves a call that has none to stack."""
+    if not problem.options.plan:
+        return []
+    offers, pinned = _offers(problem, card, backend, True), []
+    known = {f"{x.kernel}:{x.rows}x{x.keys}{STACKED * (form.period > 0)}": (form, x) for form, x in offers}
+    for name in problem.options.plan.split("+"):
+        kernel = KERNELS.get(name.partition(":")[0])
+        own = name.replace(f"{STACKED}/", "/") if kernel and kernel.gives == OUT and not may_stack(problem) else name
+        match = re.fullmatch(r"(.*)/([0-9]{1,4})(?:x([1-8]))?", own)
         rounds = int((match and match[3]) or 1)
         if match is None or match[1] not in known or not 1 <= int(match[2]) * rounds <= _MAX_SPLITS:
             choices = ", ".join(f"{each}/N" for each in known)
             raise ValueError(f"plan names {name!r}. With N from 1 to {_MAX_SPLITS}, this call can take: {choices}")
-        whole = whole_tiling(problem, card, known[match[1]])
+        form, shape = known[match[1]]
+        whole = whole_tiling(form, card, shape)
         if KERNELS[whole.kernel].in_slabs and int(match[2]) * rounds > 1:
             raise ValueError(f"plan names {name!r}, but that kernel takes no splits")
         if rounds > 1 and whole.by_keys:
             raise ValueError(f"plan names {name!r}, but only a kernel that splits the keys takes rounds")
-        pinned.append(tiling := _split(problem, card, whole, int(match[2]) * rounds, rounds))
+        pinned.append(tiling := _split(form, card, whole, int(match[2]) * rounds, rounds))
         if tiling.work_tiles * (tiling.keys if tiling.by_keys else tiling.rows) > MAX_ROWS:
             raise ValueError(f"plan names {name!r}, whose parts would have more than {MAX_ROWS} rows")
     results = [result for tiling in pinned for result in KERNELS[tiling.kernel].gives]
@@ -190,29 +216,40 @@ def _pinned(problem: Problem, card: Card, shapes: list[Shape]) -> list[Tiling]:
     return pinned
 
 
+def _cost(problem: Problem, card: Card, backend: str, tiling: Tiling) -> float:
+    return duration(problem, card, tiling, *widths(problem, backend)) * (_DOUBT if tiling.splits > 1 else 1)
+
+
+def _choose(problem: Problem, card: Card, backend: str, gives: frozenset[str]) -> tuple[Tiling, ...]:
+    """The quickest of the kernels that give just that, if any does. One that is made for the card is quicker."""
+    fitting = [shape for shape in _shapes(problem, card, backend) if KERNELS[shape.kernel].gives == gives]
+    rank = max((KERNELS[shape.kernel].rank for shape in fitting), default=0)
+    fitting = [shape for shape in fitting if KERNELS[shape.kernel].rank == rank][: 1 if rank == 2 else None]
+    every = [tiling for shape in fitting for tiling in _with_splits(problem, card, shape)]
+    return (min(every, key=functools.partial(_cost, problem, card, backend)),) if every else ()
+
+
+def _forward(problem: Problem, card: Card, backend: str) -> Tiling:
+    """One query's heads stack with no copy."""
+    (own,) = _choose(problem, card, backend, OUT)
+    if problem.q_size > _FEW_QUERIES or not may_stack(problem):
+        return own
+    (other,) = _choose(form := stacked(problem), card, backend, OUT)
+    repays = _cost(form, card, backend, other) * _STACKING_DOUBT < _cost(problem, card, backend, own)
+    return other if repays or problem.q_size == 1 else own
+
+
 @functools.lru_cache(1024)
 def _quickest(problem: Problem, card: Card, backend: str) -> tuple[Tiling, ...]:
     """The forward's tiling, and then the backward's."""
-    shapes, (width, v_width) = _shapes(problem, card, backend), widths(problem, backend)
-    pinned = _pinned(problem, card, shapes)
-
-    def cost(tiling: Tiling) -> float:
-        return duration(problem, card, tiling, width, v_width) * (_DOUBT if tiling.splits > 1 else 1)
-
-    def choose(gives: frozenset[str]) -> tuple[Tiling, ...]:
-        """The quickest of the kernels that give just that, if any does. One that is made for the card is quicker."""
-        fitting = [shape for shape in shapes if KERNELS[shape.kernel].gives == gives]
-        rank = max((KERNELS[shape.kernel].rank for shape in fitting), default=0)
-        fitting = [shape for shape in fitting if KERNELS[shape.kernel].rank == rank][: 1 if rank == 2 else None]
-        every = [tiling for shape in fitting for tiling in _with_splits(problem, card, shape)]
-        return (min(every, key=cost),) if every else ()
-
+    choose, cost = functools.partial(_choose, problem, card, backend), functools.partial(_cost, problem, card, backend)
+    pinned = _pinned(problem, card, backend)
     out, dkdv, dq = (tuple(x for x in pinned if KERNELS[x.kernel].gives >= gives) for gives in (OUT, DKDV, DQ))
     backward = tuple(dict.fromkeys((dkdv or choose(DKDV)) + (dq or choose(DQ))))
     single = () if dkdv or dq else choose(GRADIENTS)
     if single and (KERNELS[single[0].kernel].rank == 2 or cost(*single) <= sum(map(cost, backward)) * _DOUBT):
         backward = single
-    return (out or choose(OUT)) + backward
+    return (out or (_forward(problem, card, backend),)) + backward
 
 
 def _rounded(problem: Problem) -> Problem:
@@ -233,10 +270,11 @@ def _bias_tiling(problem: Problem, card: Card, whole: Tiling) -> Tiling:
 
 
 def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tuple[str, str], ...]) -> Plan:
-    forward, *backward = (
-        _split(problem, card, whole_tiling(problem, card, Shape(*x[:6])), x.splits, x.rounds)
-        for x in _quickest(_rounded(problem), card, backend)
-    )
+    def exact(tiling: Tiling) -> Tiling:
+        form = stacked(problem) if tiling.stacked else problem
+        return _split(form, card, whole_tiling(form, card, Shape(*tiling[:6])), tiling.splits, tiling.rounds)
+
+    forward, *backward = map(exact, _quickest(_rounded(problem), card, backend))
     of_bias = None
     if problem.has("bias"):
         shape = next(x for x in shapes_for(problem, card, backend) if KERNELS[x.kernel].gives == DBIAS)
@@ -255,7 +293,7 @@ def plan(problem: Problem, card: Card | None) -> Plan:
     otherwise = f"backend={named!r} was named" if named else f"{chosen} is faster"
     passed_over = tuple((backend, refusals[backend] or otherwise) for backend in BACKENDS if backend != chosen)
     if card is not None and chosen != "reference":
-        if stacks(problem):
+        if always_stacks(problem):
             return _kernels(stacked(problem), card, chosen, passed_over)._replace(stacked=True)
         return _kernels(problem, card, chosen, passed_over)
     if problem.options.plan:
@@ -265,7 +303,7 @@ def plan(problem: Problem, card: Card | None) -> Plan:
 
 def tangent_plan(problem: Problem, card: Card | None, chosen: Plan) -> Plan:
     """For a forward with tangents, from the plan that was `chosen` for one without. It has one kernel."""
-    own = stacked(problem) if stacks(problem) else problem
+    own = stacked(problem) if chosen.stacked else problem
     if card is None or chosen.backend == "reference":
         return chosen
     if not (shapes := shapes_for(own, card, chosen.backend, tangents=True)):
@@ -275,12 +313,13 @@ def tangent_plan(problem: Problem, card: Card | None, chosen: Plan) -> Plan:
         return Plan("reference", (("triton", reason),))
     tiling = whole_tiling(own, card, shapes[0])
     backend = "hopper" if tiling.on_hopper else "triton"
-    return Plan(backend, (), tiling, (), *widths(own, backend), overlap=card.arch >= 90, stacked=stacks(problem))
+    return Plan(backend, (), tiling, (), *widths(own, backend), overlap=card.arch >= 90, stacked=chosen.stacked)
 
 
 def with_candidates(chosen: Plan, problem: Problem, card: Card | None) -> Plan:
     if card is None or chosen.backend == "reference":
         return chosen
     problem = stacked(problem) if chosen.stacked else problem
-    every = (_with_splits(problem, card, shape) for shape in _shapes(problem, card, chosen.backend))
+    offers = _offers(problem, card, chosen.backend, problem.q_size <= _FEW_QUERIES)
+    every = (_with_splits(form, card, shape) for form, shape in offers)
     return chosen._replace(candidates=tuple(tiling.name for splits in every for tiling in splits))

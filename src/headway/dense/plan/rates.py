@@ -1,9 +1,10 @@
 """How fast each dense kernel is, in microseconds of an H100.
 
 The Hopper figures are a least-squares fit of `costs` to the logarithm of the candidates' times on random shapes: some
-1,500 for the forwards, and 500 for the backwards. A backward's `block` at width 32 is then scaled by what folding its
-statistics gains in the benchmark. Two forwards at width 128 are moved by up to 4%: the one with the largest tile to its
-lead in long runs, of which the fit had few, and the short one away from ties, where it may lose more than it wins.
+1,500 for the forwards, and 500 for the backwards. A backward's `block` is then scaled by what folding its statistics
+gains, where it does. At width 128, whose backward has a third stage, `block` and `strip` are estimates and not fitted.
+Two forwards at width 128 are moved by up to 4%: the one with the largest tile to its lead in long runs, of which the
+fit had few, and the short one away from ties, where it may lose more than it wins.
 Three at width 64 are moved by up to 6%, to what their anchored loops measure on an H200. The short forwards that
 stream keys of that width are `padded` by what heads of 40 take beside heads of 64, at length 4096.
 """
@@ -34,8 +35,8 @@ class Rates(NamedTuple):
 # By kernel, width, rows and keys.
 _HOPPER = {
     ("hopper_backward", 32, 128, 128): Rates(0.321, 0.618, 12.6, 0.954),
-    ("hopper_backward", 64, 128, 128): Rates(0.495, 0.551, 13.0, 0.949),
-    ("hopper_backward", 128, 64, 128): Rates(0.787, 1.71, 10.1, 1.27),
+    ("hopper_backward", 64, 128, 128): Rates(0.478, 0.551, 13.0, 0.949),
+    ("hopper_backward", 128, 64, 128): Rates(0.73, 2.0, 10.1, 1.27),
     ("hopper_dkdv", 32, 128, 128): Rates(0.284, 0.405, 10.6, 0.886),
     ("hopper_dkdv", 64, 128, 128): Rates(0.428, 0.195, 11.4, 0.846),
     ("hopper_dkdv", 128, 64, 128): Rates(0.696, 0.733, 9.35, 0.993),
@@ -46,7 +47,6 @@ _HOPPER = {
     ("hopper_dq", 256, 128, 32): Rates(0.73, 1.81, 3.06, 1.78),
     ("hopper_forward", 32, 128, 128): Rates(0.188, 0.871, 11.6, 1.19, 1.2),
     ("hopper_forward", 32, 192, 128): Rates(0.147, 0.924, 13.5, 1.76, 1.25),
-    ("hopper_forward", 48, 192, 128): Rates(0.17, 0.924, 13.5, 1.76, 1.25),
     ("hopper_forward", 64, 128, 128): Rates(0.161, 0.697, 11.6, 2.24, 1.2),
     ("hopper_forward", 64, 256, 64): Rates(0.188, 0.946, 11.4, 1.72, 1.365),
     ("hopper_forward", 80, 128, 128): Rates(0.187, 0.697, 11.6, 2.24, 1.2, 1.07),

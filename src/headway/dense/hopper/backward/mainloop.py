@@ -52,7 +52,8 @@ def _p_and_ds(
     p = weights(s, level, scale, F.scaled)
     if EARLY:
         delta = left_of(shared.statistics, n, OF_DELTA)
-    p = finish_first(p, shared.ring.full, n)
+    if not (EARLY and P.folded):  # where dP is done too soon for the overlap to repay its barrier
+        p = finish_first(p, shared.ring.full, n)
     dp = warpgroup_mma_wait(0, deps=[pending[1]])
     if not EARLY:
         delta = left_of(shared.statistics, n, OF_DELTA)

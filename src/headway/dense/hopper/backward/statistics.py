@@ -1,8 +1,8 @@
 """A tile of rows' levels and deltas in the Hopper backward, where rows are a product's columns.
 
-Every thread then needs a quarter of them. At head size 32, loading those takes a quarter of all the traffic in shared
-memory, which bounds the kernel. So they may be `FOLDED`: each becomes three bf16 pieces that sum to it, and one more
-step of the product, by a matrix of ones, subtracts them. K and V then stay in the registers that this frees.
+Every thread then needs a quarter of them, and its loads wait behind the products, which take nearly all of shared
+memory's bandwidth. So they may be `FOLDED`: each becomes three bf16 pieces that sum to it, and one more step of the
+product, by a matrix of ones, subtracts them.
 """
 
 from triton.experimental import gluon

@@ -19,6 +19,7 @@ from headway.blocks.pipeline import (
     accumulator_layout,
     allocate_ring,
     keep_barriers,
+    opaque,
     opaque_zero,
     release,
     slot,
@@ -213,9 +214,9 @@ def _differentiate(
             at = _place(call, tile, head, STEP, JOB)
             flat = flat_row(call.batch, work, head, at.rows)
             lse, delta = load_row_statistics(call.lse, call.delta, flat, at.rows < work.q.length)
-            level, delta = backward_statistics(lse, delta, F)
             wait_for(shared.ring.full, n)
             products = dots(tile_in(shared.kept, ME + opaque_zero(n)), slot_in(shared.streamed, 2 * n + ME), BY_KEYS)
+            level, delta = backward_statistics(opaque(lse), opaque(delta), F)  # whose loads have had time to land
             if ME == 1:
                 factors = score_gradient(take_over(products, shared.handover, n), products, delta, at, args, F)
             else:

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from headway.blocks.chunks import by_row, finish
 from headway.blocks.hopper import barrier, fence_async_shared, warpgroup_mma, warpgroup_mma_wait
-from headway.blocks.pipeline import allocate_tiles, operand_layout, start_product
+from headway.blocks.pipeline import allocate_tiles, operand_layout, row_layout, start_product
 from headway.blocks.products import RAISED, first_bits, pieces_of, settle
 from headway.blocks.views import row_pointers
 
@@ -23,17 +23,10 @@ def allocate_pieces(COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
     return first, allocate_tiles(gl.bfloat16, COUNT, ROWS, WIDTH), allocate_tiles(gl.bfloat16, COUNT, ROWS, WIDTH)
 
 
-@gluon.constexpr_function
-def _row_layout(width):
-    """Each thread has eight values of a row, which make 16 bytes of a piece."""
-    along = min(8, width // 8)
-    return gl.BlockedLayout([1, 8], [32 // along, along], [4, 1], [1, 0])
-
-
 @gluon.jit
 def read_rows(view, work, extent, head, first, tile, dim):
     """The values for a `tile`, with zeros past the sequence's length and the head's size."""
-    LAYOUT: gl.constexpr = _row_layout(tile[0].shape[-1])
+    LAYOUT: gl.constexpr = row_layout(tile[0].shape[-1], 4)
     AT_ONCE: gl.constexpr = 1024 // min(64, tile[0].shape[-1])
     rows = gl.arange(0, tile[0].shape[-2], gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, tile[0].shape[-1], gl.SliceLayout(0, LAYOUT))[None, :]

@@ -3,9 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.chunks import by_row
+from headway.blocks.chunks import by_row, side_by_side
 from headway.blocks.dropout import drop
-from headway.blocks.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from headway.blocks.hopper import warpgroup_mma, warpgroup_mma_wait
 from headway.blocks.pipeline import accumulator_layout, finish_first, release, slot, wait_for
 from headway.blocks.rows import scores
 from headway.blocks.softmax import LOG2E
@@ -53,15 +53,6 @@ def _add_values(sums, p, rescale, shared, n, FIRST: gl.constexpr):
 
 
 @gluon.jit
-def _side_by_side(sums):
-    if len(sums) == 1:
-        return sums[0]
-    else:
-        left, right = _side_by_side(sums[: len(sums) // 2]), _side_by_side(sums[len(sums) // 2 :])
-        return gl.join(left, right).permute(0, 2, 1).reshape(64, 2 * left.shape[1])
-
-
-@gluon.jit
 def attend_fp8(shared, work_tile, n, rows, origin, scale, OWN: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
     """The sums of 64 rows, whose step `t` is tile `origin + t` in the rings, and the scale of their maxima.
 
@@ -70,20 +61,17 @@ def attend_fp8(shared, work_tile, n, rows, origin, scale, OWN: gl.constexpr, MOD
     score. A group has no registers to overlap its own products and exponentials, and leaves that to the others.
     """
     KEYS: gl.constexpr = shared.k[0].shape[1]
-    WIDTH: gl.constexpr = 64 if F.paged and OWN.width > 128 else min(OWN.width, 128)  # as the registers allow
+    WIDTH: gl.constexpr = min(OWN.width, 128)  # as the registers allow
     zeros = gl.zeros([64, WIDTH], gl.float32, accumulator_layout(WIDTH, 8))
     sums = (zeros, zeros, zeros, zeros)[: OWN.width // WIDTH]
     row_max = gl.full([64], float("-inf"), gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS, 8)))
-    if not F.paged:  # whose kernel applies the descales itself
-        scale *= work_tile.more[0].to(gl.float32, bitcast=True)
+    scale *= work_tile.more[0].to(gl.float32, bitcast=True)
     negative = scale < 0
     if not F.scaled:  # a descale may have any sign, and raw products need a positive scale
         scale = gl.where(gl.abs(scale) < 1e-30, 1e-30, gl.abs(scale))
     row_sum, rate = gl.zeros_like(row_max), LOG2E if F.scaled else _to_ten_bits(scale * LOG2E)
     level, deepest = row_max, _DEEPEST / rate
     wait_for(shared.q_ring.full, n)
-    if F.paged:  # Q has come by `cp.async`
-        fence_async_shared()
     for tile in range(origin + rows.block_range.steps.start, origin + rows.block_range.steps.end):
         s = scores(warpgroup_mma_wait(0, deps=[start_scores(gl.to_tensor(OWN.strip), shared, tile, F)]), scale, F)
         release(shared.k_ring, tile)
@@ -99,8 +87,8 @@ def attend_fp8(shared, work_tile, n, rows, origin, scale, OWN: gl.constexpr, MOD
         sums = _add_values(sums, drop(p, at, rows.score_args, F), rescale, shared, tile, OWN.column)
         release(shared.v_ring, tile)
     release(shared.q_ring, n)
-    acc = gl.convert_layout(_side_by_side(sums), accumulator_layout(OWN.width), assert_trivial=True)
-    divisor = row_sum if F.paged else row_sum / work_tile.more[1].to(gl.float32, bitcast=True)
+    acc = gl.convert_layout(side_by_side(sums), accumulator_layout(OWN.width), assert_trivial=True)
+    divisor = row_sum / work_tile.more[1].to(gl.float32, bitcast=True)
     row_sum *= gl.exp2(gl.where(level == row_max, 0.0, level - row_max) * rate - _LIFT)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS))
     row_max, row_sum, divisor = [gl.convert_layout(x, BY_ROW) for x in (row_max, row_sum, divisor)]

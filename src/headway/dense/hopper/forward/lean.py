@@ -29,7 +29,7 @@ def _visit(shared, n, q, own, origin, scale, ANCHORED: gl.constexpr, MODS: gl.co
         state = add_tile(state, s, step == span.start, shared.v, shared.v_ring.full, tile, scale, ANCHORED, F)
         release(shared.v_ring, tile)
     rows = own.first + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(KEYS)))
-    return sums_of(state, (rows < own.work.q.length) & (span.start < span.end), shared.v[0].dtype, ANCHORED)
+    return sums_of(state, (rows < own.work.q.length) & (span.start < span.end), scale, shared.v[0].dtype, ANCHORED, F)
 
 
 @gluon.jit

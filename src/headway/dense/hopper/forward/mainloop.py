@@ -1,4 +1,4 @@
-"""What a warpgroup of the Hopper forward does with a work tile of 16-bit inputs."""
+"""What a warpgroup of the Hopper forward does with a work tile whose values have 16 bits."""
 
 from typing import Any  # noqa: F401
 
@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from headway.blocks.anchors import (
     TOO_LARGE,
     add_weights,
+    is_too_high,
     join_threads,
     no_peaks,
     no_sums,
@@ -46,10 +47,6 @@ from headway.blocks.rows import scores
 from headway.blocks.softmax import decay, level_of_max, softmax_step, weights
 from headway.dense.hopper.row_tiles import EXACT, Sums, finish_scores, read_bias
 
-# The first tile's weights are measured from its maximum, and the anchored ones from the level of that, which is
-# rounded. Beyond these levels, the two would differ by an eighth of a weight's own rounding.
-_TOO_HIGH, _TOO_HIGH_FOR_FLOAT16 = gl.constexpr(2.0**14), gl.constexpr(2.0**10)
-
 
 @gluon.jit
 def start_scores(q, shared, n, F: gl.constexpr):
@@ -61,8 +58,17 @@ def start_scores(q, shared, n, F: gl.constexpr):
 
 
 @gluon.jit
+def _wait_for_scores(pending, scale, LEFT: gl.constexpr, F: gl.constexpr):
+    """Triton has another name for the same layout if q and k are fp8."""
+    products = warpgroup_mma_wait(LEFT, deps=[pending])
+    return scores(gl.convert_layout(products, accumulator_layout(products.shape[1]), assert_trivial=True), scale, F)
+
+
+@gluon.jit
 def _values(shared, n, OWN: gl.constexpr):
-    if OWN.width == shared.v[0].shape[2]:
+    if OWN.width > 128 and shared.k[0].dtype.is_fp8():  # a fourth partition leaves one product too few registers
+        return slot(shared.v[0], n).slice(0, 128, 1), slot(shared.v[0], n).slice(128, 128, 1)
+    elif OWN.width == shared.v[0].shape[2]:
         return slot_in(shared.v, n)
     else:
         return (slot(shared.v[0], n).slice(OWN.column, OWN.width, 1),)
@@ -90,14 +96,14 @@ def _visit(
         s_pending = start_scores(q, shared, n, F)
         wait_for_tile(shared.v_ring, n - 1, F)
         acc_pending = start_adding(acc, previous, values)
-        s = scores(warpgroup_mma_wait(len(acc), deps=[s_pending]), scale, F)
+        s = _wait_for_scores(s_pending, scale, len(acc), F)
         bias = read_bias(shared, s, n, OWN.strip, F)
         release(shared.k_ring, n)
         s, _, at = finish_scores(s, bias, rows, n - origin, MASKED, False, MODS, F)
         if ANCHORED:
             if F.max_score:
                 peaks = peaks[0], peaks[1], opaque(gl.maximum(peaks[2], thread_maxima(s)))
-            p = weights(s, level_of_max(row_max, scale, F.scaled)[:, None], scale, F.scaled)
+            p = weights(s, level_of_max(row_max, scale, F.scaled)[:, None], scale, F.scaled, F.lift)
         else:
             p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, MASKED or MODS.may_hide, F.lift)
             row_sum *= by_row(rescale, row_sum)
@@ -112,8 +118,7 @@ def _visit(
         release(shared.v_ring, n - 1)
         if RAISES:
             if outgrown:
-                row_max, peaks, factor = raise_anchors(row_max, peaks, scale, F)
-                acc, p, row_sum = times_rows(acc, factor), p * by_row(factor, p), row_sum * by_row(factor, row_sum)
+                row_max, peaks, acc, p, row_sum = raise_anchors(row_max, peaks, acc, p, row_sum, scale, F.lift, F)
         pairs = round_in_pairs(drop(p, at, rows.score_args, F), shared.v[0].dtype)
         if not ANCHORED:
             acc = times_rows(acc, rescale)
@@ -158,7 +163,7 @@ def attend(
         fence_async_shared()
     if span.start < span.end:
         q = in_registers(tile_in(shared.q, OWN.strip), KEYS) if P.hold_q else gl.to_tensor(OWN.strip)
-        s = scores(warpgroup_mma_wait(0, deps=[start_scores(q, shared, origin + span.start, F)]), scale, F)
+        s = _wait_for_scores(start_scores(q, shared, origin + span.start, F), scale, 0, F)
         bias = read_bias(shared, s, origin + span.start, OWN.strip, F)
         release(shared.k_ring, origin + span.start)
         if P.hold_q:
@@ -200,8 +205,7 @@ def attend(
     row_sum = join_threads(row_sum, row_max)
     if P.anchored:
         rounding = join_threads(rounding, row_max)
-        LIMIT: gl.constexpr = _TOO_HIGH_FOR_FLOAT16 if shared.v[0].dtype == gl.float16 else _TOO_HIGH
-        too_high = (gl.abs(level_of_max(row_max, scale, F.scaled)) > LIMIT) & (row_sum != 0)
+        too_high = is_too_high(row_max, scale, shared.v[0].dtype, F) & (row_sum != 0)
         divisor = row_sum + rounding * decay(anchor, row_max, scale, F.scaled)
         if F.max_score:
             top = gl.maximum(row_max, gl.convert_layout(gl.max(largest[0], 1), row_max.type.layout))

@@ -3,7 +3,16 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.anchors import add_weights, anchored_weights, close_rows, no_peaks, no_sums
+from headway.blocks.anchors import (
+    add_weights,
+    anchored_weights,
+    close_rows,
+    is_too_high,
+    no_peaks,
+    no_sums,
+    outgrows_float16,
+    raise_anchors,
+)
 from headway.blocks.chunks import finish, slot_in, start_adding, times_rows, zeros_for
 from headway.blocks.hopper import warpgroup_mma
 from headway.blocks.pipeline import accumulator_layout, operand_layout, wait_for
@@ -26,6 +35,9 @@ def add_tile(state, s, is_first, values, arrivals, n, scale, ANCHORED: gl.conste
     if ANCHORED:
         p, row_max = anchored_weights(s, row_max, is_first, scale, F)
         row_sum, peaks = add_weights(row_sum, peaks, p)
+        if values[0].dtype == gl.float16:
+            if outgrows_float16(peaks):  # it leaves a weight that `close_rows` cannot take for the anchor's own
+                row_max, peaks, acc, p, row_sum = raise_anchors(row_max, peaks, acc, p, row_sum, scale, 4, F)
     else:
         p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, True)
         row_sum = row_sum * rescale + gl.sum(p, 1)
@@ -39,11 +51,13 @@ def add_tile(state, s, is_first, values, arrivals, n, scale, ANCHORED: gl.conste
 
 
 @gluon.jit
-def sums_of(state, checked, dtype: gl.constexpr, ANCHORED: gl.constexpr):
+def sums_of(state, checked, scale, dtype: gl.constexpr, ANCHORED: gl.constexpr, F: gl.constexpr):
     """A row that is `checked` has overflowed if its anchored sum is out of range, on either side."""
     acc, row_max, row_sum, peaks = state
     if ANCHORED:
         row_sum, divisor, out_of_range = close_rows(row_max, row_sum, peaks, dtype)
+        if dtype == gl.float16:
+            out_of_range |= is_too_high(row_max, scale, dtype, F)
         return Sums(acc, row_max, row_sum, divisor, checked & out_of_range)
     else:
         return Sums(acc, row_max, row_sum, row_sum, checked & False)

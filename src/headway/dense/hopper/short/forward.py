@@ -1,7 +1,7 @@
 """The Hopper forward for rows that see few keys.
 
 Its single loop fetches the next K during the softmax, and the next V during the scores. With few enough keys, those
-stay in shared memory while four or eight strips of rows pass. `one_loop` has its softmax, which in bf16 is anchored.
+stay in shared memory while four or eight strips of rows pass. `one_loop` has its softmax, which is anchored.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from headway.blocks.masking import key_range, tile_at
 from headway.blocks.overlap import follow
 from headway.blocks.pipeline import accumulator_layout, allocate_barriers, keep_barriers, opaque, wait_for
 from headway.blocks.rows import finish_rows, scores
-from headway.blocks.tiles import locate, mask_keys, needs_mask
+from headway.blocks.tiles import locate, mask_keys, needs_mask, queries_of
 from headway.dense.common.splits import between, origin_of, share, store_lse
 from headway.dense.hopper.forward.one_loop import add_tile, no_tiles, sums_of
 from headway.dense.hopper.row_tiles import store_result
@@ -60,7 +60,10 @@ def _pass_on(source, slots, block_range, step, tile, shift, STREAMS: gl.constexp
 
 @gluon.jit
 def _attend(q, rows, span, shared, sources, block_range, shift, scale, ANCHORED: gl.constexpr, F: gl.constexpr):
-    """The sums of 64 rows, which see the tiles of `span` among those of the program's `block_range`."""
+    """The sums of 64 rows, which see the tiles of `span` among those of the program's `block_range`.
+
+    `rows` are a pair: as they are stored, and as the band counts them.
+    """
     KEYS: gl.constexpr = shared.k.tiles[0].shape[1]
     STREAMS: gl.constexpr = shared.q.tiles[0].shape[0] == 1
     state = no_tiles(KEYS, shared.v.tiles, ANCHORED)
@@ -75,10 +78,11 @@ def _attend(q, rows, span, shared, sources, block_range, shift, scale, ANCHORED:
                 tile_at(block_range, step, KEYS, F) * KEYS,
                 gl.arange(0, KEYS, gl.SliceLayout(0, s.type.layout)),
             )
-            s = mask_keys(s, rows, key, columns, sources.k.work, F)
+            s = mask_keys(s, rows[1], key, columns, sources.k.work, F)
         state = add_tile(state, s, step == span.start, shared.v.tiles, shared.v.full, n, scale, ANCHORED, F)
         _pass_on(sources.v, shared.v, block_range, step, later, shift, STREAMS)
-    return sums_of(state, (rows < sources.q.work.q.length) & (span.start < span.end), q[0].dtype, ANCHORED)
+    checked = (rows[0] < sources.q.work.q.length) & (span.start < span.end)
+    return sums_of(state, checked, scale, q[0].dtype, ANCHORED, F)
 
 
 @gluon.jit
@@ -116,7 +120,8 @@ def _run(work_tile, call, shared, STRIPS: gl.constexpr, ANCHORED: gl.constexpr, 
             span = (between(own, span.start, span.end) if F.split else own).steps
         rows = first + gl.arange(0, 64, overflowed.type.layout)
         wait_for(shared.q.full, earlier + strip)
-        sums = _attend(q, rows, span, shared, sources, block_range, shift, scale, ANCHORED, F)
+        both = rows, queries_of(rows, batch.score_args, F)
+        sums = _attend(q, both, span, shared, sources, block_range, shift, scale, ANCHORED, F)
         live = rows < work.q.length
         overflowed |= sums.overflowed.to(gl.int32)
         factor, lse = finish_rows(sums.row_max, sums.row_sum, sums.divisor, live, scale, work.head, batch.score_args, F)
