@@ -159,6 +159,43 @@ def test_an_index_outside_a_tensor_gives_nan_only_where_it_is_used(backend, dtyp
     ]
     assert spoilt_rows(lambda s, b, h, i, j: torch.where(j < 15, s + table[j], -torch.inf)) == []
     assert spoilt_rows(lambda s, b, h, i, j: s + j // (i - 4)) == [4]
+    assert spoilt_rows(lambda s, b, h, i, j: s + table[j] * 2 - table[i + 1], causal=True) == list(range(14, 20))
+    assert spoilt_rows(lambda s, b, h, i, j: torch.where(table[j] > 1e9, 0.0, s), causal=True) == list(range(15, 20))
+    empty = table[:0]
+    assert spoilt_rows(lambda s, b, h, i, j: s + empty[j]) == list(range(20))
+
+
+@every_backend
+def test_an_index_outside_a_tensor_spoils_no_gradient_where_it_is_not_chosen(backend):
+    """As for a prefix with a gate of its own. The truth reads inside the tensors."""
+
+    def reading(at):
+        def make(gate, table, weight, by_head):
+            def score_mod(s, b, h, i, j):
+                inner = (
+                    (s * gate[at(j, 14)]).tanh() + weight * table[at(i - j + 15, 34)] + s / (2 + gate[at(j, 14)].sin())
+                )
+                return torch.where(j < 15, inner, s) + torch.where(h < 1, s * by_head[at(h, 0)].log(), 0)
+
+            return score_mod
+
+        return make
+
+    tensors = {"gate": normal(15), "table": normal(35, seed=1), "weight": normal(seed=2), "by_head": normal(1).exp()}
+    results = run(backend, reading(lambda x, _: x), problem := draw(1, 20, 60, dim=32), tensors)
+    assert not failures(results, reading(lambda x, last: x.clamp(0, last)), problem, tensors)
+
+
+@every_backend
+@pytest.mark.parametrize(("size", "shift", "spoilt"), [(39, 19, []), (38, 19, [19]), (39, 15, []), (39, 20, [19])])
+def test_indices_at_the_ends_of_their_tensor(backend, size, shift, spoilt):
+    """Only the first are all inside, and go unchecked. Of the third, some are negative."""
+    q, k, v, _ = draw(1, 20, dim=32)
+    table, at = normal(50)[5 : 5 + size], torch.arange(20, device=DEVICE)
+    out = headway.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + table[i - j + shift], backend=backend)
+    assert out[0, :, 0, 0].isnan().nonzero().flatten().tolist() == spoilt
+    expected = headway.attention(q, k, v, bias=table[(at[:, None] - at + shift).clamp(max=size - 1)], backend=backend)
+    torch.testing.assert_close(out[:, :19], expected[:, :19], rtol=0, atol=4e-3)
 
 
 @pytest.mark.parametrize("backend", paged.BACKENDS)

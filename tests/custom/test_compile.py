@@ -31,9 +31,13 @@ def main_kernels():
     def capped_and_sloped(s, b, h, i, j):
         return 30 * torch.tanh(s / 30) + (j - i) * torch.exp2(-(h + 1) / 2)
 
-    table = relative(**relative_tensors())
+    def gated_prefix(s, b, h, i, j):
+        return torch.where(j < 16, -s * gate[j], s)
+
+    table, gate = relative(**relative_tensors()), torch.empty(16, device=DEVICE)
     yield "forward", sequence.forward(dense(H100, table, 64))[0], 90
     yield "backward", sequence.backward(dense(H100, capped_and_sloped, 128))[2], 90
+    yield "unchosen", sequence.backward(dense(H100, gated_prefix, 64))[2], 90
     steps = sequence.backward(dense(A100, table, 64, deterministic=True), ["captured_sums0", "captured_sums1"])
     yield from ((f"stage {i}", x, 80) for i, x in enumerate(steps[-2:]))
 

@@ -1,6 +1,7 @@
 """What a score function may compute. Each is held to PyTorch's own value and derivative, a score at a time."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ from tests.paged.harness import normal
 
 TABLE, FLAGS, LINEAR = normal(2, 7), normal(16) > 0, torch.nn.Embedding(16, 2, device=DEVICE).requires_grad_(False)
 
+POINTS = normal(16, 3) / 2
+
 
 def in_place(s, b, h, i, j):
-    other = s.clone()
+    other = s.clone().float()
     other *= 2
     s += other.sigmoid_()
     return F.relu(s, inplace=True)
@@ -52,6 +55,11 @@ FUNCTIONS = {
         s * np.float32(2) + torch.tensor(3.0) + s.new_ones(()) * i.to(s.dtype).to(s.device)
     ),
     "long": lambda s, b, h, i, j: s + ((i.long() << 33) + j) % (2**33 + 5) % 7,
+    "hash": lambda s, b, h, i, j: s + (j * 2654435761 + i & 0xFFFFFFFF) % 7 + (j.long() * 0x9E3779B97F4A7C15) % 3,
+    "negative zero": lambda s, b, h, i, j: s + (1 / -j.float()).tanh(),
+    "vectors": lambda s, b, h, i, j: (
+        s + ((POINTS[i] - POINTS[j]) ** 2).sum() + (1 - 2 ** POINTS[j] % 1.5).square().sum() + (~(POINTS[j] > 0)).any()
+    ),
     "detached": lambda s, b, h, i, j: s + (s.round() - s).detach(),
     "no score": lambda s, b, h, i, j: i * 1.5,
     "in place": in_place,
@@ -74,3 +82,16 @@ def test_value_and_derivative(backend, name):
         for results in ((out, lse), (scores.softmax(-1), scores.logsumexp(-1).mT))
     )
     torch.testing.assert_close(ours, truth, rtol=1e-4, atol=2e-5, check_dtype=False)
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+def test_an_index_meets_a_wider_integer_in_64_bits(backend):
+    q, shift = normal(1, 16, 2, 16), ints(40, dtype=torch.int64)[0]
+
+    def wide(s, b, h, i, j):
+        return torch.where((j < sys.maxsize) & (j > -(2**31) - 1), s + (j << shift >> shift), 0)
+
+    ours, truth = (
+        headway.attention(q, q, q, score_mod=f, backend=backend) for f in (wide, lambda s, b, h, i, j: s + j)
+    )
+    torch.testing.assert_close(ours, truth)

@@ -46,7 +46,7 @@ def test_it_follows_the_options_but_not_the_sinks(backend):
     assert_largest(headway.attention(q, k, v, score_mod=lambda s, *_: -s, **options)[1], (-s).where(s != -torch.inf, s))
 
 
-@pytest.mark.parametrize("backend", [None, "triton"])
+@pytest.mark.parametrize("backend", [None, "triton", "reference"])
 def test_packed_and_fp8(backend):
     """The fp8 tensor cores would be too coarse."""
     (q, k, v), bounds = (x.to(torch.float8_e4m3fn) for x in draw(1, 30, dim=64)[:3]), ints(0, 9, 28)

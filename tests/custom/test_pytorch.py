@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import headway
 from headway.bench.graphs import capture
@@ -76,6 +76,56 @@ def test_it_compiles_whole(backend, dynamic):
         torch.testing.assert_close(gradients(model, compiled, length), gradients(model, model, length))
 
 
+@pytest.mark.parametrize("selective", [False, True])
+def test_checkpoints_compile_whole(selective):
+    def twice(q, k, v):
+        for _ in range(2):
+            q = checkpoint(model, q, k, v, use_reentrant=False, **options)
+        return q
+
+    torch.compiler.reset()
+    model, kept = Biased(), [torch.ops.headway.custom_attention.default]
+    options = {"context_fn": functools.partial(create_selective_checkpoint_contexts, kept)} if selective else {}
+    compiled = torch.compile(twice, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(gradients(model, compiled, 9), gradients(model, twice, 9))
+
+
+def test_short_vectors_of_a_dynamic_size():
+    def attend(q, points):
+        def score_mod(s, b, h, i, j):
+            return s - ((points[i] - points[j]) ** 2).sum() + (2 / (1 + points[j].square())).sum()
+
+        return headway.attention(q, q, q, score_mod=score_mod, backend="reference")
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length, width in ((9, 3), (12, 3), (12, 4)):
+        inputs = normal(1, length, 2, 16), normal(length, width)
+        torch.testing.assert_close(compiled(*inputs), attend(*inputs))
+
+
+def test_a_graph_break_in_the_function_leaves_the_call_to_python():
+    def score_mod(s, b, h, i, j):
+        return s * table[j] if table.sum() > 0 else s
+
+    def attend(q, score_mod):
+        return headway.attention(q, q, q, score_mod=score_mod, backend="reference").sin()
+
+    torch.compiler.reset()
+    q, table, compiled = normal(1, 9, 2, 16), normal(9), torch.compile(attend, backend="aot_eager")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(q, score_mod), attend(q, score_mod))
+        table.neg_()
+    with pytest.raises(TypeError, match="branches on a value"):
+        compiled(q, lambda s, b, h, i, j: s if i > j else -s)
+
+
+def test_a_function_is_first_met_in_anomaly_mode():
+    with torch.autograd.set_detect_anomaly(True):
+        check("reference", lambda: lambda s, *_: (s * 0.731).sin(), draw(1, 9, dim=16))
+        assert torch.is_anomaly_enabled()
+
+
 def test_a_paged_call_compiles_whole():
     torch.compiler.reset()
     case, slopes = paged.draw([40, 9], queries=[3, 1]), normal(4)
@@ -88,7 +138,8 @@ def test_checkpointing_export_inference_and_func_grad():
     model, qkv = Biased(), draw(1, 9, dim=16, dtype=torch.float32)
     expected, inputs = gradients(model, model, 9), tuple(qkv[:3])
     torch.testing.assert_close(gradients(model, functools.partial(checkpoint, model, use_reentrant=False), 9), expected)
-    torch.testing.assert_close(torch.export.export(model, inputs).module()(*inputs), expected[0])
+    for strict in (False, True):
+        torch.testing.assert_close(torch.export.export(model, inputs, strict=strict).module()(*inputs), expected[0])
     with torch.inference_mode():
         torch.testing.assert_close(model(*inputs), expected[0])
 

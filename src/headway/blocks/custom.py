@@ -1,7 +1,7 @@
 """What a user's score function calls on the device.
 
 Only the gradients of captured tensors create a tensor, so the rest serves Triton and Gluon alike. A *captured* tensor
-is its pointer, its sizes and its strides.
+is its pointer, its sizes and its strides, of which an empty one has none.
 """
 
 import triton
@@ -25,41 +25,58 @@ def finished(out, s, at, FOLLOWS_S: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
+def _unsigned(index, size):
+    """In a type that holds both, where a negative index is past any size."""
+    return (index + size * 0).to(tl.uint32 if index.dtype == tl.int32 and size.dtype == tl.int32 else tl.uint64)
+
+
+@triton.jit
 def _wrapped(index, size):
     """A negative index counts from the end."""
-    return tl.where(index < 0, index + size, index)
+    return tl.minimum(_unsigned(index, size), _unsigned(index + size, size))
 
 
 @triton.jit
-def _within(index, size):
-    """Unsigned, an index that is still negative is past any size."""
-    index = _wrapped(index, size)
-    return index.to(tl.uint32) < size.to(tl.uint32) if index.dtype == tl.int32 else (index >= 0) & (index < size)
-
-
-@triton.jit
-def inside(captured, indices):
-    within = _within(indices[0], captured[1][0])
-    for axis in tl.static_range(1, len(indices)):
-        within &= _within(indices[axis], captured[1][axis])
+def inside(captured, indices, SAFE: tl.constexpr = 0):
+    """The bits of `SAFE` are the axes along which the index is known to be, at every score of the call."""
+    within = True
+    for axis in tl.static_range(len(indices)):
+        if SAFE >> axis & 1 == 0:
+            place = _wrapped(indices[axis], captured[1][axis])
+            within = (place < captured[1][axis].to(place.dtype)) & within
     return within
 
 
-@triton.jit
-def _offset(captured, indices):
-    """It is summed in the strides' type, which is 32 bits where that reaches. Unsigned, those widen for free."""
-    offset = tl.cast(0, tl.int32)
-    for axis in tl.static_range(len(indices)):
-        offset = offset + _wrapped(indices[axis], captured[1][axis]).to(captured[2][axis].dtype) * captured[2][axis]
-    return offset.to(tl.uint32).to(tl.int64) if offset.dtype == tl.int32 else offset
+@triton.constexpr_function
+def _varying_axes(shape):
+    return sum(size > 1 for size in shape)
 
 
 @triton.jit
-def fetch(captured, indices):
-    if len(indices) == 0:
-        return tl.load(captured[0])
+def _locate(captured, indices, SAFE: tl.constexpr = 0):
+    """An index that is outside goes to the last element, which takes fewer instructions than a mask does.
+
+    Even a safe one may be, where a tile passes the call's edge. Each stride is in a tuple, which for 1 is empty.
+    """
+    cells, sizes, strides = captured
+    for RANK in tl.static_range(3):  # what fewer scores differ in is added first, and so less often
+        for axis in tl.static_range(len(indices)):
+            if _varying_axes(indices[axis].shape) == RANK:
+                index, size = indices[axis], sizes[axis]
+                place = _unsigned(index, size) if SAFE >> axis & 1 else _wrapped(index, size)
+                place = tl.minimum(place, (size - 1).to(place.dtype))
+                if len(strides[axis]) > 0:
+                    place *= strides[axis][0].to(place.dtype)
+                cells = cells + place.to(tl.int64)
+    return cells
+
+
+@triton.jit
+def fetch(captured, indices, SAFE: tl.constexpr):
+    if len(captured[2]) < len(indices):  # it has no elements
+        return tl.cast(0, captured[0].dtype.element_ty)
     else:
-        return tl.load(captured[0] + _offset(captured, indices), inside(captured, indices), 0)
+        return tl.load(_locate(captured, indices, SAFE))
 
 
 @triton.jit
@@ -85,12 +102,12 @@ def add_gradient(sums, indices, terms, peak, units, STAGE: tl.constexpr):
     Floats that are added atomically meet in any order. So a deterministic backward comes here twice: at the stage
     "peak" to find its largest term, and at "whole" to add each as an integer, of which that one is so many `units`.
     """
-    offsets = tl.zeros([1, 1], tl.int32) + _offset(sums, indices)
+    cells = _locate(sums, indices) + tl.zeros([1, 1], tl.int32)
     if len(indices) > 0:
         terms = tl.where(inside(sums, indices), terms, 0.0)
-    if offsets.shape[0] == 1:
+    if cells.shape[0] == 1:
         terms = tl.sum(terms, 0, keep_dims=True)
-    if offsets.shape[1] == 1:
+    if cells.shape[1] == 1:
         terms = tl.sum(terms, 1, keep_dims=True)
     if STAGE == "peak":  # as integers, magnitudes keep their order, and NaN is the largest
         tl.atomic_max(peak, tl.max(tl.max(terms.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1), 0), sem="relaxed")
@@ -98,7 +115,7 @@ def add_gradient(sums, indices, terms, peak, units, STAGE: tl.constexpr):
         live = terms != 0
         if STAGE == "whole":
             terms = tl.where(live, terms / tl.load(peak).to(tl.float32, bitcast=True), 0.0) * units
-        tl.atomic_add(sums[0] + offsets, terms.to(sums[0].dtype.element_ty), live, sem="relaxed")
+        tl.atomic_add(cells, terms.to(sums[0].dtype.element_ty), live, sem="relaxed")
 
 
 @triton.jit

@@ -90,23 +90,23 @@ def _add_bias(s, at, args, EDGE: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
-def distances(at, offset):
-    """Each row, plus the `offset`, less each key. As floats, they are exact wherever they are short.
+def distances(at, offset, SIGN: tl.constexpr = 1):
+    """Each row, plus the `offset`, less each key, times the `SIGN`. As floats, they are exact wherever they are short.
 
     In a tensor core's layout all of a column but for two bits is a constant, which takes no register or conversion.
     """
     if at.steps.shape[1] > 1:
-        fixed = at.steps & ~6
-        return (at.rows + offset - at.first_key - (at.steps & 6)).to(tl.float32) - fixed.to(tl.float32)
+        fixed, others = at.steps & ~6, at.steps & 6
+        return (SIGN * (at.rows + offset - at.first_key - others)).to(tl.float32) - (SIGN * fixed).to(tl.float32)
     else:
         COLUMNS: tl.constexpr = at.rows.shape[1]
         fixed, others = at.rows & (COLUMNS - 1 & ~6), at.rows & (-COLUMNS | 6)
-        return (others + offset - at.first_key - at.steps).to(tl.float32) + fixed.to(tl.float32)
+        return (SIGN * (others + offset - at.first_key - at.steps)).to(tl.float32) + (SIGN * fixed).to(tl.float32)
 
 
 @triton.jit
 def _alibi(s, at, args, EDGE: tl.constexpr, F: tl.constexpr):
-    return s - of_head(args.alibi_slopes, at) * tl.abs(distances(at, at.work.offset)), 1.0
+    return tl.fma(-of_head(args.alibi_slopes, at), tl.abs(distances(at, at.work.offset)), s), 1.0
 
 
 # By their arguments' names. They apply in this order, but that those which may hide a key come after all the others.

@@ -6,6 +6,7 @@ Dynamo cannot follow the recorder. It traces the function on ordinary scalars, b
 leaves in its graph as they are. When that graph runs, or is traced again, they give it symbols and collect the tape.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from headway.call.custom.lowering import Unsupported, first_failure, lower
 from headway.call.custom.tape import INPUTS, Call, Recorder, Symbol, SymbolsFirst, name_of
 from headway.call.problem import Custom, Problem
 from headway.runtime.operator import refuse_gradients
-from headway.runtime.private_torch import mark_constant, only_propagates
+from headway.runtime.private_torch import disable_dynamo, mark_constant, only_propagates, with_side_effects
 from headway.runtime.tensors import Meta
 
 P = TypeVar("P", bound=Problem)
@@ -42,7 +43,7 @@ def _element(x: Tensor, *indices: Any) -> Tensor:
 
 class _Indexing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__:
+        if func is Tensor.__getitem__ or func is operator.getitem:  # the second, in a strict export
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             scalars = [x for x in indices if isinstance(x, Tensor) and x.ndim == 0]
             if scalars and len(scalars) + sum(isinstance(x, int) for x in indices) == len(indices):
@@ -98,16 +99,28 @@ def _place_of(score_mod: Any) -> str:
     return f"a {type(score_mod).__name__}" if code is None else f"{code.co_filename}, line {code.co_firstlineno}"
 
 
+def _traced(score_mod: ScoreMod, inputs: Sequence[Tensor]) -> Any:
+    with _Indexing():
+        return score_mod(*inputs)
+
+
+@disable_dynamo
+def _call_eagerly(score_mod: ScoreMod, where: str, name: str, inference: bool, q: Tensor, *arguments: Any) -> Any:
+    inputs = Recorder(q.device).inputs()
+    with SymbolsFirst():
+        result = score_mod(*inputs)
+    return _finish(inputs[0], result, where, name, inference, q, *arguments)
+
+
 def call_with(score_mod: ScoreMod, name: str, inference: bool, q: Any, *arguments: Any) -> Any:
     """The results of the operator of that `name`. One for `inference` refuses a tensor that needs a gradient."""
     where = _place_of(score_mod)
     if not torch.compiler.is_dynamo_compiling():
-        inputs = Recorder(q.device).inputs()
-    else:
-        _show_to_dynamo()
+        return _call_eagerly(score_mod, where, name, inference, q, *arguments)
+    _show_to_dynamo()
+    for _ in range(1):  # Dynamo cannot resume within a loop, so a graph break leaves the whole call to Python
         inputs = _inputs(q)
-    with _Indexing() if torch.compiler.is_dynamo_compiling() else SymbolsFirst():
-        result = score_mod(*inputs)
+        result = with_side_effects(_traced, score_mod, inputs)
     return _finish(inputs[0], result, where, name, inference, q, *arguments)
 
 

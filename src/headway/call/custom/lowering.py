@@ -2,13 +2,14 @@
 
 import functools
 import math
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from headway.call.custom.program import BOOL, FLOAT, INT, LONG, PRIMITIVES, VARYING, Program, Step, inputs_of, spell
+from headway.call.custom.program import BOOL, FLOAT, INT, LIMITS, LONG, PRIMITIVES, Program, Step, spell
 from headway.call.custom.tape import INPUTS, Call, Number, Read, Ref, Tape
 from headway.runtime.private_torch import trace_to_primitives, tree_leaves
 
@@ -31,6 +32,13 @@ def _kind(dtype: torch.dtype) -> str:
     if dtype.is_complex:
         raise Unsupported("complex numbers")
     return FLOAT if dtype.is_floating_point else {torch.bool: BOOL, torch.int64: LONG}.get(dtype, INT)
+
+
+def _stored(value: Any, kind: str) -> Any:
+    """An integer wraps around, as in PyTorch."""
+    if kind in LIMITS:
+        return (int(value) + LIMITS[kind]) % (2 * LIMITS[kind]) - LIMITS[kind]
+    return float(value) if kind == FLOAT else bool(value)
 
 
 def _replay(tape: Tape, seed: Tensor, *given: Tensor) -> tuple[Any, ...]:
@@ -60,15 +68,20 @@ def _replay(tape: Tape, seed: Tensor, *given: Tensor) -> tuple[Any, ...]:
 
 class _Builder:
     """Steps for a traced graph's nodes. A step that follows from a read outside its tensor, or from a whole number over
-    0, is not `sound`: that has the step of its flag, for each step that may not be."""
+    0, is not `sound`: that has the step of its flag, for each step that may not be. Where one is NaN by itself for some
+    of those causes, `owed` has the flag of just the others. `raw` has each read before it was made so.
+
+    `gated` has the nodes that follow from the `seed`, and for each whether a `where` may have made it 0 on the way."""
 
     def __init__(self, seed: Any) -> None:
         self.steps: dict[Step, int] = {}
         self.numbers: list[Any] = []
         self.sound: dict[int, int] = {}
+        self.owed: dict[int, int | None] = {}
+        self.raw: dict[Any, int] = {}
         self.nodes: dict[Any, int] = {}
         self.kinds: list[str] = []
-        self.seed = seed
+        self.seed, self.gated = seed, {seed: False}
 
     def add(self, op: str, kind: str, *operands: int, slot: int = 0) -> int:
         if (step := Step(op, kind, operands, slot)) not in self.steps:
@@ -77,24 +90,33 @@ class _Builder:
         return self.steps[step]
 
     def number(self, value: Any, kind: str) -> int:
-        self.numbers.append({FLOAT: float, BOOL: bool}.get(kind, int)(value))
+        self.numbers.append(_stored(value, kind))
         return self.add("number", kind, slot=len(self.numbers) - 1)
+
+    def _joined(self, op: str, operands: tuple[int, ...], flags: list[int | None]) -> int | None:
+        """A step's flag, from those of its operands and then its own."""
+        if op == "where" and (flags[1] is not None or flags[2] is not None):
+            branches = (self.number(True, BOOL) if flag is None else flag for flag in flags[1:3])
+            flags[1:3] = [self.add("where", BOOL, operands[0], *branches)]
+        known = list(dict.fromkeys(flag for flag in flags if flag is not None))
+        return functools.reduce(functools.partial(self.add, "bitwise_and", BOOL), known) if known else None
 
     def derived(self, op: str, kind: str, *operands: int, slot: int = 0, needs: int | None = None) -> int:
         """A step that is sound if all that it uses is, and its own flag `needs` is set."""
-        flags = [self.sound.get(i) for i in operands]
-        if op == "where" and (flags[1] is not None or flags[2] is not None):
-            branches = (self.number(True, BOOL) if flag is None else flag for flag in flags[1:])
-            flags[1:] = [self.add("where", BOOL, operands[0], *branches)]
+        flag = self._joined(op, operands, [*map(self.sound.get, operands), needs])
         step = self.add(op, kind, *operands, slot=slot)
-        if known := list(dict.fromkeys(flag for flag in (*flags, needs) if flag is not None)):
-            self.sound[step] = functools.reduce(functools.partial(self.add, "bitwise_and", BOOL), known)
+        if flag is not None:
+            self.sound[step] = flag
+            if kind == FLOAT and op in (*_ARITHMETIC, "where") and any(i in self.owed for i in operands):
+                self.owed[step] = self._joined(op, operands, [self.owed.get(i, self.sound.get(i)) for i in operands])
         return step
+
+    def _varies(self, step: int) -> list[bool]:
+        return Program((*self.steps,), step, None, ()).varies
 
     def spoilt(self, step: int, flag: int) -> int:
         """A float that is NaN unless the flag is set. An operand that is one value for a tile carries that for free."""
-        steps = [*self.steps]
-        varies = [bool(inputs & VARYING) for inputs in inputs_of(Program((*steps,), step, None, ()))]
+        steps, varies = [*self.steps], self._varies(step)
 
         def carries(i: int, depth: int = 3) -> bool:
             passes = depth > 0 and steps[i].op in _ARITHMETIC
@@ -112,7 +134,11 @@ class _Builder:
     def read(self, node: Any, entry: Read, indices: list[Any]) -> None:
         at = [self.nodes[index] for index in indices]
         inside = self.add("inside", BOOL, *at, slot=entry.slot) if at else None
-        self.nodes[node] = self.derived("read", _kind(entry.dtype), *at, slot=entry.slot, needs=inside)
+        step = self.raw[node] = self.derived("read", _kind(entry.dtype), *at, slot=entry.slot, needs=inside)
+        if entry.dtype.is_floating_point and self._varies(step)[step]:  # or many flags would be held for each score
+            step = self.add("where", FLOAT, flag := self.sound[step], step, self.number(math.nan, FLOAT))
+            self.sound[step], self.owed[step] = flag, None
+        self.nodes[node] = step
 
     def call(self, node: Any) -> None:
         name, args = node.target.__name__.partition(".")[0], node.args
@@ -133,8 +159,26 @@ class _Builder:
             self.nodes[node] = tensors[tensors[0] == self.nodes[self.seed]]
         else:
             own = self.kinds[tensors[-1]] if tensors and kind == BOOL else kind
-            operands = [self.nodes[x] if isinstance(x, torch.fx.Node) else self.number(x, own) for x in args]
+            if kind == BOOL and own == INT and any(type(x) is int and x != _stored(x, INT) for x in args):
+                own = LONG  # as in FlexAttention, where every index is below `sys.maxsize`
+            operands = [self._operand(x, own) for x in args]
             self.nodes[node] = self._primitive(name, kind, operands)
+        if before := [self.gated[x] for x in node.all_input_nodes if x in self.gated]:
+            self.gated[node] = name == "where" or any(before)
+            if name in ("mul", "div") and any(before):
+                self._keep_zero(node)
+
+    def _operand(self, x: Any, kind: str) -> int:
+        if not isinstance(x, torch.fx.Node):
+            return self.number(x, kind)
+        step = self.nodes[x]
+        return self.derived("cast", LONG, step) if (self.kinds[step], kind) == (INT, LONG) else step
+
+    def _keep_zero(self, node: Any) -> None:
+        """A branch that was not chosen has a derivative of 0, even where that meets a factor that is not sound."""
+        for x in node.all_input_nodes:
+            if x not in self.gated and (flag := self.sound.get(self.nodes[x])) is not None:
+                self.nodes[node] = self.add("where", FLOAT, flag, self.nodes[node], self.number(0, FLOAT))
 
     def _primitive(self, name: str, kind: str, operands: list[int]) -> int:
         if kind in (BOOL, FLOAT):
@@ -160,7 +204,8 @@ def _as_exact_as_needed(steps: list[Step]) -> tuple[Step, ...]:
 def _lower(tape: Tape) -> str:
     reads = [entry for entry in tape.entries if isinstance(entry, Read)]
     dtypes = (torch.float32, *INPUTS, *(entry.dtype for entry in reads))
-    graph = trace_to_primitives(lambda *x: _replay(tape, *x), [torch.ones((), dtype=dtype) for dtype in dtypes])
+    with torch.autograd.set_detect_anomaly(False):  # which all threads share, and which reads the derivatives' values
+        graph = trace_to_primitives(lambda *x: _replay(tape, *x), [torch.ones((), dtype=dtype) for dtype in dtypes])
     seed, *given = (node for node in graph.nodes if node.op == "placeholder")
     results, build = iter(tree_leaves(graph.output_node().args)), _Builder(seed)
     waiting = {
@@ -183,20 +228,26 @@ def _lower(tape: Tape) -> str:
 
     out, gain, *slopes = results
     out = step_of(out)
-    if out in build.sound:
-        out = build.spoilt(out, build.sound[out])
+    if (flag := build.owed.get(out, build.sound.get(out))) is not None:
+        out = build.spoilt(out, flag)
     gain = build.number(0.0, FLOAT) if gain is None else step_of(gain)
     floats = (node for node, (entry, _) in waiting.items() if entry.dtype.is_floating_point)
-    pairs = [(step_of(node), step_of(slope)) for node, slope in zip(floats, slopes, strict=True) if slope is not None]
+    sloped = [(node, step_of(node), step_of(x)) for node, x in zip(floats, slopes, strict=True) if x is not None]
+    pairs = [(build.raw[node], slope) for node, _, slope in sloped]
     steps = _as_exact_as_needed(list(build.steps))
     return spell(Program(steps, out, None if gain == build.nodes[seed] else gain, tuple(pairs)), build.numbers)
+
+
+@functools.cache
+def _thread_of(process: int) -> ThreadPoolExecutor:
+    """It must last. With no GPU, a CUDA build of torch 2.11 keeps a pointer into the first thread that traces."""
+    return ThreadPoolExecutor(1)
 
 
 @functools.lru_cache(1024)
 def lower(tape: Tape) -> str:
     """The program, spelt. On a thread of its own, no mode, transform or hook of the caller's reaches the tracer."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_lower, tape).result()
+    return _thread_of(os.getpid()).submit(_lower, tape).result()
 
 
 def first_failure(tape: Tape) -> tuple[int, Exception]:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 # The kinds of value. All floats are computed alike, and integers of up to 32 bits alike.
 BOOL, INT, LONG, FLOAT = "bool", "int32", "int64", "float32"
+LIMITS = {INT: 2**31, LONG: 2**63}
 # The slots of the inputs that differ within a tile.
 SCORE, Q_IDX, KV_IDX = 0, 3, 4
-VARYING = frozenset({SCORE, Q_IDX, KV_IDX})
+_VARYING = frozenset({SCORE, Q_IDX, KV_IDX})
 _TAME = {"input", "cast", "add", "sub", "mul", "neg", "abs", "tanh"}
 _LONG = {"cos", "cosh", "erf", "erfc", "expm1", "log", "log1p", "pow", "quick_erf", "sin", "sinh", "tan"}
 _LONG |= {"exact_div", "fmod", "int_div", "int_pow", "remainder"}
@@ -42,7 +43,7 @@ PRIMITIVES = {
     "cosh": Primitive("(tl.exp({0}) + tl.exp(-{0})) * 0.5", torch.cosh),
     "erfc": Primitive("1 - tl.erf({})", torch.erfc),
     "log10": Primitive("tl.log2({}) * 0.3010299956639812", torch.log10),
-    "neg": Primitive("-{}", torch.neg),
+    "neg": Primitive("{} * -1", torch.neg),  # Triton subtracts from 0, which never gives -0.0
     "pow": Primitive("power({}, {})", torch.pow),
     "reciprocal": Primitive("1 / {}", torch.reciprocal),
     "round": Primitive("nearest({})", torch.round),
@@ -94,6 +95,11 @@ class Program(NamedTuple):
         return frozenset(self.steps[read].slot for read, _ in self.slopes)
 
     @property
+    def varies(self) -> list[bool]:
+        """For each step, whether its value differs within a tile."""
+        return [bool(inputs & _VARYING) for inputs in inputs_of(self)]
+
+    @property
     def reads_by_key(self) -> bool:
         """Whether it reads a value for each key, which takes many registers."""
         pairs = zip(self.steps, inputs_of(self), strict=True)
@@ -102,16 +108,16 @@ class Program(NamedTuple):
     @property
     def is_long(self) -> bool:
         """Whether it takes so many instructions a score that a large tile's code would overflow the cache."""
-        needed = {self.out}
+        varies, needed = self.varies, {self.out}
         for i in reversed(range(self.out + 1)):
             needed.update(self.steps[i].operands if i in needed else ())
-        ops = [self.steps[i].op for i in needed if inputs_of(self)[i] & VARYING]
+        ops = [self.steps[i].op for i in needed if varies[i]]
         return sum(10 if op in _LONG else op != "input" for op in ops) > 14
 
     @property
     def has_wild_gain(self) -> bool:
         """Whether that may be infinite or NaN for some of a tile's finite scores, and not for all."""
-        varies, wild = [bool(inputs & VARYING) for inputs in inputs_of(self)], set[int]()
+        varies, wild = self.varies, set[int]()
         for i, (op, _, operands, _) in enumerate(self.steps):
             tame = op in _TAME or (op == "div" and not varies[operands[1]])
             if varies[i] and (not tame or wild.intersection(operands)):

@@ -15,6 +15,7 @@ import triton
 
 from headway.blocks import custom
 from headway.blocks.score_mod import ScoreMods, distances, score_mods
+from headway.call.custom.bounds import Safe, safe_indices
 from headway.call.custom.program import (
     BOOL,
     FLOAT,
@@ -24,7 +25,6 @@ from headway.call.custom.program import (
     PRIMITIVES,
     Q_IDX,
     SCORE,
-    VARYING,
     Program,
     Step,
     drifts_of,
@@ -51,29 +51,45 @@ def _as_distance(program: Program, i: int) -> str | None:
     """An expression for that step as a float, if it is the difference of the positions, or its size."""
     op, kind, operands, _ = program.steps[i]
     if op == "sub" and {program.steps[x] for x in operands} == {Step("input", INT, (), x) for x in (Q_IDX, KV_IDX)}:
-        return "-" * (program.steps[operands[0]].slot == KV_IDX) + "distances(at, at.work.offset if F.paged else 0)"
+        sign = -1 if program.steps[operands[0]].slot == KV_IDX else 1
+        return f"distances(at, at.work.offset if F.paged else 0, {sign})"
     inner = _as_distance(program, operands[0]) if op == "abs" or (op, kind) == ("cast", LONG) else None
     return inner and (f"tl.abs({inner})" if op == "abs" else inner)
 
 
-def _body(program: Program) -> list[str]:
+def _as_fma(program: Program, i: int) -> str | None:
+    """One for that step, if it adds a product to a score. The compiler would not fuse alike in every kernel."""
+    op, kind, operands, _ = program.steps[i]
+    if op not in ("add", "sub") or kind != FLOAT or SCORE not in inputs_of(program)[operands[0]]:
+        return None
+    term = program.steps[operands[1]]
+    if term.op != "mul":
+        return None
+    steady, other = sorted(term.operands, key=program.varies.__getitem__)
+    return f"tl.fma({'-' * (op == 'sub')}v{steady}, v{other}, v{operands[0]})"
+
+
+def _body(program: Program, safe: Safe) -> list[str]:
     """The compiler drops the steps that a kernel does not use, and finds once what is the same for a whole tile."""
     lines = ["numbers, captured = args.custom"]
-    varies = [bool(inputs & VARYING) for inputs in inputs_of(program)]
+    varies = program.varies
     for i, (op, kind, operands, slot) in enumerate(program.steps):
         names = [f"v{x}" for x in operands]
+        element = (
+            f"captured[{slot}], {_tuple(operands)}, {sum(((slot, n, x) in safe) << n for n, x in enumerate(operands))}"
+        )
         if op == "div" and varies[i] and not varies[operands[1]]:
             value = "{} * (1 / {})".format(*names)
         elif op == "cast" and kind == FLOAT and (distance := _as_distance(program, operands[0])):
             value = distance
         elif op in PRIMITIVES:
-            value = PRIMITIVES[op].device.format(*names)
+            value = _as_fma(program, i) or PRIMITIVES[op].device.format(*names)
         elif op == "input":
             value = _INPUTS[slot]
         elif op == "inside":
-            value = f"inside(captured[{slot}], {_tuple(operands)})"
+            value = f"inside({element})"
         else:
-            stored = {"number": f"numbers[{slot}]", "read": f"fetch(captured[{slot}], {_tuple(operands)})"}
+            stored = {"number": f"numbers[{slot}]", "read": f"fetch({element})"}
             value = stored.get(op) or names[0]
             value = f"{value} != 0" if kind == BOOL else f"tl.cast({value}, tl.{kind})"
         lines.append(f"v{i} = {value}")
@@ -91,15 +107,15 @@ def _function(parameters: str, lines: list[str]) -> Any:
 
 
 @functools.cache
-def _modifier(program: Program) -> Any:
+def _modifier(program: Program, safe: Safe) -> Any:
     gain = "1.0" if program.gain is None else f"v{program.gain}"
     result = f"return finished(v{program.out}, s, at, {SCORE in inputs_of(program)[program.out]}, F), {gain}"
-    return _function("s, at, args, EDGE: tl.constexpr", [*_body(program), result])
+    return _function("s, at, args, EDGE: tl.constexpr", [*_body(program, safe), result])
 
 
 @functools.cache
-def _after(before: ScoreMods, program: Program, own_gain: bool) -> ScoreMods:
-    functions = (*before.functions, _modifier(program))
+def _after(before: ScoreMods, program: Program, safe: Safe, own_gain: bool) -> ScoreMods:
+    functions = (*before.functions, _modifier(program, safe))
     bulky = before.bulky or program.gain is not None or program.reads_by_key
     return ScoreMods(functions, before.positional, True, bulky, len(before.functions) * own_gain, custom=True)
 
@@ -107,13 +123,15 @@ def _after(before: ScoreMods, program: Program, own_gain: bool) -> ScoreMods:
 def mods_of(problem: Problem, *, own_gain: bool = False) -> ScoreMods:
     """A call's whole chain, which ends in the user's function. With `own_gain` only that one's derivative counts."""
     before = score_mods(problem.given)
-    return before if problem.custom is None else _after(before, parse(problem.custom.text)[0], own_gain)
+    if problem.custom is None:
+        return before
+    return _after(before, parse(problem.custom.text)[0], safe_indices(problem), own_gain)
 
 
 @functools.cache
-def gradient_functions(program: Program, slots: tuple[int, ...]) -> ScoreMods:
+def gradient_functions(program: Program, safe: Safe, slots: tuple[int, ...]) -> ScoreMods:
     """The user's function, and one that takes dS to the captured tensors in these slots."""
-    lines, on_diagonals, drifts = _body(program), [], drifts_of(program)
+    lines, on_diagonals, drifts = _body(program, safe), [], drifts_of(program)
     for read, slope in program.slopes:
         if (step := program.steps[read]).slot in slots:
             which = slots.index(step.slot)
@@ -125,9 +143,9 @@ def gradient_functions(program: Program, slots: tuple[int, ...]) -> ScoreMods:
             else:
                 lines.append(adding)
     if on_diagonals:  # their indices are found again, for a score on each diagonal
-        lines += ["s, at = diagonals_of(at, s)", *_body(program), *on_diagonals]
+        lines += ["s, at = diagonals_of(at, s)", *_body(program, safe), *on_diagonals]
     scatter = _function("s, at, args, ds, sums, peaks, units, STAGE: tl.constexpr", lines)
-    return ScoreMods((_modifier(program), scatter), False, True)
+    return ScoreMods((_modifier(program, safe), scatter), False, True)
 
 
 def needs_small_tiles(problem: Problem) -> bool:
@@ -142,7 +160,7 @@ def captured_argument(name: str, dtype: torch.dtype, shape: Sequence[int], strid
     reach = max(sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)), *shape, *strides, 0)
     whole = int if reach < 2**31 else Long
     pointer = Pointer(name, torch.uint8 if dtype == torch.bool else dtype, dtype.itemsize)
-    return pointer, tuple(map(whole, shape)), tuple(map(whole, strides))
+    return pointer, tuple(map(whole, shape)), tuple((whole(x),) * (x != 1) for x in strides) * all(shape)
 
 
 def _number(x: Any, kind: str) -> Any:

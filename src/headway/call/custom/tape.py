@@ -10,6 +10,7 @@ import numbers
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -23,9 +24,11 @@ _READ_VALUES = {"__bool__", "__int__", "__float__", "__index__", "__contains__",
 _READ_VALUES |= {"equal", "allclose", "is_nonzero"}
 _GYMS_TANH = "approx.tanh"  # attn-gym's operator, inside an `autograd.Function` that gives it the usual derivative
 _ON_EACH = {"add", "sub", "mul", "div", "truediv", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge", "and", "or"}
+_ON_EACH |= {"rsub", "rdiv", "reciprocal", "pow", "rpow", "square", "xor", "invert"}
+_ON_EACH |= {"floordiv", "rfloordiv", "remainder", "rmod"}
 _FOLDS: dict[str, Any] = {"any": lambda a, b: (b != 0) | a, "all": lambda a, b: (b != 0) & a}
 _FOLDS["sum"] = lambda a, b: b * 1 + a  # which counts bools
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 
 
 class Ref(NamedTuple):
@@ -59,7 +62,10 @@ class Vector(NamedTuple):
     """Symbols that were computed from short vectors."""
 
     members: tuple["Symbol", ...]
-    shape: tuple[int]
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self.members),)
 
 
 class Tape(NamedTuple):
@@ -82,17 +88,27 @@ def _refuse(what: str, error: type[Exception] = ValueError) -> Exception:
     return error(f"score_mod {what}, at {_users_line()}")
 
 
+def _untaped(what: str) -> Exception:
+    return _refuse(
+        f"{what} under no_grad or in an autograd.Function, whose derivative headway cannot follow. Use detach()",
+        NotImplementedError,
+    )
+
+
 class Symbol(Tensor):
     """One value of a score function, held in a scalar on the CPU so that PyTorch works out the dtypes.
 
     A captured tensor that has had only some of its indices is `pending`, as that tensor and those indices. So is a
-    `Vector`, with none.
+    `Vector`, with none. Symbols that may share their memory share a count of the `writes` to it, and each holds the
+    value that was there at its own `version`.
     """
 
     recorder: "Recorder"
     ref: Ref
     stored_as: torch.dtype  # its `dtype`, without a call of `__torch_function__`
     pending: tuple[Any, tuple[Any, ...]] | None = None
+    writes: list[int]
+    version = 0
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -129,7 +145,7 @@ class Recorder:
     def _symbol(self, dtype: torch.dtype, ref: Ref) -> Symbol:
         with plain_tensors():
             symbol = torch.ones((), dtype=dtype, device="cpu").as_subclass(Symbol)
-        symbol.recorder, symbol.ref, symbol.stored_as = self, ref, dtype
+        symbol.recorder, symbol.ref, symbol.stored_as, symbol.writes = self, ref, dtype, [0]
         return symbol
 
     def _note(self, entry: Call | Read) -> Ref:
@@ -158,6 +174,8 @@ class Recorder:
             symbol = self._symbol(tensor.dtype, Ref(-1))
             symbol.pending = tensor, operands
             return symbol
+        if self.taped and tensor.requires_grad and not torch.is_grad_enabled():
+            raise _untaped("reads a tensor")
         slot = next((i for i, x in enumerate(self.captured) if x is tensor), len(self.captured))
         self.captured[slot : slot + 1] = [tensor]
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
@@ -168,6 +186,8 @@ class Recorder:
         if isinstance(x, Symbol):
             if x.recorder is not self:
                 raise _refuse("uses a value that was kept from an earlier call")
+            if x.version != x.writes[0]:
+                raise _refuse("uses a value that it has changed in place through another tensor. Use clone()")
             if x.pending is not None:
                 shape = _pending_shape(x)
                 raise _refuse(f"computes with a slice of shape {shape}. It works on one score, and single elements")
@@ -194,7 +214,7 @@ class Recorder:
 
     def _vector(self, members: Sequence[Any]) -> Symbol:
         symbol = self._symbol(members[0].stored_as, Ref(-1))
-        symbol.pending = Vector(tuple(members), (len(members),)), ()
+        symbol.pending = Vector(tuple(members)), ()
         return symbol
 
     def _on_vectors(self, function: Any, name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -206,8 +226,8 @@ class Recorder:
         sizes = {size for shape in shapes for size in shape}
         if not sizes or max(map(len, shapes)) > 1 or 0 in sizes or len(sizes - {1}) > 1:
             return None
-        each = [[x[i % n[0]] if n else x for x, n in zip(args, shapes, strict=True)] for i in range(max(sizes))]
-        if name == "dot":
+        each = ([x[i % n[0]] if n else x for x, n in zip(args, shapes, strict=True)] for i in range(max(sizes)))
+        if name == "dot" and len(shapes) == 2 and shapes[0] == shapes[1] and not keywords:
             return sum(a * b for a, b in each)
         if name in _FOLDS and along and set(keywords) <= {"dim"}:
             return functools.reduce(_FOLDS[name], (members[0] for members in each), name == "all")
@@ -226,7 +246,10 @@ class Recorder:
             raise _refuse(f"branches on a value, or reads it ({name_of(function)}). Use torch.where", TypeError)
         if name == "__getitem__":
             return self._read(*args)
-        if name == "embedding" and keywords.get("padding_idx") is keywords.get("max_norm") is None:
+        if function is torch.nn.functional.embedding:
+            if keywords["scale_grad_by_freq"] or not keywords["padding_idx"] is keywords["max_norm"] is None:
+                what = "uses an Embedding with padding_idx, max_norm or scale_grad_by_freq. Index its weight"
+                raise _refuse(what, NotImplementedError)
             return self._read(args[1], args[0])
         if (found := self._on_vectors(function, name, args, keywords)) is not None:
             return found
@@ -239,22 +262,23 @@ class Recorder:
             raise _refuse(f"writes to a tensor ({name_of(function)})")
         args, keywords = self._operand(args), {key: self._operand(x) for key, x in keywords.items()}
         with plain_tensors():
-            result = function(*_stand_ins(args), **{key: _stand_ins(x) for key, x in keywords.items()})
+            result = function(*(given := _stand_ins(args)), **{key: _stand_ins(x) for key, x in keywords.items()})
+            shared = isinstance(result, Tensor) and isinstance(target, Tensor) and result.is_set_to(given[0])
         if not isinstance(result, Tensor | tuple | list) or isinstance(result, torch.Size):  # such as a dtype
             return result
         if not isinstance(result, Tensor) or result.ndim:
             raise _refuse(f"gets more than one value from {name_of(function)}. It works on one score")
         if self.taped and not torch.is_grad_enabled():
-            raise _refuse(
-                f"calls {name_of(function)} under no_grad or in an autograd.Function, whose derivative headway cannot "
-                "follow. Use detach()",
-                NotImplementedError,
-            )
+            raise _untaped(f"calls {name_of(function)}")
         ref = self._note(Call(function, _frozen(args), tuple((key, _frozen(x)) for key, x in keywords.items())))
-        if not in_place:
-            return self._symbol(result.dtype, ref)
-        args[0].ref = ref
-        return args[0]
+        if in_place:
+            args[0].writes[0] += 1
+            args[0].ref, args[0].version = ref, args[0].writes[0]
+            return args[0]
+        symbol = self._symbol(result.dtype, ref)
+        if shared:
+            symbol.writes, symbol.version = args[0].writes, args[0].version
+        return symbol
 
     def finish(self, result: Any, where: str) -> Tape:
         """`where` names the function."""
@@ -272,7 +296,8 @@ def _many(x: Any) -> bool:
 
 
 def _pending_shape(x: Any) -> tuple[int, ...]:
-    return tuple(x.pending[0].shape[len(x.pending[1]) :]) if isinstance(x, Symbol) and x.pending else ()
+    """A dynamic size is fixed, since each element has steps of its own."""
+    return tuple(map(int, x.pending[0].shape[len(x.pending[1]) :])) if isinstance(x, Symbol) and x.pending else ()
 
 
 def _stand_ins(x: Any) -> Any:
