@@ -1,7 +1,7 @@
 import pytest
 
 from headway.decode.paged import ops
-from headway.decode.paged.plan import plan_for
+from headway.decode.paged.plan import has_prompts, plan_for
 from tests.dense.harness import GPU
 
 
@@ -21,7 +21,8 @@ def split(monkeypatch):
     def replan(runs):
         def shrunk(problem, card):
             plan = plan_for(problem, card)
-            cut = plan.cut._replace(keys=16, split=True, lanes=2, many=True)
+            lists = problem.packed and not has_prompts(problem)
+            cut = plan.cut._replace(keys=16, split=True, lanes=2, many=True, lists=lists)
             return plan._replace(cut=cut, runs=runs, merge_rows=2, merge_depth=2)
 
         monkeypatch.setattr(ops, "plan_for", shrunk)

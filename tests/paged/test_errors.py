@@ -105,7 +105,7 @@ def test_a_gpu_call_that_falls_to_the_reference_warns_once(monkeypatch):
         call = problem(q=F64)
         names, tensors = zip(*call.extras, strict=True)
         for _ in range(2):
-            assert ops._prepare.__wrapped__(call.options, False, None, names, *tensors).chain is None
+            assert ops._prepare.__wrapped__(call.options, False, None, True, names, *tensors).chain is None
     assert len(caught) == 1
 
 

@@ -93,6 +93,20 @@ def test_fp8_queries_take_the_fp8_tensor_cores(backend, split_finely, dtype, dim
         headway.paged_attention(*tensors, **placed, return_lse=True)
 
 
+@pytest.mark.parametrize(("dtype", "cache_dtype"), [(FP16, FP16), (BF16, E4M3)], ids=str)
+@pytest.mark.parametrize("dominant", [0, 500])
+def test_a_tail_keeps_its_weight_in_float16(backend, dtype, cache_dtype, dominant):
+    """Only the tail has values. A late dominant key raises the anchors, by another height in each row."""
+    q, k = torch.zeros(1, 1, 64, 32, device=DEVICE), torch.zeros(1, 1024, 1, 32, device=DEVICE)
+    q[..., 0] = gaps = torch.linspace(1, 15, 64, device=DEVICE).to(dtype)
+    k[0, dominant] = 1
+    caches = k.to(cache_dtype), (256 * (1 - k)).to(cache_dtype)
+    out = headway.paged_attention(q.to(dtype), *caches, ints([1024]), scale=1.0, backend=backend)
+    tail = 1023 * (-gaps.float()).exp()
+    expected = (256 * tail / (1 + tail))[:, None].expand(out.shape)
+    torch.testing.assert_close(out.float(), expected, rtol=2 * torch.finfo(dtype).eps, atol=0)
+
+
 @pytest.mark.usefixtures("unread_indices")
 @pytest.mark.parametrize(
     ("page_size", "left"), [(16, 15), (16, 100), (128, 40), (128, 300), (None, 127), (16, 3), (5, 70)]

@@ -33,6 +33,43 @@ def test_items_are_split_among_any_number_of_runs(split, runs):
     case.check("triton", max_seqlen_q=1, window=(100, None), sinks=normal(3), v_descale=normal(4, 1).abs())
 
 
+@pytest.mark.parametrize(("counts", "padding"), [([1, 1, 1], 0), ([3, 3, 0, 0], 6), ([0, 0], 2)])
+def test_an_even_batch_needs_no_list(split, monkeypatch, counts, padding):
+    split(5)
+    if not GPU:
+        monkeypatch.delattr("headway.decode.paged.kernels.items.list_items")
+    case = draw([70, 150, 9, 33][: len(counts)], queries=[max(1, *counts)] * len(counts))
+    case.counts, case.margins = counts, (0, padding)
+    case.check("triton", max_seqlen_q=max(counts), sinks=normal(4))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "bounds"),
+    [
+        (3, [0, 2, 2, 3]),
+        (3, [0, 0, 1, 2]),
+        (3, [1, 1, 2, 3]),
+        (6, [0, 2, 3, 3]),
+        (5, [0, 2, 4, 4]),
+        (2, [0, 1, 2, 2]),
+        (27, [0, 9, 18, 27]),
+        (3, [0, 1, 2, 4]),
+        (3, [-1, -1, -1, -1]),
+        (3, [0, 1, 2, 2**32 + 3]),
+        (3, [0, 2**32 + 1, 2, 3]),
+        (130, [*[0] * 129, 5, 0]),
+    ],
+    ids=str,
+)
+@pytest.mark.usefixtures("unread_indices")
+def test_a_batch_that_is_nearly_even_is_listed(split, tokens, bounds):
+    split(3)
+    case = draw([70, 40, *[9] * (len(bounds) - 3)], heads=2, kv_heads=1, dtype=torch.float32)
+    given = case, normal(tokens, 2, 32), ints(bounds, torch.int64)
+    results = (attend(*given, backend, max_seqlen_q=1) for backend in BACKENDS)
+    torch.testing.assert_close(*results, equal_nan=True)
+
+
 def test_more_sequences_than_the_listing_reads_at_once():
     counts = [0] * 300
     counts[5], counts[254], counts[255], counts[256], counts[299] = 2, 1, 20, 3, 1

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from headway.call.arguments import Options
+from headway.decode.paged.kernels.items import list_batch
 from headway.decode.paged.launches import steps_for
 from headway.decode.paged.ops import steps_on
 from headway.decode.paged.plan import plan_for
@@ -41,7 +42,7 @@ def problem(
     if drafts := serving.get("drafts"):
         tensors["draft_mask"] = meta(torch.bool, batch, drafts, drafts)
     settings = Options("bshd", None, 0, None, max_seqlen_q=serving.get("hint"), softcap=30.0 if options else None)
-    return describe(tensors, settings, serving.get("invariant", False))
+    return describe(tensors, settings._replace(output_only=q.itemsize == 1), serving.get("invariant", False))
 
 
 def scratch_bytes(call):
@@ -83,6 +84,11 @@ def test_keys_are_split_where_that_fills_the_card_or_evens_the_work(shape, split
     assert not split or 0.95 * H100.sms <= plan.strips * plan.runs <= plan.resident * H100.sms
 
 
+def test_packed_decodes_take_no_more_launches_than_others():
+    packed, plain = (steps_on(problem(batch=16, **x), H100).launches for x in ({"tokens": 16, "hint": 1}, {}))
+    assert [x.kernel for x in packed] == [x.kernel for x in plain]
+
+
 KERNELS = {
     "bf16": (H100, {}),
     "fp8": (H100, {"cache": torch.float8_e4m3fn, "page_size": 1}),
@@ -90,12 +96,18 @@ KERNELS = {
     "every option": (A100, {"options": True, "dim": 64}),
     "mixed": (H100, {"batch": 64, "tokens": 2048}),
     "mixed fp8": (A100, {"batch": 64, "tokens": 2048, "cache": torch.float8_e4m3fn}),
+    "decodes": (H100, {"batch": 16, "tokens": 16, "hint": 1}),
     "drafts": (H100, {"tokens": 16, "hint": 4, "drafts": 4, "options": True}),
     "invariant": (H100, {"tokens": 4, "invariant": True}),
     "head size 512": (RTX_3090, {"dim": 512}),
 }
-# No kernel spills under Triton 3.6 or 3.7. These take every register, and spill so many bytes under later releases.
-SPILLS = {"3.8": {"mixed": 4, "mixed fp8": 80}, "3.9": {"mixed": 16, "mixed fp8": 12, "drafts": 8}}
+# In bytes. No kernel spills under Triton 3.6. The mixed ones take every register, and the merge of decodes is held to
+# 96, so that it fits beside their kernel.
+SPILLS = {
+    "3.7": {"decodes: merge": 12},
+    "3.8": {"mixed fp8": 80, "decodes": 4, "decodes: merge": 68},
+    "3.9": {"mixed": 16, "mixed fp8": 12},
+}
 
 
 def launches():
@@ -106,14 +118,16 @@ def launches():
     for name, (card, shape) in KERNELS.items():
         call = problem(**shape)
         steps = steps_for(call, plan_for(call, card)).launches
-        decode, *merge = steps[call.packed :]
+        decode, *merge = [x for x in steps if x.kernel is not list_batch]
         ptx = build(decode.variant, card.arch).asm["ptx"]
         stored = call.tensor("k_cache").dtype.itemsize * 2 * call.dim * plan_for(call, card).cut.keys
         copies = len(re.findall(r"cp\.async\.cg\.shared\.global[^;]*\], (?:0x10|16)\b", ptx))
         assert copies * 16 * 128 == 3 * stored, f"{name}: K and V are not copied 16 bytes at a time, two tiles ahead"
         assert re.search(r"cp\.async\.wait_group\s+[1-9]", ptx), f"{name}: no copy stays in flight"
         yield name, decode, card.arch
-        if name in ("bf16", "every option", "mixed"):
+        if name in ("bf16", "every option", "mixed", "decodes"):
+            ptx = build(merge[0].variant, card.arch).asm["ptx"]
+            assert "ld.global.v4" in ptx, f"{name}: the splits are not read 16 bytes at a time"
             yield f"{name}: merge", merge[0], card.arch
         if name == "mixed":
             yield f"{name}: listing", steps[0], card.arch
@@ -131,24 +145,27 @@ def test_kernels_compile_and_fit(triton):
 FOR_PROMPTS = {
     "hopper": (H100, {}),
     "hopper fp8": (H100, {"cache": torch.float8_e4m3fn}),
+    "hopper fp8 q": (H100, {"q": torch.float8_e4m3fn}),
+    "hopper fp8 q 256": (H100, {"q": torch.float8_e4m3fn, "dim": 256}),
+    "hopper invariant": (H100, {"invariant": True}),
     "hopper 256 with options": (H100, {"dim": 256, "options": True}),
     "ampere": (A100, {}),
     "ampere drafts": (A100, {"hint": 32}),
     "ampere 64": (RTX_3090, {"dim": 64}),
     "ampere 256 with options": (RTX_3090, {"dim": 256, "options": True, "q": torch.float16}),
 }
-# In bytes. Triton 3.8 spills far more than the other releases.
+# In bytes. Triton 3.8 spills more than the other releases.
 PROMPT_SPILLS = {"hopper: hopper_paged": 8, "ampere: ampere_paged": 48, "ampere 64: ampere_paged": 68}
-PROMPT_SPILLS |= {"ampere drafts: ampere_paged": 76}
-UNDER_3_8 = {"hopper fp8: hopper_paged": 696, "ampere: ampere_paged": 120, "ampere 64: ampere_paged": 128}
-UNDER_3_8 |= {"ampere drafts: ampere_paged": 144}
+PROMPT_SPILLS |= {"ampere drafts: ampere_paged": 76, "hopper fp8 q 256: hopper_paged": 192}
+UNDER_3_8 = {"hopper fp8 q: hopper_paged": 4, "ampere: ampere_paged": 120, "ampere 64: ampere_paged": 128}
+UNDER_3_8 |= {"ampere drafts: ampere_paged": 144, "hopper fp8 q 256: hopper_paged": 160}
 
 
 def prompt_launches():
     for name, (card, shape) in FOR_PROMPTS.items():
         for launch in steps_on(problem(batch=64, tokens=2048, **shape), card).launches:
             assert launch.kernel.__name__ != "paged_decode"
-            if launch.kernel.is_gluon() or name == "hopper":
+            if launch.kernel.is_gluon() or name in ("hopper", "hopper invariant"):
                 yield f"{name}: {launch.kernel.__name__}", launch, card.arch
 
 

@@ -19,7 +19,7 @@ from headway.runtime.launch import Chain, Launch
 from headway.runtime.operator import define_operator, refuse_gradients
 from headway.runtime.private_torch import assert_on_device
 from headway.runtime.sizes import cdiv, width_of
-from headway.runtime.tensors import Meta, is_lazy, materialised, metas_of
+from headway.runtime.tensors import Meta, is_lazy, located
 
 _TITLE = "append_kv"
 _NAMES = ("k_cache", "v_cache", "k", "v", "slots", "k_descale", "v_descale")
@@ -106,8 +106,9 @@ def _append(*arguments: Any) -> None:
     for name, cache in zip(_NAMES, given[:2], strict=False):
         if is_lazy(cache):
             raise ValueError(f"{name} must hold its own values to be written in place, but it is a lazy view")
-    tensors = {name: materialised(x) for name, x in zip(_NAMES, given, strict=True) if x is not None}
-    (room, chain), slots = _prepare(layout, backend, tuple(tensors), *metas_of(tensors.values())), tensors["slots"]
+    tensors = {name: x for name, x in zip(_NAMES, given, strict=True) if x is not None}
+    readable, addresses, metas = located(tensors.values())
+    (room, chain), slots = _prepare(layout, backend, tuple(tensors), *metas), tensors["slots"]
     if slots.is_cpu and len(slots) and (last := int(slots.max())) >= room:
         raise IndexError(f"slots holds {last}, but k_cache has {room} slots")
     if room == 0:
@@ -116,7 +117,7 @@ def _append(*arguments: Any) -> None:
         with torch.no_grad():
             _reference(tensors, layout)
     else:
-        chain([x.view(torch.uint8) if x.itemsize == 1 else x for x in tensors.values()])
+        chain(readable, addresses)
     torch.autograd.graph.increment_version(given[:2])
 
 

@@ -138,9 +138,10 @@ def fuses(problem: Problem) -> bool:
     return not (features_of(problem).scaled or problem.batch_invariant)
 
 
-def anchors(problem: Problem) -> bool:
+def is_steady(problem: Problem) -> bool:
+    """Whether its softmax may be anchored."""
     steady = problem.custom is None and len(mods_of(problem).functions) == len(problem.given & steady_mods())
-    return steady and problem.dtype == torch.bfloat16 and not problem.batch_invariant
+    return steady and not problem.batch_invariant
 
 
 class How(NamedTuple):
@@ -156,7 +157,8 @@ def _main(problem: Problem, plan: Plan, args: tuple[Any, ...], form: Form) -> La
     if plan.on_ampere:
         from headway.decode.paged.kernels.ampere import ampere_paged
 
-        args += (How(form, plan.cut, anchors(problem)), mods, features_of(problem))
+        anchored = is_steady(problem) and problem.dtype == torch.bfloat16
+        args += (How(form, plan.cut, anchored), mods, features_of(problem))
         warps = 4 if plan.cut.halves else plan.cut.rows // 16
         return Launch(ampere_paged, device, grid, args, num_warps=warps, maxnreg=255, enable_fp_fusion=fuses(problem))
     args += (form, plan.cut, mods, Features(packed=False, left=True, scaled=True, paged=True))
@@ -166,7 +168,7 @@ def _main(problem: Problem, plan: Plan, args: tuple[Any, ...], form: Form) -> La
 
 
 def steps_for(problem: Problem, plan: Plan) -> Steps:
-    """The listing of a packed call's items, the decoding kernel, and the merge if there can be splits."""
+    """The decoding kernel, after any listing of a packed call's items, and the merge if there can be splits."""
     device, cut, programs = problem.device, plan.cut, plan.strips * plan.runs
     batch, form, scratch = (
         batch_of(problem, plan.items),
@@ -176,7 +178,7 @@ def steps_for(problem: Problem, plan: Plan) -> Steps:
     results = results_of(problem, cut.split, plan.split_rows, 2 * programs)
     values = (values_in(problem, name) for name in ("q", "k_cache", "v_cache"))
     launches = [_main(problem, plan, (*values, batch, scoring_of(problem), results), form)]
-    if problem.packed:
+    if problem.packed and not cut.lists:
         listing = batch, cut.rows, cut.overlap
         launches.insert(0, Launch(list_batch, device, (1,), listing, num_stages=1, launch_pdl=cut.overlap))
     if cut.split:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.call.arguments import FIELDS, NO_EXTRAS, Extras, Options, present, schema_of, settings
+from headway.call.arguments import FIELDS, NO_EXTRAS, POSITIONAL, Extras, Options, present, schema_of, settings
 from headway.call.checks import check_apart, check_flag, check_types, fill
 from headway.call.custom.calls import SCHEMA, call_with, named
 from headway.call.pages import count_keys
@@ -21,15 +21,18 @@ from headway.runtime.backends import choose
 from headway.runtime.card import Card
 from headway.runtime.launch import Chain, Launch, can_build
 from headway.runtime.operator import define_operator, intercepted, refuse_gradients
-from headway.runtime.tensors import Blank, Meta, is_lazy, materialised, metas_of
+from headway.runtime.tensors import Blank, Meta, is_lazy, located
 
 _TITLE = "paged_attention"
 _EXTRAS, _OPTIONS = ([name for name in record._fields if FIELDS[name].paged] for record in (Extras, Options))
 _TENSORS = ("q", "k_cache", "v_cache", "kv_lengths", "block_table", "draft_mask", *_EXTRAS)
+# Where these are tensors, `settings` has nothing to say of them, and would take time over each.
+_AS_GIVEN = frozenset(_TENSORS) - {"q_offset", *POSITIONAL}
 
 
 class Prepared(NamedTuple):
-    """`blanks` are the output, unless it was given, and the LSE. With no `chain`, the reference serves."""
+    """`blanks` are the output, unless it was given, and the LSE, unless it is scratch. With no `chain`, the reference
+    serves."""
 
     problem: Problem
     blanks: tuple[Blank, ...]
@@ -62,7 +65,7 @@ def resized(problem: Problem, card: Card) -> list[Launch]:
 
 @functools.lru_cache(4096)
 def _prepare(
-    options: Options, batch_invariant: bool, score_mod: str | None, names: tuple[str, ...], *metas: Any
+    options: Options, batch_invariant: bool, score_mod: str | None, with_lse: bool, names: tuple[str, ...], *metas: Any
 ) -> Prepared:
     problem = describe(
         {name: Meta(*x) for name, x in zip(names, metas, strict=True)}, options, batch_invariant, score_mod
@@ -74,29 +77,31 @@ def _prepare(
     if chosen is None or 0 in (*problem.lse_shape, problem.sequences):
         return Prepared(problem, tuple(blanks.values()))
     steps, later = steps_on(problem, chosen[1]), functools.partial(resized, problem, chosen[1])
-    chain = Chain(steps.launches, (*names, *blanks), later, scratch=steps.scratch)
+    scratch = steps.scratch if with_lse else steps.scratch | {"lse": blanks.pop("lse")}
+    chain = Chain(steps.launches, (*names, *blanks), later, scratch=scratch)
     return Prepared(problem, tuple(blanks.values()), chain)
 
 
 def _run(
-    tensors: dict[str, Tensor], options: Options, batch_invariant: bool, score_mod: str | None = None
-) -> tuple[Tensor, Tensor]:
-    given = [*map(materialised, tensors.values())]
-    problem, blanks, chain = _prepare(options, batch_invariant, score_mod, tuple(tensors), *metas_of(given))
+    tensors: dict[str, Tensor], options: Options, batch_invariant: bool, score_mod: str | None, with_lse: bool = True
+) -> tuple[Tensor, ...]:
+    """The output, and the LSE, which may be left out unless the call is `with_lse`."""
+    given, addresses, metas = located(tensors.values())
+    problem, blanks, chain = _prepare(options, batch_invariant, score_mod, with_lse, tuple(tensors), *metas)
     if given[0].is_cpu and 0 not in problem.lse_shape:
         tokens.check_keys(problem, tensors)
-    results = [blank.allocate() for blank in blanks]
-    if (out := tensors.get("out")) is None:
-        out, lse = results
-    else:
-        check_apart("out", out, tensors)
+    results = [*map(Blank.allocate, blanks)]
+    given += results
+    if (out := tensors.get("out")) is not None:
+        if addresses.count(out.data_ptr()) > 1:
+            check_apart("out", out, tensors)
         torch.autograd.graph.increment_version(out)
-        lse = results[0]
+        results.insert(0, out)
     if chain is not None:
-        chain(given + results)
+        chain(given, addresses)
     elif 0 not in problem.lse_shape:
-        reference.attend(problem, dict(zip(tensors, given, strict=True)), out, lse)
-    return out, lse
+        reference.attend(problem, dict(zip(tensors, given, strict=False)), *results)
+    return tuple(results)
 
 
 def _split(arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Options, bool, str | None]:
@@ -135,26 +140,38 @@ _operator = define_operator(
 ).registered
 
 
-def attend(q: Any, k_cache: Any, v_cache: Any, kv_lengths: Any, causal: bool = True, **keywords: Any) -> Any:
+def attend(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    kv_lengths: Any,
+    *,
+    causal: bool = True,
+    score_mod: Any = None,
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+    out: Any = None,
+    **keywords: Any,
+) -> Any:
     """`paged_attention`, for the keywords that it was given."""
-    return_lse, batch_invariant = keywords.pop("return_lse", False), keywords.pop("batch_invariant", False)
-    check_flag("return_lse", return_lse)
+    if return_lse is not False:
+        check_flag("return_lse", return_lse)
     if batch_invariant is not False:
         check_flag("batch_invariant", batch_invariant)
     tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "kv_lengths": kv_lengths}
-    for name in ("block_table", "draft_mask", "out"):
-        if (x := keywords.pop(name, None)) is not None:
-            tensors[name] = x
+    others: dict[str, Any] = {}
+    if out is not None:
+        tensors["out"] = out
     check_types(**tensors)
-    score_mod = keywords.pop("score_mod", None)
+    for name, x in keywords.items():
+        (tensors if name in _AS_GIVEN and isinstance(x, Tensor) else others)[name] = x
     placed = score_mod is not None or "draft_mask" in tensors
-    extras, options = settings(k_cache, causal=causal, placed=placed, **keywords)
+    extras, options = settings(k_cache, causal=causal, placed=placed, **others)
     if q.dtype in FP8 and not return_lse:
         options = options._replace(output_only=True)
     if extras is not NO_EXTRAS:
         tensors |= present(extras)
     refuse_gradients(_TITLE, tensors.items(), ", or train with headway.attention")
-    out = tensors.get("out")
     by_operator = intercepted(*tensors.values()) or score_mod is not None
     if by_operator or (out is not None and (out.stride()[-1:] != (1,) or is_lazy(out))):
         given = *[tensors.get(name) for name in _TENSORS], *[getattr(options, x) for x in _OPTIONS], batch_invariant
@@ -162,5 +179,5 @@ def attend(q: Any, k_cache: Any, v_cache: Any, kv_lengths: Any, causal: bool = T
         if out is not None:
             results = fill("out", out, results[0]), results[1]
     else:
-        results = _run(tensors, options, batch_invariant)
+        results = _run(tensors, options, batch_invariant, None, return_lse)
     return results if return_lse else results[0]

@@ -23,6 +23,7 @@ class Cut(NamedTuple):
     From sm_90 on, each launch may `overlap` the one before. A `quartered` score is four sums.
     `aligned` tiles begin at multiples of `keys`, so that a row meets the same tiles beside any other rows.
     With `halves`, an item that fills at most half of the rows is *light*, and its tiles have twice the keys.
+    A kernel that `lists` finds a packed call's items itself, which spares a launch before it.
     """
 
     rows: int
@@ -35,6 +36,7 @@ class Cut(NamedTuple):
     quartered: bool = False
     aligned: bool = False
     halves: bool = False
+    lists: bool = False
 
 
 class Plan(NamedTuple):
@@ -169,6 +171,8 @@ def plan_for(problem: Problem, card: Card) -> Plan:
     depth = min(pieces, 32 if runs > 8 * items else 8 if most_rows(problem) <= 4 else 4)
     merging = min(cut.rows, count), min(cut.rows, pieces // depth), depth
     cut = cut._replace(split=split, overlap=card.arch >= 90, aligned=problem.batch_invariant or bool(of_ampere))
+    # Each program then reads all the bounds, which repays only where there are few programs and few items.
+    cut = cut._replace(lists=problem.packed and split and not has_prompts(problem))
     if split and items > cut.lanes:  # else the lengths fit one warp, and their sums need no barrier
         cut = cut._replace(lanes=128, many=True)
     return Plan(cut, resident, strips, items, runs, *merging, card.arch >= 89, of_ampere is not None)

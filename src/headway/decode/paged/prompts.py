@@ -91,18 +91,12 @@ def _is_fp8(problem: Problem) -> bool:
     return problem.tensor("k_cache").dtype in FP8
 
 
-def _widths(problem: Problem) -> tuple[int, int]:
-    """A transposed V must have 16 of its pairs of columns for each two warps."""
-    width, v_width = widths(problem, "hopper")
-    return (max(width, 64), max(v_width, 64)) if problem.dtype in FP8 else (width, v_width)
-
-
 def _tiles(problem: Problem, card: Card) -> tuple[int, int, int]:
     """The keys in a tile, the stages, and the raw ones. With small boxes the loader is slow, and needs more stages."""
-    width, v_width = _widths(problem)
+    width, v_width = widths(problem, "hopper")
     narrow = max(width, v_width) <= 128 and not needs_small_tiles(problem)
     if problem.dtype in FP8:
-        return 128 if narrow else 64, 4, 2
+        return 128 if narrow else 64, 3 if max(width, v_width) <= 128 else 2, 2
     if _is_fp8(problem):
         return 64, 3, 4
     keys = 128 if narrow and _box(problem) >= 64 else 64
@@ -131,7 +125,8 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     from headway.decode.paged.kernels.hopper import hopper_paged
     from headway.dense.hopper.forward.group import Pipeline
 
-    device, (width, v_width), (keys, stages, raw_stages) = problem.device, _widths(problem), _tiles(problem, card)
+    device, (width, v_width) = problem.device, widths(problem, "hopper")
+    keys, stages, raw_stages = _tiles(problem, card)
     items = (
         most_items(problem, _ROWS)
         if problem.packed
@@ -148,10 +143,14 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     box = min(_box(problem), keys)
     (k, k_steps), (v, v_steps) = _tensor(problem, "k_cache", box, width), _tensor(problem, "v_cache", box, v_width)
     # Under 16-bit queries an fp8 cache's LSE is held to float32, which an 11-bit tanh would miss.
-    features = launches.features_of(problem)._replace(overlap=True, group=problem.group, fp8=int(problem.dtype in FP8))
+    features = launches.features_of(problem)._replace(overlap=True, group=problem.group)
     direct = problem.tensor("k_cache").dtype == problem.dtype
     features = features._replace(native_math=direct, gathered=direct and not box)
-    how = How(form, cut, Pipeline(2, 2, stages, launches.anchors(problem), width <= 128), raw_stages, width, box > 0)
+    anchored = launches.is_steady(problem)
+    if problem.dtype == torch.float16 or _is_fp8(problem):  # anchored weights need room to grow
+        features = features._replace(lift=8 if anchored else 15)
+    hold_q = width <= 128 and problem.dtype not in FP8
+    how = How(form, cut, Pipeline(2, 2, stages, anchored, hold_q), raw_stages, width, box > 0)
     tensors = k, v, (k_steps, v_steps), launches.values_in(problem, "q")
     args = (*tensors, batch, queues, launches.scoring_of(problem), results, how, mods_of(problem), features)
     options = {"maxnreg": 128 if _is_fp8(problem) else 168, "enable_fp_fusion": launches.fuses(problem)}

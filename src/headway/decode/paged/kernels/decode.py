@@ -84,8 +84,9 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
     acc, odd = no_sums(ROWS, V_WIDTH), no_sums(ROWS, V_WIDTH)
     row_max, totals = tl.full([ROWS], float("-inf"), tl.float32), no_sums(ROWS, TOTALS)
     missing = tl.zeros(columns.shape, tl.int1)
-    for tile in tl.range(first, stop, num_stages=STAGES):
-        base = span.origin + tile * CUT.keys
+    origin = span.origin + first * CUT.keys
+    for tile in tl.range(stop - first, num_stages=STAGES):  # from 0, or later Tritons lose the loads' alignment
+        base = origin + tile * CUT.keys
         keys = base + columns
         pages = pages_of(batch, span, keys, FORM, CUT)
         places, present = places_on(pages, batch, span, keys, FORM, CUT)
@@ -104,13 +105,13 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
         p, row_max, rescale = softmax_step(s, row_max, 1.0, True, True)
         totals = times(totals, rescale[:, None])
         totals = add_terms(totals, p if TOTALS > 1 else tl.sum(p, 1)[:, None], q.dtype == tl.float32)
-        p = lifted(p, q.dtype, 1).to(q.dtype)
+        p = lifted(p, q.dtype).to(q.dtype)
         if FORM.v.paired:
             odd = _add_values(odd, rescale, p, (v >> 8).to(tl.uint8), V_FORMAT)
             v = v.to(tl.uint8)
         acc = _add_values(acc, rescale, p, v, V_FORMAT)
     acc = tl.interleave(acc[0], odd[0]) if FORM.v.paired else acc[0]
-    acc = lowered(acc, q.dtype, 1)
+    acc = lowered(acc, q.dtype)
     if FORM.v.descale:
         acc *= read(scoring.v_descale, sequence, strip.kv_head)
     spoilt = span.unsound
@@ -120,10 +121,12 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
 
 
 @triton.jit
-def _prefetch_tables(batch, FORM: tl.constexpr):
-    """The lengths, and the first of each sequence's pages. Each is otherwise read only once the one before has come."""
+def _prefetch_tables(batch, FORM: tl.constexpr, CUT: tl.constexpr):
+    """The bounds, the lengths, and each sequence's first pages. Each is else read only once the one before has come."""
     lanes = tl.program_id(0) + tl.arange(0, 128) * tl.num_programs(0)
     sequences = batch.items[2] if FORM.packed else batch.size
+    if CUT.lists:
+        prefetch(batch.items[1].data + lanes * 8 * batch.items[1].sequence_stride, lanes * 8 <= sequences)
     prefetch(batch.kv_lengths.data + lanes * 8 * batch.kv_lengths.sequence_stride, lanes * 8 < sequences)
     if FORM.page_size > 0:
         table, sequence, page = batch.block_table, lanes // 64, lanes % 64 * 8
@@ -140,7 +143,7 @@ def paged_decode(
     The next tiles of K and V are in flight while it works on one, and the page ids of those after them.
     """
     if CUT.overlap:
-        _prefetch_tables(batch, FORM)
+        _prefetch_tables(batch, FORM, CUT)
     follow(CUT.overlap)
     strip = find_strip(batch, FORM, CUT)
     run = find_run(batch, strip, FORM, CUT)

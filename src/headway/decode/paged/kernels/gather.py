@@ -4,27 +4,25 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.blocks.hopper import start_copy
+from headway.blocks.pipeline import row_layout
 from headway.blocks.split_kv import in_cache, page_entries
 from headway.decode.paged.kernels.tiles import locate_keys
 
 
 @gluon.constexpr_function
-def row_layout(tile, warps):
-    """Each thread has 16 bytes of a row, and a warp whole lines."""
-    each = 128 // tile.dtype.primitive_bitwidth
-    along = min(8, tile.shape[-1] // each)
-    return gl.BlockedLayout([1, each], [32 // along, along], [warps, 1], [1, 0])
+def layout_of(tile, warps):
+    return row_layout(tile.shape[-1], warps, tile.dtype.primitive_bitwidth)
 
 
 @gluon.jit
 def rows_of(ROWS: gl.constexpr, tile):
-    return gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(tile, gl.num_warps())))
+    return gl.arange(0, ROWS, gl.SliceLayout(1, layout_of(tile, gl.num_warps())))
 
 
 @gluon.jit
 def copy_rows(tile, lines, live, DIM: gl.constexpr):
     """Start to fill a tile in chunks, from a pointer to each row."""
-    LAYOUT: gl.constexpr = row_layout(tile[0], gl.num_warps())
+    LAYOUT: gl.constexpr = layout_of(tile[0], gl.num_warps())
     lines, live = [gl.convert_layout(x, gl.SliceLayout(1, LAYOUT)) for x in (lines, live)]
     if tile[0].dtype.is_fp8():  # which kernels are given as bytes
         lines = lines.to(gl.pointer_type(tile[0].dtype))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.chunks import by_row
+from headway.blocks.chunks import by_row, side_by_side
 from headway.blocks.hopper import barrier, fence_async_shared
 from headway.blocks.masking import BlockRange
 from headway.blocks.overlap import follow
@@ -19,6 +19,8 @@ from headway.blocks.pipeline import (
     allocate_tiles,
     allocate_words,
     keep_barriers,
+    opaque_zero,
+    publish,
     read_words,
     release,
     slot,
@@ -28,7 +30,7 @@ from headway.blocks.softmax import join_sink, log_sum_exp, reciprocal
 from headway.blocks.tiles import span_between
 from headway.blocks.tma import Bounded
 from headway.decode.paged.kernels.convert import Bytes, convert_tiles
-from headway.decode.paged.kernels.gather import row_layout
+from headway.decode.paged.kernels.gather import layout_of
 from headway.decode.paged.kernels.loader import Sources, next_piece, send_piece
 from headway.decode.paged.kernels.pieces import LIGHT_PROGRAMS
 from headway.decode.paged.kernels.results import locate_split
@@ -81,7 +83,7 @@ def _store_split(results, number, acc, level, row_sum, own, FORM: gl.constexpr, 
 def _store_rows(out, staging, value, own, FORM: gl.constexpr, F: gl.constexpr):
     """Through `staging`, so that each thread stores 16 bytes at a time. It may take half of the columns at a time."""
     STAGED: gl.constexpr = staging.shape[1]
-    LAYOUT: gl.constexpr = row_layout(staging, 4)
+    LAYOUT: gl.constexpr = layout_of(staging, 4)
     work, value = own.work, value.to(staging.dtype)
     pieces = (value,) if value.shape[1] == STAGED else gl.split(value.reshape(64, 2, STAGED).permute(0, 2, 1))
     queries, heads = _places(own, gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), F)
@@ -97,7 +99,7 @@ def _store_rows(out, staging, value, own, FORM: gl.constexpr, F: gl.constexpr):
 @gluon.jit
 def _finish(outputs, staging, sums, verdict, work_tile, own, scale, FORM: gl.constexpr, F: gl.constexpr):
     """Store 64 rows' outputs and LSEs, or a piece's sums."""
-    results, work, acc, spoilt = outputs.results, own.work, sums.acc[0], verdict[0] != 0
+    results, work, acc, spoilt = outputs.results, own.work, side_by_side(sums.acc), verdict[0] != 0
     queries, heads = _places(own, gl.arange(0, 64, sums.row_sum.type.layout), F)
     seen = (queries < work.q.length) & ((sums.row_sum != 0) | spoilt)
     level = gl.where(seen, sums.row_max if F.scaled else sums.row_max * scale, float("-inf"))
@@ -118,6 +120,15 @@ def _finish(outputs, staging, sums, verdict, work_tile, own, scale, FORM: gl.con
 
 
 @gluon.jit
+def _negate_queries(shared, n, ME: gl.constexpr):
+    q = shared.q[0].index(ME + opaque_zero(n))
+    BITS: gl.constexpr = gl.int8 if q.dtype.is_fp8() else gl.int16
+    wait_for(shared.q_ring.full, n)
+    bits = q.load(layout_of(q, 4)).to(BITS, bitcast=True)
+    publish(q, (bits ^ (-0x80 if q.dtype.is_fp8() else -0x8000)).to(q.dtype, bitcast=True))
+
+
+@gluon.jit
 def _group(outputs, shared, scoring, ME: gl.constexpr, HOW: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
     P: gl.constexpr = HOW.pipeline
     FORM: gl.constexpr = HOW.form
@@ -127,7 +138,9 @@ def _group(outputs, shared, scoring, ME: gl.constexpr, HOW: gl.constexpr, MODS: 
     while work_tile.mode != STOP:
         own = _own_rows(work_tile, work_tile.work.first + 64 * ME, scoring, shared.k[0].shape[1], F)
         scale = work_tile.more[0].to(gl.float32, bitcast=True)
-        if FORM.k.kind != FORM.q.kind:  # K has taken its sign
+        if FORM.k.kind != "plain" and not F.scaled:  # a descale may be negative, and raw products' scale may not
+            if scale < 0:
+                _negate_queries(shared, n, ME)
             scale = gl.where(gl.abs(scale) < 1e-30, 1e-30, gl.abs(scale))
         sums, scale, tiles = sum_rows(shared, work_tile, n, own, tiles, scale, ME, OWN, P, MODS, F)
         wait_for(outputs.verdict_ring.full, n)
@@ -159,27 +172,28 @@ def hopper_paged(
     KEYS: gl.constexpr = HOW.cut.keys
     KIND: gl.constexpr = HOW.form.k.kind
     FP8: gl.constexpr = KIND != "plain"
-    dtype: gl.constexpr = (gl.float8e4nv if KIND == "e4m3" else gl.float8e5) if F.fp8 else Q.data.dtype.element_ty
+    FP8_Q: gl.constexpr = HOW.form.q.kind != "plain"
+    dtype: gl.constexpr = (gl.float8e4nv if KIND == "e4m3" else gl.float8e5) if FP8_Q else Q.data.dtype.element_ty
     SENDERS: gl.constexpr = 1 if HOW.boxed else 128  # each of the loader's threads arrives when its copies have
     options = scoring if len(MODS.functions) > 0 else ()
     shared = Shared(
         allocate_work_tiles(2, options),
         (allocate_tiles(dtype, P.strips, 64, WIDTH),),
         (allocate_tiles(dtype, P.stages, KEYS, WIDTH),),
-        (allocate_tiles(dtype, P.stages, V_WIDTH if F.fp8 else KEYS, KEYS if F.fp8 else V_WIDTH),),
+        (allocate_tiles(gl.float16 if FP8 else dtype, P.stages, KEYS, V_WIDTH),),
         (),
         (allocate_tiles(results.out.data.dtype.element_ty, P.groups, 64, min(V_WIDTH, 128)),),
         allocate_words(gl.int32, 2 * P.groups, 64),
         allocate_ring(2, 1, P.groups + (1 if FP8 else 0)),
         allocate_ring(1, 128, P.groups),
-        allocate_ring(P.stages, 1 if FP8 and not F.fp8 else SENDERS, P.groups),
+        allocate_ring(P.stages, 1 if FP8 and not FP8_Q else SENDERS, P.groups),
         allocate_ring(P.stages, 1 if FP8 else SENDERS, P.groups),
     )
     verdicts, verdict_ring = allocate_words(gl.int32, 2, 4), allocate_ring(2, 1, P.groups)
     k, k_ring, v, v_ring = shared.k[0], shared.k_ring, shared.v[0], shared.v_ring
     if FP8:
         v, v_ring = allocate_tiles(gl.uint8, HOW.raw_stages, KEYS, V_WIDTH), allocate_ring(HOW.raw_stages, SENDERS, 1)
-    if FP8 and not F.fp8:
+    if FP8 and not FP8_Q:
         k, k_ring = allocate_tiles(gl.uint8, HOW.raw_stages, KEYS, WIDTH), allocate_ring(HOW.raw_stages, SENDERS, 1)
     tiles = Bytes(k, v, k_ring, v_ring)
     fence_async_shared()
@@ -192,9 +206,9 @@ def hopper_paged(
             (_load, (sources, shared, HOW, F)),
             (_group, (outputs, shared, options, gl.constexpr(0), HOW, MODS, F)),
             (_group, (outputs, shared, options, gl.constexpr(1), HOW, MODS, F)),
-            (convert_tiles, (tiles, shared, KIND, F)),
+            (convert_tiles, (tiles, shared, KIND)),
         ][: 4 if FP8 else 3],
         [4, 4, 4][: 3 if FP8 else 2],
-        [[224, 224], [192, 192, 64]][1 if FP8 else 0],
+        [[224, 224], [192, 192, 64], [208, 208, 40]][(2 if V_WIDTH > 128 else 1) if FP8 else 0],
     )
     keep_barriers((shared, verdict_ring, tiles if FP8 else ()))

@@ -4,7 +4,12 @@ The bounds cut q into *segments*: the tokens before the first sequence, each seq
 A bound that falls or leaves q is replaced by the one before it, so every token is in one segment, whatever the bounds.
 An *item* is one tile of a segment's rows. Its record has the segment's owner, its first token, its number of tokens,
 and the tile's first row. The list has room for the most items that there can be, and the spare ones have no tokens.
+
+A batch of decodes is usually *even*: the sequences divide q equally, each fits a tile, and only the last ones may be
+empty, as a CUDA graph's padding is. Item `i` is then the `i`th share of q, and needs no list.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,6 +20,14 @@ from headway.blocks.split_kv import ceil_div
 FIELDS, _LANES = tl.constexpr(4), tl.constexpr(256)
 # The owners that are no sequence: of tokens outside them all, and of a segment with a bound that was replaced.
 OUTSIDE, UNSOUND = tl.constexpr(-1), tl.constexpr(-2)
+
+
+class Shares(NamedTuple):
+    """If the batch is `even`, each share has so many `tokens`, and those before the token `end` are sequences."""
+
+    even: Any
+    tokens: Any
+    end: Any
 
 
 @triton.jit
@@ -67,3 +80,34 @@ def list_batch(batch, ROWS: tl.constexpr, OVERLAP: tl.constexpr):
 def read_items(records, items):
     cells = records + tl.cast(items, tl.int64) * FIELDS
     return tl.load(cells), tl.load(cells + 1), tl.load(cells + 2), tl.load(cells + 3)
+
+
+@triton.jit
+def share_or_list(batch, ROWS: tl.constexpr):
+    """In place of a kernel that lists the items. Unless the batch is even, this program lists them for itself.
+
+    All programs write the same words to the one list, each word once, so none needs to wait for another.
+    """
+    _, bounds, sequences = batch.items
+    end = tl.load(bounds.data + sequences.to(tl.int64) * bounds.sequence_stride)
+    tokens, wrong = ceil_div(batch.queries, sequences), tl.zeros([_LANES // 2], tl.int1)
+    for first in range(0, sequences, _LANES // 2):
+        lanes = first + tl.arange(0, _LANES // 2)
+        given = tl.load(bounds.data + lanes.to(tl.int64) * bounds.sequence_stride, lanes < sequences)
+        wrong |= (lanes < sequences) & (given != tl.minimum(lanes * tokens, end))
+    even = (tokens * sequences == batch.queries) & (tokens * batch.group <= ROWS) & (tl.max(wrong.to(tl.int32), 0) == 0)
+    even &= (end >= 0) & (end <= batch.queries) & (end.to(tl.uint32) % tokens.to(tl.uint32) == 0)
+    if not even:
+        list_batch(batch, ROWS, False)
+    return Shares(even, tokens, end.to(tl.int32))
+
+
+@triton.jit
+def find_items(batch, shares, items):
+    """Their records, after `share_or_list`."""
+    if shares.even:
+        token, room = items * shares.tokens, tl.where(items < batch.items[2], shares.tokens, 0)
+        owners, first_row = tl.where(token < shares.end, items, OUTSIDE), items * 0
+    else:
+        owners, token, room, first_row = read_items(batch.items[0], items)
+    return owners, token, room, first_row

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from headway.blocks.chunks import tile_in
 from headway.blocks.hopper import arrive_after_copies
-from headway.blocks.pipeline import claim, opaque, post, slot, wait_until_free
+from headway.blocks.pipeline import claim, in_strips, opaque, opaque_zero, post, slot, wait_until_free
 from headway.blocks.split_kv import in_cache, page_entries
 from headway.blocks.tiles import Extent, Work, clamp
 from headway.blocks.tma import load_between, place_between
@@ -104,16 +104,30 @@ def _boxes(sources, span, kv_head, first_key, pages, BOX: gl.constexpr, FORM: gl
 
 
 @gluon.jit
+def _pick(places, box):
+    own = _lanes() == box
+    return gl.sum(gl.where(own, places[0], 0), 0), gl.sum(gl.where(own, places[1], 0), 0)
+
+
+@gluon.jit
 def _send_tile(tensor, places, first_box, ring, tiles, n, F: gl.constexpr):
     BOX: gl.constexpr = tensor.descriptor.block_shape[2]
     COUNT: gl.constexpr = tiles.shape[1] // BOX
-    picked = ()  # type: tuple[Any, ...]
-    for i in gl.static_range(COUNT):
-        own = _lanes() - first_box == i
-        picked += ((gl.sum(gl.where(own, places[0], 0), 0), gl.sum(gl.where(own, places[1], 0), 0)),)
-    arrived = claim(ring, n, COUNT * tensor.descriptor.block_type.nbytes)
-    for i in gl.static_range(COUNT):
-        load_between(tensor, picked[i], arrived, slot(tiles, n).slice(i * BOX, BOX), F.left)
+    if COUNT > 4:  # unrolled, so many boxes outgrow the uniform registers, and the loader falls behind
+        arrived = claim(ring, n, COUNT * tensor.descriptor.block_type.nbytes)
+        boxes, first = in_strips(slot(tiles, n), BOX), _pick(places, first_box)
+        for i in range(0, COUNT + opaque_zero(n), 2):
+            second, later = _pick(places, first_box + i + 1), _pick(places, first_box + i + 2)
+            load_between(tensor, first, arrived, boxes.index(i), F.left)
+            load_between(tensor, second, arrived, boxes.index(i + 1), F.left)
+            first = later
+    else:
+        picked = ()  # type: tuple[Any, ...]
+        for i in gl.static_range(COUNT):
+            picked += (_pick(places, first_box + i),)
+        arrived = claim(ring, n, COUNT * tensor.descriptor.block_type.nbytes)
+        for i in gl.static_range(COUNT):
+            load_between(tensor, picked[i], arrived, slot(tiles, n).slice(i * BOX, BOX), F.left)
 
 
 @gluon.jit

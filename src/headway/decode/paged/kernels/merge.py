@@ -52,13 +52,15 @@ def paged_merge(batch, results, FORM: tl.constexpr, CUT: tl.constexpr, ROWS: tl.
         span = find_span(batch, strip, run.sequence, FORM, CUT)
         count, held = earlier + ceil_div(span.tiles - run.tile, run.quota), split_rows(results, batch, span.item, FORM)
         stride, first_program = (count - 1) * tl.num_programs(1) * ROWS, tl.program_id(0) - earlier * strip.count
-        for first in range(own - stride if CUT.overlap else own, held, stride):
+        first = own - stride if CUT.overlap else own
+        while first < held:  # in a `for` with this start and step, later Tritons lose the loads' alignment
             if CUT.overlap:
                 if first >= 0:
                     gdc_wait()
             rows = tl.where(first >= 0, first, results.split_rows) + tl.arange(0, ROWS)
             where = count, 2 * first_program + 1, 2 * first_program, 2 * strip.count
             _join(batch, results, strip.kv_head, span.item, where, held, rows, FORM, DEPTH)
+            first += stride
     elif CUT.overlap:
         if tl.program_id(0) == 0:  # some program must wait, or later work could overtake the decoding kernel
             gdc_wait()

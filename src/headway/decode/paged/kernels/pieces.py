@@ -77,6 +77,14 @@ def _survey(batch, numbers, FORM: tl.constexpr, CUT: tl.constexpr):
 
 
 @triton.jit
+def _longest_first(batch, first, FORM: tl.constexpr, CUT: tl.constexpr):
+    """The numbers of some items, with the light ones so ordered. That keeps a long one from ending last."""
+    lanes = tl.arange(0, _LANES)
+    _owners, _item, tiles, light = _survey(batch, first + lanes, FORM, CUT)
+    return first + (tl.sort(tl.where(light, -tl.minimum(tiles, 2**22), 0) * _LANES + lanes) & _LANES - 1)
+
+
+@triton.jit
 def _sums_before(values, light, passed):
     """For each item, the sum over those before it in its own queue. `passed` has each queue's sum so far."""
     heavies, lights = tl.where(light, 0, values), tl.where(light, values, 0)
@@ -121,7 +129,8 @@ def queue_pieces(batch, queues, programs, FORM: tl.constexpr, CUT: tl.constexpr)
     zero, totals = tl.program_id(0), (heavy_total, light_total)
     work, queued, wanted, merges = (zero * 0.0, zero * 0.0), (zero, zero), zero, zero
     for first in range(0, batch.size, _LANES):
-        owners, item, tiles, light = _survey(batch, first + lanes, FORM, CUT)
+        numbers = first + lanes if CUT.split else _longest_first(batch, first, FORM, CUT)
+        owners, item, tiles, light = _survey(batch, numbers, FORM, CUT)
         counts, slots = tl.minimum(tiles, 1), tiles * 0
         if CUT.split:
             before, work = _sums_before(tiles.to(tl.float32), light, work)

@@ -13,17 +13,18 @@ import triton
 import triton.language as tl
 
 from headway.blocks.split_kv import Run, balanced_run, ceil_div, in_cache, page_entries
-from headway.decode.paged.kernels.items import UNSOUND, read_items
+from headway.decode.paged.kernels.items import UNSOUND, find_items, read_items, share_or_list
 
 FAR = tl.constexpr(2**60)
 
 
 class Strip(NamedTuple):
-    """Rows from `first_row` on. There are `count` strips."""
+    """Rows from `first_row` on. There are `count` strips. A kernel that lists its own items has their `shares`."""
 
     kv_head: Any
     first_row: Any
     count: Any
+    shares: Any
 
 
 class Item(NamedTuple):
@@ -64,7 +65,8 @@ def find_strip(batch, FORM: tl.constexpr, CUT: tl.constexpr):
     """Neighbouring programs take the heads of the same keys, which lie together. Late rows see most, and go first."""
     row_tiles = 1 if FORM.packed else ceil_div(batch.queries * batch.group, CUT.rows)
     row_tile = row_tiles - 1 - tl.program_id(0) // batch.kv_heads % row_tiles
-    return Strip(tl.program_id(0) % batch.kv_heads, row_tile * CUT.rows, row_tiles * batch.kv_heads)
+    shares = share_or_list(batch, CUT.rows) if CUT.lists else ()
+    return Strip(tl.program_id(0) % batch.kv_heads, row_tile * CUT.rows, row_tiles * batch.kv_heads, shares)
 
 
 @triton.jit
@@ -89,7 +91,8 @@ def reach_of_drafts(batch, query, offset, length, end):
 @triton.jit
 def find_span(batch, strip, items, FORM: tl.constexpr, CUT: tl.constexpr):
     if FORM.packed:
-        owners, token, room, first_row = read_items(batch.items[0], items)
+        records = find_items(batch, strip.shares, items) if CUT.lists else read_items(batch.items[0], items)
+        owners, token, room, first_row = records
         return span_of(batch, owners, Item(0, token, room, first_row), FORM, CUT)
     else:
         return span_of(batch, items, Item(items, 0, batch.queries, strip.first_row), FORM, CUT)
