@@ -54,6 +54,12 @@ def e4m3(words, place):
     return Block((bits_of(words) >> 8 * place).to(torch.uint8).view(torch.float8_e4m3fn), tl.float16)
 
 
+def in_pairs(places, dtype):
+    """Each two words' values, by their place in a word, as one result for each pair of neighbours."""
+    pairs = torch.stack(places, -1).unflatten(1, (-1, 2)).flatten(2).unflatten(2, (-1, 2))
+    return tuple(Block(pair.flatten(1)).to(dtype) for pair in pairs.unbind(2))
+
+
 class Memory(hopper_model.Memory):
     def load(self, layout):
         return from_bits(self.data.view(torch.int16), self.dtype) if self.data.itemsize == 2 else super().load(layout)
@@ -82,6 +88,8 @@ class Hopper(hopper_model.Hopper):
         return Block(a.data.expand(b.shape), a.dtype), b
 
     def start_copy(self, tile, pointers, mask):
+        if tile.dtype == tl.float32:
+            return super().start_copy(tile, pointers, mask)
         words = self.load(pointers.to(tl.pointer_type(tl.int16)), mask)
         tile.data.view(torch.int16).fill_(-1)
         self.copies.append((Memory(tile.data.view(torch.int16), tl.int16), words))
@@ -95,8 +103,11 @@ class Hopper(hopper_model.Hopper):
             return None
         if text.startswith("shfl"):
             return args[0][torch.arange(args[0].shape[0]) ^ int(args[1])]
-        if constraints == "=r,h":
-            return Block(bits_of(e4m3(args[0], 0)) | bits_of(e4m3(args[0], 1)) << 16)
+        if "{low, high}, $2" in text:
+            return in_pairs([e4m3(args[0], place).data for place in range(2)], tl.float16)
+        if "even, odd" in text:
+            values = [E2M1[bits_of(args[0]) >> at & 15] * data_of(args[1]) for at in (0, 4, 8, 12)]
+            return in_pairs(values, dtype[0])
         if "e4m3" in text:
             return (e4m3(args[0], 0), e4m3(args[0], 1)) if "0x3120" in text else e4m3(args[0], "0x4431" in text)
         if shift := re.search(r"codes, \$2, (\d+)", text):

@@ -55,6 +55,7 @@ def refused(*cases):
     ({"v_dim": 512.0}, "v_dim must be an int"),
     ({"scale": None}, "scale must be a number"),
     ({"scale": float("nan")}, "scale must be finite"),
+    ({"scale": 1e39}, "scale must be finite in float32"),
     ({"backend": "cuda"}, "backend must be None or one of"),
     ({"backend": "triton", "v_dim": 500}, "backend='triton' cannot serve this call: it needs powers of two"),
     ({"backend": "triton", "q": Q.float(), "cache": CACHE.float()}, "cannot serve .* q must be bfloat16 or float16"),
@@ -86,6 +87,9 @@ def test_decode(change, message):
     ({"new": FP8[0, :2]}, "new must be bfloat16"),
     ({"new": CACHE[0, :2].split(500, -1), "cache": CACHE.split(512, -1)}, "latent part of new has width 500"),
     ({"new": CACHE[0, :2].split(448, -1), "cache": BLOCKS}, "has width 448, but fp8_blocks needs 512"),
+    ({"cache": CACHE[:1].expand(3, -1, -1)}, "cache must not be an expanded"),
+    ({"cache": (CACHE[..., :512], CACHE[:, :1, 512:].expand(-1, 8, -1))}, "cache must not be an expanded tensor"),
+    ({"cache": FP4, "cache_scale": FP4_SCALE[:1].expand(3, -1, -1)}, "cache_scale must not be an expanded"),
     ({"slots": LENGTHS[:1]}, "slots must have shape"),
     ({"slots": LENGTHS.float()}, "slots must be int32 or int64"),
     ({"backend": "hopper"}, "backend must be None or one of"),
@@ -102,6 +106,8 @@ def test_append(change, message):
     ({"format": "fp8_blocks", "scale": 1.0}, "fp8_blocks takes each block's scale"),
     ({"x": FP8}, "x must be bfloat16"),
     ({"scale": 0.0}, "scale must be positive"),
+    ({"scale": 1e-50}, "scale must be positive and finite in float32, got 1e-50"),
+    ({"scale": 1e39}, "scale must be positive and finite in float32"),
     ({"scale": FP8_SCALE.expand(2)}, "scale .* one value"),
     ({"format": "mxfp4", "scale": 1.0}, "scale can be given only for fp8"),
     ({"format": "mxfp4", "x": CACHE[..., :40]}, "width of x must be a multiple of 32"),
@@ -121,6 +127,11 @@ def test_quantize(change, message):
 def test_dequantize(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         headway.dequantize_latents(**{"data": FP4, "scale": FP4_SCALE, "dtype": HALF} | change)
+
+
+def test_one_token_takes_its_scales_as_a_row():
+    token = headway.dequantize_latents(FP4[0, 0], FP4_SCALE[0], HALF)
+    assert torch.equal(token, headway.dequantize_latents(FP4, FP4_SCALE, HALF)[0, 0])
 
 
 def test_a_parameter_may_be_the_query_where_no_gradient_is_recorded():

@@ -1,5 +1,7 @@
 """Plans for cards that need not be here, and what their kernels cost once compiled."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from headway.decode.latent.launches import append_launch, decode_launches, scrat
 from headway.decode.latent.plan import in_items, plan_decode
 from headway.decode.latent.problem import describe, describe_append, describe_sparse
 from headway.decode.latent.storage import View
+from headway.runtime.build import build
 from headway.runtime.card import A100, H100, RTX_3090
 from tests.compiling import TRITONS, compile_all, release_of
 
@@ -92,6 +95,9 @@ def launches():
     ]:
         call = problem(**options)
         decode, merge = decode_launches(call, plan_decode(call, card, backend))
+        if arch == 80:
+            ptx = build(decode.variant, arch).asm["ptx"]
+            assert not re.search(r"ld\.global\.[bu](8|16)", ptx), f"{name}: the cache is read one value at a time"
         yield name, decode, arch
         if "fp8" not in name:  # the merge does not depend on the format
             yield f"{name} merge", merge, arch
@@ -108,7 +114,10 @@ def launches():
         ("no rotary part", sparse(1024, 512)),
         ("items", packed(backend="hopper")),
     ]:
-        yield f"wide by token {name}", decode_launches(call, plan_decode(call, H100, "hopper"))[-2], 90
+        *_, decode, merge = decode_launches(call, plan_decode(call, H100, "hopper"))
+        yield f"wide by token {name}", decode, 90
+        if name in ("plain", "items"):
+            yield f"wide by token {name} merge", merge, 90
     appending = describe_append(
         (view(torch.uint8, 9, 64, 656),), (view(torch.bfloat16, 5, 576),), view(torch.int64, 5), None
     )
@@ -119,15 +128,16 @@ def launches():
         yield f"append {format} {arch}", append_launch(appending), arch
 
 
-# Known spills, in bytes. The Hopper ones are outside the loop over tiles, and the portable kernel holds all of q.
+# Known spills, in bytes. Under Triton 3.6 the Hopper ones are outside the loop over tiles. The portable kernel holds
+# all of q.
 SPILLS = {"narrow mxfp4": 64, "portable plain": 128, "portable fp8": 512}
 SPILLS |= {"sparse fp8_blocks": 160, "sparse fp8_v4 twice": 256, "packed": 128}
-SPILLS |= {"wide in fp8": 220, "wide by token fp8_blocks": 24, "wide by token plain": 16, "wide by token items": 32}
+SPILLS |= {"wide in fp8": 220, "wide fp8": 16, "wide mxfp4 to fp16": 40, "wide by token fp8_blocks": 24}
 # Those of single Triton releases.
 SPILLS_UNDER = {
     "3.6": {"narrow plain merge": 4, "wide plain merge": 4},
-    "3.8": {"narrow plain merge": 56, "wide plain merge": 56, "narrow mxfp4 merge": 60},
-    "3.9": {"wide mxfp4 to fp16": 4},
+    "3.8": {"narrow plain merge": 56, "wide plain merge": 56, "narrow mxfp4 merge": 60, "wide fp8": 56},
+    "3.9": {"wide fp8": 108, "wide mxfp4 to fp16": 60, "wide by token fp8_blocks": 88, "wide by token plain": 12},
 }
 
 

@@ -262,8 +262,8 @@ def quantize_latents(x: Tensor, format: str, *, scale: Tensor | float | None = N
     if scale is None:
         scale = formats.fp8_scale(x)
     elif isinstance(scale, float | Real):
-        if not 0 < scale < torch.inf:
-            raise ValueError(f"scale must be positive and finite, got {scale}")
+        if not 2**-149 <= float(scale) <= torch.finfo(torch.float32).max:
+            raise ValueError(f"scale must be positive and finite in float32, got {scale}")
         scale = torch.full((1,), float(scale), dtype=torch.float32, device=x.device)
     _check_scale(scale, x)
     check_fp8_scale("scale", scale.dtype, scale.shape)

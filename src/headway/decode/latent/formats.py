@@ -81,5 +81,5 @@ def unpadded(scales: Tensor, leading: tuple[int, ...], blocks: int) -> Tensor:
     """A view `[*leading, blocks]` of mxfp4 scales that may be padded, or have one row for each token."""
     scales = scales.view(torch.uint8)
     if scales.ndim != len(leading) + 1:
-        return torch.unflatten(scales[: torch.Size(leading).numel(), :blocks], 0, leading)
+        return scales[: torch.Size(leading).numel(), :blocks].view(*leading, blocks)
     return scales[tuple(slice(size) for size in (*leading, blocks))]

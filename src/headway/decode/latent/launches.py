@@ -162,11 +162,10 @@ def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:
         results = TokenResults(*results[:5], logits, problem.line, Long(problem.tokens * problem.heads))
     form, extra, *_ = *(_form(problem, plan, each) for each in problem.storages), None
     grid, args = (programs,), (queries, _cache(storage, problem.latent, stand_in), batch, results, plan.runs, form, cut)
-    merging = (queries, batch, results, problem.latent, cut._replace(late=0, in_fp8=False), ending)
-    merge = Launch(
-        merge_portable, device, (plan.runs, min(problem.rows, 8 * programs // plan.runs)), merging, num_stages=1
-    )
-    if plan.kernel == "portable":
+    on_hopper, workers = plan.kernel != "portable", min(problem.rows, 8 * programs // plan.runs)
+    merging = (queries, batch, results, problem.latent, cut._replace(in_fp8=False), ending, on_hopper)
+    merge = Launch(merge_portable, device, (plan.runs, workers), merging, num_stages=1, launch_pdl=on_hopper)
+    if not on_hopper:
         return *_listing(problem), Launch(decode_portable, device, grid, (*args, ending, extra), num_stages=2), merge
     # Gluon is imported only here, where `can_build` guards against a Triton that lacks it.
     from headway.decode.latent.kernels.merge import merge_hopper
@@ -177,7 +176,7 @@ def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:
     if not ending.by_token:
         merge_grid, merge_args = (
             (plan.runs, cdiv(problem.rows, 16)),
-            (queries, batch, results, cut._replace(rows=0, late=0, in_fp8=False)),
+            (queries, batch, results, cut._replace(rows=0, in_fp8=False)),
         )
         merge = Launch(merge_hopper, device, merge_grid, merge_args, num_warps=8, maxnreg=56, launch_pdl=True)
     return *_listing(problem), Launch(kernel, device, grid, (*args, last), num_warps=4, maxnreg=plan.registers), merge

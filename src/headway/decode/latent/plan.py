@@ -21,8 +21,7 @@ class Cut(NamedTuple):
     With `splits` 0, the runs share the batch's tiles equally, and a program reads `lanes` lengths at a time: more than
     once only if there are `many`. Otherwise each sequence has `splits` runs to itself, of at least `least_tiles` tiles.
     What counts as a sequence is the `unit`: a "sequence", an "item" of a packed call, or a token with its "lists".
-    In the wide kernel, so many halves of a tile's sums are `late`: they wait for the next tile's scores.
-    It takes q as fp8 if it is `in_fp8`. For any other plan, such a q is widened first.
+    The wide kernel takes q as fp8 if it is `in_fp8`. For any other plan, such a q is widened first.
     """
 
     rows: int
@@ -32,7 +31,6 @@ class Cut(NamedTuple):
     splits: int = 0
     least_tiles: int = 0
     unit: str = "sequence"
-    late: int = 0
     in_fp8: bool = False
 
 
@@ -157,9 +155,8 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
         cut = Cut(PORTABLE_ROWS, 16 if tight else 32, unit=unit)
         return Plan("portable", cut, card.sms * resident, native_fp8=card.arch >= 89)
     if problem.rows > 32 or unit != "sequence" or problem.sinks or problem.storage.token or not problem.rope:
-        late = {"fp8": 2, "mxfp4": 0}.get(problem.storage.format, 1)
         in_fp8 = problem.fp8_q and problem.output_only and problem.rope > 0  # the products are too coarse for the LSE
-        return Plan("wide", Cut(WIDE_ROWS, 64, unit=unit, late=late * (not in_fp8), in_fp8=in_fp8), card.sms, 128)
+        return Plan("wide", Cut(WIDE_ROWS, 64, unit=unit, in_fp8=in_fp8), card.sms, 128)
     if problem.rows > 16:
         return Plan("narrow", Cut(32, 64), card.sms, 96, Pipeline(4 if quantised else 2, 1, 80, 128))
     # These registers leave room for a program of the merge on the same SM.

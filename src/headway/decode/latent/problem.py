@@ -1,13 +1,12 @@
 """Check a call's arguments, and describe them without their memory."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from headway.call.arguments import INTS
-from headway.call.checks import check_kind, check_meta
+from headway.call.checks import check_kind, check_meta, check_unexpanded
 from headway.call.problem import count_sequences
 from headway.decode.latent.formats import BLOCK, FLOATS
 from headway.decode.latent.storage import Part, Storage, View, check_pair, describe_storage, split_parts
@@ -146,8 +145,8 @@ def _of_queries(q: tuple[View, ...], sinks: View | None, scale: float, v_dim: in
     """The fields of a `Problem` that follow from q, `[batch, queries, heads, width]`."""
     (batch, queries, heads, _), _, dtype, device, _ = q[0]
     dtype = result_dtype(dtype)
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, got {scale}")
+    if not -1e38 < scale < 1e38:
+        raise ValueError(f"scale must be finite in float32, got {scale}")
     if sinks is not None:
         check_meta("sinks", sinks.meta, (heads,), (torch.float32, dtype), device, "the heads of q")
     return {
@@ -274,6 +273,10 @@ def describe_append(cache: tuple[View, ...], new: tuple[View, ...], slots: View,
         raise TypeError(f"new must be bfloat16, float16, float32 or float64, got {new[0].dtype}")
     (tokens, first), width = new[0].shape, sum(view.shape[1] for view in new)
     storage = describe_storage(cache, cache_scale, "new", width)
+    for view in cache:
+        check_unexpanded("cache", view.shape, view.strides)
+    if cache_scale is not None and storage.format == "mxfp4":
+        check_unexpanded("cache_scale", cache_scale.shape, cache_scale.strides)
     check_indices("slots", slots, tokens, "token of new")
     if storage.token and len(new) == 2 and first != storage.token.coded:
         raise ValueError(f"the latent part of new has width {first}, but {storage.format} needs {storage.token.coded}")

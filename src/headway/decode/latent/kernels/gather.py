@@ -24,10 +24,9 @@ from headway.decode.latent.kernels.schedule import (
     look_up,
 )
 from headway.decode.latent.kernels.tokens import locate_tokens
-from headway.decode.latent.kernels.unpack import values_per_word
 from headway.decode.paged.kernels.items import read_items
 
-GAP, MISSING = gl.constexpr(-1), gl.constexpr(-2)
+GAP, MISSING = gl.constexpr(1), gl.constexpr(2)
 
 
 class Window(NamedTuple):
@@ -62,6 +61,19 @@ class Tile(NamedTuple):
 def _row_layout(each):
     """Eight threads lie along a row, with `each` elements each: one line of 128 bytes, where those are 8 words."""
     return gl.BlockedLayout([1, each], [4, 8], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def _key_layout(columns):
+    """For a few values of each key. Two threads share a key, so that each has one address to find, and not four."""
+    registers = [[0, 1 << bit] for bit in range(columns.bit_length() - 2)]
+    lanes = [[16, 0], [32, 0], [0, columns // 2], [1, 0], [2, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[4, 0], [8, 0]], [], [64, columns])
+
+
+# How a `Tile` has its pages: for copying rows, or for their scales.
+_FOR_ROWS = gl.constexpr(gl.SliceLayout(1, _row_layout(8)))
+FOR_SCALES = gl.constexpr(gl.SliceLayout(1, _key_layout(2)))
 
 
 @gluon.jit
@@ -124,9 +136,9 @@ def first_tile(batch, run, FORM: gl.constexpr, CUT: gl.constexpr):
 
 
 @gluon.jit
-def take_tile(batch, at, FORM: gl.constexpr, CUT: gl.constexpr):
+def take_tile(batch, at, FORM: gl.constexpr, CUT: gl.constexpr, KEYS: gl.constexpr = _FOR_ROWS):
     """Start looking up the pages of the tile at the cursor, and move on. Past the run's end all keys are hidden."""
-    keys = at.key + gl.arange(0, CUT.keys, gl.SliceLayout(1, _row_layout(8)))
+    keys = at.key + gl.arange(0, CUT.keys, KEYS)
     length = gl.where(at.left > 0, _pick(at.window.lengths, at), 0)
     table = batch.sequences if CUT.unit == "item" else batch
     if FORM.addressing == "list":
@@ -189,52 +201,26 @@ def copy_queries(queries, part, tokens, first_row, FIRST: gl.constexpr, destinat
 
 
 @gluon.jit
-def _prefetch_rows(cache, part, tile, BYTES: gl.constexpr, FORM: gl.constexpr):
-    LINES: gl.constexpr = _row_layout(1)
-    pages, keys = _as_rows(tile, LINES, FORM)
-    offsets = 128 * gl.arange(0, 8, gl.SliceLayout(0, LINES))[None, :]
-    rows = locate(part, pages, keys, FORM).to(gl.pointer_type(gl.int8))
-    prefetch(rows[:, None] + offsets, in_cache(cache, pages)[:, None] & (offsets < BYTES))
+def copy_scales(cache, tile, BLOCK: gl.constexpr, destination, FORM: gl.constexpr):
+    """Start filling `destination` with each key's float32 scale of one block. The tile is `FOR_SCALES`."""
+    pages, keys = _as_rows(tile, _key_layout(2), FORM)
+    cells = locate(cache.scales, pages, keys, FORM).to(gl.pointer_type(gl.float32))
+    start_copy(destination, cells + BLOCK, in_cache(cache, pages))
 
 
 @gluon.jit
-def prefetch_tile(cache, tile, FORM: gl.constexpr):
-    """Ask L2 for a tile's keys, a line to a thread."""
-    if FORM.format == "fp8_blocks":  # whose tokens are in one piece
-        _prefetch_rows(cache, cache.latent, tile, 656, FORM)
-    else:
-        _prefetch_rows(cache, cache.latent, tile, 1024 // values_per_word(FORM.format), FORM)
-        if FORM.rope > 0:
-            _prefetch_rows(cache, cache.rope, tile, 1, FORM)
-    if FORM.format == "mxfp4":
-        _prefetch_rows(cache, cache.scales, tile, 1, FORM)
-
-
-@gluon.jit
-def read_scales(cache, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, COPIES: gl.constexpr, FORM: gl.constexpr):
-    """mxfp4's scale bytes from block `FIRST` on, each `COPIES` times. They are too loosely aligned for `cp.async`."""
-    BYTES: gl.constexpr = _row_layout(1)
+def _read_codes(cache, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, FORM: gl.constexpr):
+    BYTES: gl.constexpr = _row_layout(1) if tile.pages.type.layout == _FOR_ROWS else _key_layout(COUNT)
     pages, keys = _as_rows(tile, BYTES, FORM)
-    blocks = FIRST + gl.arange(0, COUNT * COPIES, gl.SliceLayout(0, BYTES)) // COPIES
+    blocks = FIRST + gl.arange(0, COUNT, gl.SliceLayout(0, BYTES))
     rows, live = find_rows(cache, cache.scales, pages, keys, FORM.stand_in and FIRST == 16, FORM)
     return gl.load(rows[:, None] + blocks[None, :], live[:, None], 0)
 
 
 @gluon.jit
-def read_values(cache, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, FORM: gl.constexpr):
-    """Start loading `COUNT` quantised values of each key into registers, eight to a thread. 512 on are rotary."""
-    EACH: gl.constexpr = 1 if FORM.format == "fp8_blocks" and FIRST == 512 else values_per_word(FORM.format)
-    WORDS: gl.constexpr = _row_layout(8 // EACH)
-    pages, keys = _as_rows(tile, WORDS, FORM)
-    part = cache.latent if FIRST < 512 else cache.rope
-    rows, live = find_rows(cache, part, pages, keys, FORM.stand_in and FIRST == 512 and FORM.format == "fp8", FORM)
-    rows = gl.multiple_of(rows.to(gl.pointer_type(gl.int16)), 16)
-    columns = FIRST % 512 // EACH + gl.arange(0, COUNT // EACH, gl.SliceLayout(0, WORDS))
-    words = gl.load(rows[:, None] + columns[None, :], live[:, None], 0)
-    if FORM.format == "fp8" or EACH == 1:
-        return (words,)
-    elif FORM.format == "fp8_blocks":
-        cells = locate(cache.scales, pages, keys, FORM).to(gl.pointer_type(gl.float32))
-        return words, gl.load(cells + FIRST // 128, live, 0.0)
+def read_codes(cache, tile, FORM: gl.constexpr):
+    """mxfp4's scale bytes, of the latent values and of any rotary ones. They are too loosely aligned for `cp.async`."""
+    if FORM.rope > 0:
+        return _read_codes(cache, tile, 0, 16, FORM), _read_codes(cache, tile, 16, 2, FORM)
     else:
-        return words, read_scales(cache, tile, FIRST // 32, COUNT // 32, 4, FORM)
+        return (_read_codes(cache, tile, 0, 16, FORM),)

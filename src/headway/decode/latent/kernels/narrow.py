@@ -26,7 +26,7 @@ from headway.decode.latent.kernels.gather import (
     my_run,
     prefetch_batch,
     prepare_stand_in,
-    read_scales,
+    read_codes,
     take_tile,
 )
 from headway.decode.latent.kernels.narrow_scores import score
@@ -84,11 +84,6 @@ def _copy_rows(cache, tile, latents, ropes, FORM: gl.constexpr):
 
 
 @gluon.jit
-def _read_codes(cache, tile, FORM: gl.constexpr):
-    return read_scales(cache, tile, 0, 16, 1, FORM), read_scales(cache, tile, 16, 2, 1, FORM)
-
-
-@gluon.jit
 def _finish_tile(stages, n, codes):
     """`codes` are mxfp4's scale bytes, or else `()`."""
     if len(codes) > 0:
@@ -104,7 +99,7 @@ def _send_tiles(cache, batch, stages, tile, at, first, count, FORM: gl.constexpr
     next is on its way, or the wait for them would leave nothing in flight."""
     SCALED: gl.constexpr = FORM.format == "mxfp4"
     if SCALED:
-        codes = [gl.zeros_like(x) for x in _read_codes(cache, tile, FORM)]
+        codes = [gl.zeros_like(x) for x in read_codes(cache, tile, FORM)]
     for n in range(first, first + count):
         ahead, at = take_tile(batch, at, FORM, CUT)
         wait_until_free(stages.ring, n)
@@ -113,7 +108,7 @@ def _send_tiles(cache, batch, stages, tile, at, first, count, FORM: gl.constexpr
         if SCALED:
             if n > first:
                 _finish_tile(stages, n - 1, codes)
-            codes = _read_codes(cache, tile, FORM)
+            codes = read_codes(cache, tile, FORM)
         else:
             _finish_tile(stages, n, ())
         tile = ahead

@@ -16,7 +16,7 @@ from headway.blocks.pipeline import (
     wait_until_free,
 )
 from headway.decode.latent.kernels.schedule import flag_overflow, scale_of
-from headway.decode.latent.kernels.unpack import unpack_pair, values_per_word
+from headway.decode.latent.kernels.unpack import fit_to_float16, unpack_pair, values_per_word, widened
 
 # Sixteen query rows at a time, each within one warp.
 _ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -30,27 +30,20 @@ def _dealt(x, HANDS: gl.constexpr):
 
 
 @gluon.jit
-def _widened(x):
-    return x.to(gl.bfloat16, bitcast=True).to(gl.float32)
-
-
-@gluon.jit
 def _settle(parts, factors, HANDS: gl.constexpr, FIT: gl.constexpr):
     """Put the columns of each tile of queries in the order in which words of `HANDS` values unpack.
 
-    To `FIT` bfloat16 to float16, each row is scaled by the power of two that brings its largest value just under
-    2 ** 15, which loses nothing. `factors` gets the inverse.
+    To `FIT` bfloat16 to float16, each row is scaled by a power of two. `factors` gets the inverse.
     """
     for first in gl.static_range(0, gl.constexpr(factors.shape[0]), 16):
         rows = [part.slice(first, 16).load(_ROWS) for part in parts]
         if FIT:
             largest = gl.zeros([16], gl.float32, gl.SliceLayout(1, _ROWS))
             for i in gl.static_range(gl.constexpr(len(parts))):
-                largest = gl.maximum(largest, gl.max(gl.abs(_widened(rows[i])), 1))
-            exponent = gl.maximum((largest.to(gl.int32, bitcast=True) >> 23) - 14, 1)
-            growth = (254 - exponent << 23).to(gl.float32, bitcast=True)[:, None]
-            rows = [(_widened(x) * growth).to(gl.float16) for x in rows]
-            factors.slice(first, 16).store((exponent << 23).to(gl.float32, bitcast=True))
+                largest = gl.maximum(largest, gl.max(gl.abs(widened(rows[i])), 1))
+            growth, inverse = fit_to_float16(largest)
+            rows = [(widened(x) * growth[:, None]).to(gl.float16) for x in rows]
+            factors.slice(first, 16).store(inverse)
         barrier()
         for i in gl.static_range(gl.constexpr(len(parts))):
             parts[i].slice(first, 16).store(_dealt(rows[i], HANDS))

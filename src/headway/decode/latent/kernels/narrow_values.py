@@ -100,7 +100,7 @@ def weigh_values(queries, CACHE_SCALE, results, rings, FORM: gl.constexpr, CUT: 
             finite = gl.where(new_max == float("-inf"), 0.0, new_max)
             p, rescale = gl.exp2(s - finite[None, :]), gl.exp2(row_max - finite)
             factors.store(rescale)
-            weights.store(lifted(p, weights.dtype, 1).to(weights.dtype))
+            weights.store(lifted(p, weights.dtype).to(weights.dtype))
             barrier()
             row_max, row_sum, seen = new_max, row_sum * rescale + gl.sum(p, 0), seen - 64
             rescales = factors.load(gl.SliceLayout(0, _PRODUCT))[None, :]
@@ -112,7 +112,7 @@ def weigh_values(queries, CACHE_SCALE, results, rings, FORM: gl.constexpr, CUT: 
                 release(stages.ring, n)
             release(scored.ring, n)
             n += 1
-        factors.store(lowered(reciprocal(row_sum), weights.dtype, 1) * cache_scale)
+        factors.store(lowered(reciprocal(row_sum), weights.dtype) * cache_scale)
         barrier()
         norms = factors.load(gl.SliceLayout(0, _PRODUCT))[None, :]
         sums, late = (sums[0] * norms, sums[1] * norms), opaque_zero(n)  # or the addresses are found early, and spill

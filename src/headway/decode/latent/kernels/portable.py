@@ -39,6 +39,7 @@ def _visit(sums, scorers, cache, cache_scale, walk, FORM: tl.constexpr, CUT: tl.
     row_max, row_sum, acc = sums
     queries, q, q_rope, limits = scorers
     places, owner, length, first, stop = walk
+    rate = scale_of(queries) * cache_scale
     for tile in range(first, stop):
         keys = tile * CUT.keys + tl.arange(0, CUT.keys)
         if FORM.addressing == "list":
@@ -52,7 +53,7 @@ def _visit(sums, scorers, cache, cache_scale, walk, FORM: tl.constexpr, CUT: tl.
             s = tl.dot(q, latent.T, tl.dot(q_rope, rope.T))
         else:
             s = tl.dot(q, latent.T)
-        s *= scale_of(queries) * cache_scale
+        s *= rate
         if not FORM.stand_in:
             s = tl.where(in_cache(cache, pages)[None, :], s, float("nan"))
         seen = keys[None, :] >= 0 if FORM.addressing == "list" else keys[None, :] < limits[:, None]
@@ -61,7 +62,7 @@ def _visit(sums, scorers, cache, cache_scale, walk, FORM: tl.constexpr, CUT: tl.
         finite = tl.where(new_max == float("-inf"), 0.0, new_max)
         p, rescale = tl.exp2(s - finite[:, None]), tl.exp2(row_max - finite)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, 1)
-        acc = tl.dot(lifted(p, q.dtype, 1).to(q.dtype), latent, acc * rescale[:, None])
+        acc = tl.dot(lifted(p, q.dtype).to(q.dtype), latent, acc * rescale[:, None])
     return row_max, row_sum, acc
 
 
@@ -124,7 +125,7 @@ def decode_portable(
             later = batch.lists[1], sequence, length, first, segment.stop - edge
             sums = row_max, row_sum, acc * (cache_scale / unit)
             row_max, row_sum, acc = _visit(sums, scorers, batch.extra, unit, later, EXTRA, CUT)
-        factor = lowered(reciprocal(row_sum), q.dtype, 1) * unit
+        factor = lowered(reciprocal(row_sum), q.dtype) * unit
         if ENDING.by_token:
             factor *= store_statistics(queries, results, tokens, segment.slot, rows, row_max, row_sum, ENDING)
         acc *= factor[:, None]

@@ -56,20 +56,20 @@ def _load_blocks(cache, pages, keys, dtype: tl.constexpr, FORM: tl.constexpr):
 @triton.jit
 def _load_part(cache, part, pages, keys, START: tl.constexpr, WIDTH: tl.constexpr, FORM: tl.constexpr):
     SPOILS: tl.constexpr = FORM.stand_in and START > 0
-    rows, live = find_rows(cache, part, pages, keys, SPOILS and FORM.format != "mxfp4", FORM)
-    rows, live = rows[:, None], live[:, None]
-    if FORM.format == "mxfp4":
-        codes = tl.load(rows + tl.arange(0, WIDTH // 2)[None, :], live, 0)
+    PACKED: tl.constexpr = FORM.format == "mxfp4"
+    columns = tl.arange(0, WIDTH // 2 if PACKED else WIDTH)[None, :]
+    cells, live = find_rows(cache, part, pages[:, None], keys[:, None], SPOILS and not PACKED, FORM, columns)
+    codes = tl.load(cells, live, 0)
+    if PACKED:
         blocks = START // 32 + tl.arange(0, WIDTH // 32)[None, :]
-        cells, wanted = find_rows(cache, cache.scales, pages, keys, SPOILS, FORM)
-        scales = _from_e8m0(tl.load(cells[:, None] + blocks, wanted[:, None], 0))
+        rows, wanted = find_rows(cache, cache.scales, pages, keys, SPOILS, FORM)
+        scales = _from_e8m0(tl.load(rows[:, None] + blocks, wanted[:, None], 0))
         values = _from_e2m1(tl.join(codes & 15, codes >> 4)).reshape(keys.shape[0], WIDTH // 32, 32)
         return (values * scales[:, :, None]).reshape(keys.shape[0], WIDTH)
     elif FORM.format == "fp8":
-        codes = tl.load(rows + tl.arange(0, WIDTH)[None, :], live, 0)
         return from_e4m3(codes, FORM.native_fp8)
     else:
-        return tl.load(rows + tl.arange(0, WIDTH)[None, :], live, 0.0)
+        return codes
 
 
 @triton.jit

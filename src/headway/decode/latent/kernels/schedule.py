@@ -166,15 +166,16 @@ def fill_stand_in(cache, columns):
 
 
 @triton.jit
-def find_rows(cache, part, pages, keys, SPOILS: tl.constexpr, FORM: tl.constexpr):
+def find_rows(cache, part, pages, keys, SPOILS: tl.constexpr, FORM: tl.constexpr, columns=0):
     """Pointers to the keys' rows in one part of the cache, and which to read. The others count as zeros.
 
     A key that the cache does not hold must give a score of NaN. So one part `SPOILS` it, by reading the stand-in: the
     rotary values, or for mxfp4 their scales. Keys past the length read it too, but their scores are hidden.
+    Any `columns` are added first, since from 3.8 on Triton forgets the alignment of a choice between lone pointers.
     """
-    rows, held = locate(part, pages, keys, FORM), in_cache(cache, pages)
+    rows, held = locate(part, pages, keys, FORM) + columns, in_cache(cache, pages)
     if SPOILS:
-        return tl.where(held, rows, _stand_in(cache).to(part.data.dtype)), held | True
+        return tl.where(held, rows, _stand_in(cache).to(part.data.dtype) + columns), held | True
     else:
         return rows, held
 

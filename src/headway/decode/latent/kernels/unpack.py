@@ -3,8 +3,6 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.chunks import by_row
-
 
 @gluon.constexpr_function
 def values_per_word(format):
@@ -26,23 +24,37 @@ _E4M3 = gl.constexpr("""{
 
 
 @gluon.constexpr_function
-def _e2m1_asm(byte, dtype):
-    """From two words in $2 and their scales in $3, the two nibbles of one byte of both.
+def _e2m1_values(shift, dtype, result, scales):
+    """From x, each half of which has only one code, `shift` bits up.
 
     Placed as a float's sign and lowest exponent and highest mantissa bits, a code reads as its value times a power of
     two, subnormals included. One product undoes that, and a second applies the scale: no one factor has the range.
     """
-    text = f"{{ .reg .b32 x, y, codes, unit, scales; shr.b32 codes, $2, {8 * byte}; mov.b32 scales, $3;"
-    text += f"mov.b32 unit, {0x7E807E80 if dtype == gl.bfloat16 else 0x74007400};"
+    if dtype == gl.bfloat16:  # one product makes both copies of the code, which here do not overlap
+        text = f"mul.lo.u32 x, x, {0x1040 >> shift}; and.b32 x, x, 0x81C081C0; mov.b32 y, 0x7E807E80;"
+    else:
+        text = f"shl.b32 y, x, {12 - shift}; shl.b32 x, x, {9 - shift};"
+        text += "and.b32 x, x, 0x0E000E00; lop3.b32 x, x, y, 0x80008000, 0xF8; mov.b32 y, 0x74007400;"
+    product = "mul.rn.bf16x2" if dtype == gl.bfloat16 else "mul.rn.f16x2"
+    return text + f"{product} x, x, y; {product} ${result}, x, {scales};"
+
+
+@gluon.constexpr_function
+def _e2m1_asm(byte, dtype):
+    """From two words in $2 and their scales in $3, the two nibbles of one byte of both."""
+    text = f"{{ .reg .b32 x, y, codes, scales; shr.b32 codes, $2, {8 * byte}; mov.b32 scales, $3;"
     for nibble, shift in enumerate((0, 4)):
-        text += f"and.b32 x, codes, {0x000F000F << shift};"
-        if dtype == gl.bfloat16:  # one product makes both copies of the code, which here do not overlap
-            text += f"mul.lo.u32 x, x, {0x1040 >> shift}; and.b32 x, x, 0x81C081C0;"
-        else:
-            text += f"shl.b32 y, x, {12 - shift}; shl.b32 x, x, {9 - shift};"
-            text += "and.b32 x, x, 0x0E000E00; lop3.b32 x, x, y, 0x80008000, 0xF8;"
-        product = "mul.rn.bf16x2" if dtype == gl.bfloat16 else "mul.rn.f16x2"
-        text += f"{product} x, x, unit; {product} ${nibble}, x, scales;"
+        text += f"and.b32 x, codes, {0x000F000F << shift};" + _e2m1_values(shift, dtype, nibble, "scales")
+    return text + "}"
+
+
+@gluon.constexpr_function
+def _e2m1_rows_asm(dtype):
+    """From two words in $4 and their scale in $5, the two nibbles of each byte. A selector of 8 gives zeros."""
+    text = "{ .reg .b32 x, y, even, odd, scales; mov.b32 scales, $5;"
+    text += "and.b32 even, $4, 0x0F0F0F0F; shr.b32 odd, $4, 4; and.b32 odd, odd, 0x0F0F0F0F;"
+    for byte in range(4):
+        text += f"prmt.b32 x, even, odd, {0x8480 + 0x101 * byte};" + _e2m1_values(0, dtype, byte, "scales")
     return text + "}"
 
 
@@ -79,14 +91,6 @@ def fp8_place(words, PLACE: gl.constexpr):
 
 
 @gluon.jit
-def _fp8_rows(words):
-    """Each word's two values stay together."""
-    pairs = gl.inline_asm_elementwise("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [words], gl.int32, True, 1)
-    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
-    return halves.reshape(words.shape[0], 2 * words.shape[1]).to(gl.float16, bitcast=True)
-
-
-@gluon.jit
 def _mxfp4_pair(words, scales, PAIR: gl.constexpr):
     even, odd = gl.inline_asm_elementwise(
         _e2m1_asm(PAIR, scales.dtype), "=r,=r,r,r", [words, scales], (scales.dtype, scales.dtype), True, 2
@@ -108,18 +112,45 @@ def unpack_pair(shared, scales, PAIR: gl.constexpr, AXIS: gl.constexpr, LAYOUT: 
 
 
 @gluon.jit
-def unpack_rows(read, dtype: gl.constexpr, FORM: gl.constexpr):
-    """What `gather.read_values` gave, as `[keys, values]` in their own order."""
-    words = read[0]
-    if FORM.format == "fp8":
-        return _fp8_rows(words)
-    elif len(read) == 1:  # the rotary values of fp8_blocks
-        return words.to(gl.bfloat16, bitcast=True).to(dtype)
-    elif FORM.format == "fp8_blocks":
-        values = _fp8_rows(words)
-        return (values.to(gl.float32) * by_row(read[1], values)).to(dtype)
-    else:
-        scales = scale_values(read[1], dtype)
-        scales = gl.convert_layout(gl.join(scales, scales).reshape(words.shape), words.type.layout, assert_trivial=True)
-        values = gl.join(_mxfp4_pair(words, scales, 0), _mxfp4_pair(words, scales, 1))
-        return values.permute(0, 1, 3, 2).reshape(words.shape[0], 4 * words.shape[1])
+def _in_order(pairs, EACH: gl.constexpr):
+    """`[keys, values]`, from `[keys, words, ...]` where each two words gave `EACH` pairs of neighbouring values."""
+    KEYS: gl.constexpr = pairs.shape[0]
+    WORDS: gl.constexpr = pairs.shape[1]
+    return pairs.reshape(KEYS, WORDS // 2, 2, EACH).permute(0, 1, 3, 2).reshape(KEYS, WORDS * EACH)
+
+
+@gluon.jit
+def fp8_rows(words):
+    """As float16 `[keys, values]`, in their own order."""
+    CODE: gl.constexpr = """{
+        .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;
+    }"""
+    first, second = gl.inline_asm_elementwise(CODE, "=r,=r,r", [words], (gl.float16, gl.float16), True, 2)
+    return _in_order(gl.join(first, second), 2)
+
+
+@gluon.jit
+def mxfp4_rows(words, scales):
+    """`[keys, values]` in their own order. `scales` is a shared tile `[keys, blocks]`."""
+    a, b, c, d = gl.inline_asm_elementwise(
+        _e2m1_rows_asm(scales.dtype),
+        "=r,=r,=r,=r,r,r",
+        [words, _spread(scales, words, 1)],
+        (scales.dtype, scales.dtype, scales.dtype, scales.dtype),
+        True,
+        2,
+    )
+    return _in_order(gl.join(gl.join(a, c), gl.join(b, d)), 4)
+
+
+@gluon.jit
+def widened(bits):
+    """From bfloat16, whatever type those bits have."""
+    return bits.to(gl.bfloat16, bitcast=True).to(gl.float32)
+
+
+@gluon.jit
+def fit_to_float16(largest):
+    """The power of two that brings a row's `largest` value just under 2 ** 15, which loses nothing, and its inverse."""
+    exponent = gl.maximum((largest.to(gl.int32, bitcast=True) >> 23) - 14, 1)
+    return (254 - exponent << 23).to(gl.float32, bitcast=True), (exponent << 23).to(gl.float32, bitcast=True)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.pipeline import (
-    wait_for,
-)
+from headway.blocks.hopper import barrier
+from headway.blocks.pipeline import slot, wait_for
+from headway.decode.latent.kernels.gather import marks_of
 
 PIECES, WIDTH = gl.constexpr(4), gl.constexpr(128)
 IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
@@ -19,9 +19,11 @@ class Stages(NamedTuple):
     A tile is `PIECES` pieces, and its rotary values arrive with the last. Then `weighted` flips. Each piece is free as
     soon as it has been summed, and the rotary values' place, which the weights have taken, when all have: `summed`.
     `norms` are a segment's factors for its output, and come with `normed`. Without a stand-in for missing keys, a
-    tile's `marks` arrive with its last piece. `scored` flips when the next tile's scores have been started.
+    tile's `marks` arrive with its last piece. `scored` flips when the next tile's scores have been started, or its
+    segment ends.
 
     Under fp8 queries the pieces stay as the cache has them, in words, and so do `rope_words`, which go with the last.
+    Under 16-bit queries, a quantised cache's words wait in `packed` until they are unpacked.
     """
 
     latents: Any
@@ -35,8 +37,17 @@ class Stages(NamedTuple):
     marks: Any
     scored: Any
     rope_words: Any
+    packed: Any
 
 
 @gluon.jit
 def wait_until_summed(stages, n):
-    wait_for(stages.summed, n + 2)  # the phase of tile `n - 2`, which for the first two counts as past
+    """Until the place of tile `n`'s rotary values is free. For the first tiles, that phase counts as past."""
+    wait_for(stages.summed, n + stages.summed.shape[0])
+
+
+@gluon.jit
+def mark(cache, tile, stages, n, FORM: gl.constexpr):
+    if not FORM.stand_in:
+        slot(stages.marks, n).store(marks_of(cache, tile, FORM).to(gl.uint8))
+        barrier()

@@ -31,6 +31,7 @@ from headway.decode.latent.kernels.tokens import (
     tokens_of,
 )
 from headway.decode.latent.kernels.unpack import fp8_place
+from headway.decode.latent.kernels.wide_packed import unpack_piece
 from headway.decode.latent.kernels.wide_stages import IN_EACH_WARP, PIECES, WIDTH
 
 _ONE = gl.constexpr(0x3F800000)  # a float's bits: a warp finds the least of 32 integers in one instruction
@@ -55,23 +56,40 @@ def _rescaled(sums, stages, n, AXIS: gl.constexpr):
 
 
 @gluon.jit
-def _add_tile(sums, stages, n, CUT: gl.constexpr, HALF: gl.constexpr):
-    wait_for(stages.weighted if CUT.late < 2 else stages.scored, n)
-    early, late = _rescaled(sums, stages, n, 1)
+def _finish_piece(stages, n, count, PIECE: gl.constexpr, FORM: gl.constexpr):
+    """Once its product is done: free its place, or fill that again. The run has `count` tiles."""
+    barrier()
+    if PIECE >= 2:
+        mbarrier.arrive(slot(stages.summed, n))
+    if FORM.format == "plain":
+        release(stages.ring, PIECES * n + PIECE)
+    elif n + 2 < count:
+        unpack_piece(stages, n + 2, PIECE, FORM)
+
+
+@gluon.jit
+def _add_tile(sums, stages, n, count, HALF: gl.constexpr, FORM: gl.constexpr):
+    """The products wait for the next tile's scores, so as to run during its softmax, and not hold those up.
+
+    Only the first piece of a plain tile goes at once, since the load that takes its place needs the time.
+    """
+    AT_ONCE: gl.constexpr = FORM.format == "plain" and HALF == 0
+    wait_for(stages.weighted, n)
+    first, second = _rescaled(sums, stages, n, 1)
     piece, weights = PIECES * n + HALF, slot(stages.ropes, n)
-    early_pending = warpgroup_mma(weights, slot(stages.latents, piece), early, is_async=True)
-    if CUT.late != 1:
-        late_pending = warpgroup_mma(weights, slot(stages.latents, piece + 2), late, is_async=True)
-    early = warpgroup_mma_wait(0 if CUT.late == 1 else 1, deps=[early_pending])
-    barrier()
-    release(stages.ring, piece)
-    if CUT.late == 1:
+    if not AT_ONCE:
         wait_for(stages.scored, n)
-        late_pending = warpgroup_mma(weights, slot(stages.latents, piece + 2), late, is_async=True)
-    late = warpgroup_mma_wait(0, deps=[late_pending])
-    barrier()
-    release(stages.ring, piece + 2)
-    return early, late
+    first_pending = warpgroup_mma(weights, slot(stages.latents, piece), first, is_async=True)
+    if not AT_ONCE:
+        second_pending = warpgroup_mma(weights, slot(stages.latents, piece + 2), second, is_async=True)
+    first = warpgroup_mma_wait(0 if AT_ONCE else 1, deps=[first_pending])
+    _finish_piece(stages, n, count, HALF, FORM)
+    if AT_ONCE:
+        wait_for(stages.scored, n)
+        second_pending = warpgroup_mma(weights, slot(stages.latents, piece + 2), second, is_async=True)
+    second = warpgroup_mma_wait(0, deps=[second_pending])
+    _finish_piece(stages, n, count, HALF + 2, FORM)
+    return first, second
 
 
 @gluon.jit
@@ -88,6 +106,7 @@ def _add_words(sums, stages, n, HALF: gl.constexpr):
             added += (warpgroup_mma_wait(0, deps=[pending, values])[0],)
         barrier()
         release(stages.ring, PIECES * n + HALF + 2 * i)
+    mbarrier.arrive(slot(stages.summed, n))
     return added
 
 
@@ -104,18 +123,34 @@ def _output(sums, norms, PIECE: gl.constexpr, dtype: gl.constexpr, CUT: gl.const
 
 
 @gluon.jit
-def accumulate(queries, batch, results, runs, stages, CUT: gl.constexpr, ENDING: gl.constexpr, HALF: gl.constexpr):
+def accumulate(
+    queries,
+    batch,
+    results,
+    runs,
+    stages,
+    FORM: gl.constexpr,
+    CUT: gl.constexpr,
+    ENDING: gl.constexpr,
+    HALF: gl.constexpr,
+):
     """Sum pieces `HALF` and `HALF + 2`, so that the first two of a tile are the first to be free."""
     COLUMNS: gl.constexpr = stages.latents.shape[2]
     run, first_row = my_run(queries, batch, runs, CUT)
+    if FORM.format != "plain" and not CUT.in_fp8:
+        for first in range(gl.minimum(run.count, 2)):
+            for piece in gl.static_range(HALF, PIECES, 2):
+                unpack_piece(stages, first, piece, FORM)
     sequence, n = run.sequence, 0
     while n < run.count:
         segment = find_segment(batch, results, run, sequence, n, CUT)
         zeros = gl.zeros([64, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
         sums = (zeros, zeros, zeros, zeros)[: 2 * WIDTH // COLUMNS]
         for _ in range(segment.first, segment.stop):
-            sums = _add_words(sums, stages, n, HALF) if CUT.in_fp8 else _add_tile(sums, stages, n, CUT, HALF)
-            mbarrier.arrive(slot(stages.summed, n))
+            if CUT.in_fp8:
+                sums = _add_words(sums, stages, n, HALF)
+            else:
+                sums = _add_tile(sums, stages, n, run.count, HALF, FORM)
             n += 1
         wait_for(stages.normed, sequence - run.sequence)
         for i in gl.static_range(2):
