@@ -5,6 +5,7 @@ import tempfile
 
 import torch
 from triton.runtime import interpreter
+from vllm.model_executor.layers import utils
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -12,6 +13,7 @@ from tests.integrations.vllm import cpu_latent
 
 cpu_latent.install()
 topk_topp_sampler.HAS_TRITON = False  # its kernel does not run in the interpreter
+utils.check_cpu_sgl_kernel = lambda *_: False  # a compiled product, which it takes on a CPU with AMX
 # Triton 3.6's interpreter takes no bool as a kernel's argument, and vLLM's drafter passes one.
 convert = interpreter._implicit_cvt
 interpreter._implicit_cvt = lambda x: convert(int(x) if isinstance(x, bool) else x)

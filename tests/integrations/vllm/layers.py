@@ -1,4 +1,4 @@
-"""Drive one of vLLM's own attention layers as its runner does under a CUDA graph, with headway's kernels."""
+"""Make and run vLLM's own dense attention layers, with headway's kernels."""
 
 import contextlib
 from functools import partial
@@ -8,19 +8,17 @@ from unittest import mock
 import torch
 from vllm import EngineArgs, envs
 from vllm.config import set_current_vllm_config
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.selector import get_attn_backend
 
 import headway
 from headway.runtime import private_triton
 from tests.integrations.vllm import engines
 from tests.integrations.vllm.process import GPU
+from tests.integrations.vllm.runner import NAME, REQUESTS, Runner
 
-PAGE, PAGES, TOKENS, REQUESTS = 16, 5, 56, 4  # PAGES is for each request. Every step is padded to the last two.
-NAME = "layers.0.attn"
+PAGE, PAGES, TOKENS = 16, 5, 56
 
 
 def configure(folder, changes=(), **settings):
@@ -56,58 +54,26 @@ def make_cache(layer, order, device):
     return whole.fill_(0xFF if dtype == torch.uint8 else torch.nan)[1]
 
 
-class Runner:
-    """The metadata is built once, as if for decodes alone. After that only the values in its buffers change."""
-
+class DenseRunner(Runner):
     def __init__(self, config, layer, device, order=(0, 1, 2, 3, 4), causal=True, q_dtype=None):
-        self.config, self.layer, self.q_dtype, self.graph = config, layer.to(device), q_dtype, None
+        self.layer, self.q_dtype = layer.to(device), q_dtype
         layer.kv_cache = make_cache(layer, order, device)
-        ints = partial(torch.zeros, dtype=torch.int32, device=device)
-        self.bounds, self.lengths, self.slots = ints(REQUESTS + 1), ints(REQUESTS), ints(TOKENS).long() - 1
-        self.pages = torch.randperm(REQUESTS * PAGES, generator=torch.Generator().manual_seed(0)).view(REQUESTS, -1)
         self.widths = [n * layer.head_size for n in (layer.num_heads, layer.num_kv_heads, layer.num_kv_heads)]
         self.qkv = torch.zeros(TOKENS, sum(self.widths), dtype=layer.dtype, device=device)
-        batch = CommonAttentionMetadata(
-            query_start_loc=self.bounds,
-            query_start_loc_cpu=None,
-            seq_lens=self.lengths,
-            num_reqs=REQUESTS,
-            num_actual_tokens=TOKENS,
-            max_query_len=1,
-            max_seq_len=1,
-            block_table_tensor=self.pages.int().to(device),
-            slot_mapping=self.slots,
-            causal=causal,
-        )
-        self.step = make_builder(config, layer, device).build_for_cudagraph_capture(batch)
+        super().__init__(config, make_builder(config, layer, device), device, PAGE, PAGES, TOKENS, causal)
 
-    def forward(self):
+    def call_layer(self):
         q, k, v = self.qkv.split(self.widths, 1)
         typed = {}
         if self.q_dtype:
             q, typed = (q / self.layer._q_scale).to(self.q_dtype), {"output_dtype": q.dtype}
-        with set_forward_context({NAME: self.step}, self.config, slot_mapping={NAME: self.slots}):
-            return self.layer(q, k, v, **typed)
-
-    def capture(self):
-        self.forward()
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
-            self.out = self.forward()
+        return self.layer(q, k, v, **typed)
 
     def run(self, qkv, spans):
-        """`qkv` is `[B, L, width]`, and a span holds the positions that its request brings to this step."""
-        spans = [*spans, *[range(0)] * (REQUESTS - len(spans))]
-        requests, positions = torch.tensor([(b, at) for b, span in enumerate(spans) for at in span]).T
-        self.bounds.copy_(torch.tensor([0, *map(len, spans)]).cumsum(0))
-        self.lengths.copy_(torch.tensor([span.stop * bool(span) for span in spans]))
-        self.slots.fill_(-1)[: len(positions)] = self.pages[requests, positions // PAGE] * PAGE + positions % PAGE
+        """`qkv` is `[B, L, width]`."""
+        requests, positions = self.schedule(spans)
         self.qkv.fill_(torch.nan)[: len(positions)] = qkv[requests, positions]
-        if self.graph:
-            self.graph.replay()
-        out = (self.out if self.graph else self.forward()).cpu()
-        assert not out[len(positions) :].any(), "the rows of the padding must be 0"
-        return requests, positions, out[: len(positions)]
+        return requests, positions, self.replay(len(positions))
 
 
 @contextlib.contextmanager
@@ -132,7 +98,7 @@ def attend(folder, q, k, v, steps, *, cache="auto", scales=(), invariant=False, 
         layer = make_layer(config, q.shape[2], k.shape[2], q.shape[3], **options)
     for name, scale in dict(scales).items():
         setattr(layer, f"_{name}_scale", scale)
-    driver = Runner(config, layer, device, **dict(runner))
+    driver = DenseRunner(config, layer, device, **dict(runner))
     qkv, out, done = torch.cat([q, k, v], 2).flatten(2), torch.zeros_like(q), [0] * len(q)
     with on_kernels():
         if GPU:
@@ -149,7 +115,7 @@ def attend_without_values(folder, invariant, **options):
     """Tensors on the meta device have no values, so any read by the host is an error."""
     config = configure(folder)
     with mock.patch.object(envs, "VLLM_BATCH_INVARIANT", invariant, create=True):
-        runner = Runner(config, make_layer(config, **options), "meta")
+        runner = DenseRunner(config, make_layer(config, **options), "meta")
     runner.layer.use_direct_call = True  # or vLLM's operator would answer for meta tensors, and never call the back end
     with engines.watching(lambda options: {}) as seen:
         shape = tuple(runner.forward().shape)
@@ -160,7 +126,7 @@ def attend_without_values(folder, invariant, **options):
 def construct(folder, settings=(), changes=(), runner=(), **options):
     """Only make a layer and its metadata, as an engine does when it starts."""
     config = configure(folder, changes, **dict(settings))
-    Runner(config, make_layer(config, **options), "cpu", **dict(runner))
+    DenseRunner(config, make_layer(config, **options), "cpu", **dict(runner))
 
 
 def select(folder, **needs):

@@ -13,6 +13,9 @@ SIZES = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2, "
 GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2, "max_position_embeddings": 128}
 MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 NO_SPECIALS = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 1) | {"pad_token_id": 0}
+LATENT = GROUPED | {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": 32, "v_head_dim": 32}
+TOP_K = 24
+SPARSE = LATENT | {"index_topk": TOP_K, "index_n_heads": 32}
 MODELS = {
     "llama": ("LlamaForCausalLM", GROUPED),
     "gemma2": (
@@ -21,10 +24,12 @@ MODELS = {
     ),
     "bloom": ("BloomForCausalLM", {}),
     "granite": ("GraniteSWAForCausalLM", GROUPED | MIXED | {"attention_multiplier": 0.15}),
-    "deepseek": (
-        "DeepseekV3ForCausalLM",
-        GROUPED | {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": 32, "v_head_dim": 32},
-    ),
+    "deepseek": ("DeepseekV3ForCausalLM", LATENT),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", SPARSE),
+    # Its lists have room for every key, so rounding cannot change what an indexer chooses.
+    "deepseek_v32_whole": ("DeepseekV32ForCausalLM", SPARSE | {"index_topk": 2048}),
+    # The second layer has no indexer, and uses the lists of the first.
+    "glm": ("GlmMoeDsaForCausalLM", SPARSE | {"index_topk_pattern": "FS", "indexer_rope_interleave": True}),
     "modernbert": (
         "ModernBertModel",
         NO_SPECIALS | {"intermediate_size": 64, "local_attention": 12, "global_attn_every_n_layers": 2},

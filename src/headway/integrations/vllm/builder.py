@@ -20,7 +20,10 @@ class HeadwayBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         """vLLM makes its builders as it starts, once the weights are loaded and the size of a page is settled."""
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = vllm_config.compilation_config.static_forward_context
-        warm_up(map(layers.get, layer_names), kv_cache_spec.block_size, device)
+        self.warm_up([layers.get(name) for name in layer_names])
+
+    def warm_up(self, layers: list[Any]) -> None:
+        warm_up(layers, self.kv_cache_spec.block_size, self.device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         batch = common_attn_metadata

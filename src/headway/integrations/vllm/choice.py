@@ -1,4 +1,4 @@
-"""vLLM has one name for a plugin's back end, and needs one class for dense attention and another for MLA."""
+"""vLLM has one name for a plugin's back end, and needs a class each for ordinary attention, MLA and sparse MLA."""
 
 from typing import Any
 
@@ -11,6 +11,10 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(name)
     model = getattr(get_current_vllm_config_or_none(), "model_config", None)
     if model is not None and model.use_mla:
+        if getattr(model.hf_text_config, "index_topk", None) is not None:
+            from headway.integrations.vllm.sparse import HeadwaySparseBackend
+
+            return HeadwaySparseBackend
         from headway.integrations.vllm.latent import HeadwayMlaBackend
 
         return HeadwayMlaBackend

@@ -7,21 +7,24 @@ import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import mla_attention as common
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionType, MultipleOf
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, AttentionType, MultipleOf
 
 import headway
 from headway.integrations.vllm import settings
 
 _FP8 = ("fp8", "fp8_e4m3")
+_SIZES = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "qk_head_dim", "v_head_dim")
+_SERVED = ("num_heads", "head_size", "scale", "num_kv_heads", "kv_cache_dtype", "kv_b_proj", "indexer", *_SIZES)
+_UNSERVED = ("alibi_slopes", "sliding_window", "logits_soft_cap", "attn_type", "kv_sharing_target_layer_name")
 
 
 class HeadwayMlaImpl(common.MLACommonImpl):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
-        """vLLM gives every option by name."""
-        unserved = {name: options[name] for name in ("alibi_slopes", "sliding_window", "logits_soft_cap")}
+        """vLLM gives every option by name, and its class takes none that is a model's own, even if that is off."""
+        unserved = {name: x for name, x in options.items() if name not in _SERVED}
         unserved["attn_type"] = None if options["attn_type"] == AttentionType.DECODER else options["attn_type"]
         settings.check(get_current_vllm_config(), options["kv_cache_dtype"], unserved)
-        super().__init__(**options)
+        super().__init__(**{name: options[name] for name in (*_SERVED, *_UNSERVED)})
         self.supports_quant_query_input = False
 
     def _cache(self, kv_cache: Tensor, scale: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -43,8 +46,14 @@ class HeadwayMlaImpl(common.MLACommonImpl):  # type: ignore[misc]
             return
         tokens = min(len(kv_c_normed), slot_mapping.numel())  # only one of them may be padded for a graph
         cache, scale = self._cache(kv_cache, k_scale)
-        new = _joined(kv_c_normed[:tokens], k_pe[:tokens, 0])
+        new = joined(kv_c_normed[:tokens], k_pe[:tokens, 0])
         headway.append_latents(cache, new, slot_mapping.flatten()[:tokens], cache_scale=scale)
+
+    def warm_up_append(self, kv_cache: Tensor, dtype: torch.dtype, scale: Tensor) -> None:
+        """Write two tokens of zeros."""
+        latent, rope = kv_cache.new_zeros(2, 1, self.head_size, dtype=dtype).tensor_split([self.kv_lora_rank], -1)
+        slots = torch.arange(2, device=kv_cache.device)
+        self.do_kv_cache_update(latent[:, 0], rope, kv_cache, slots, self.kv_cache_dtype, scale)
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
@@ -57,14 +66,14 @@ class HeadwayMlaImpl(common.MLACommonImpl):  # type: ignore[misc]
         self, q: Tensor | tuple[Tensor, Tensor], kv_cache: Tensor, lengths: Tensor, table: Tensor, scale: Tensor
     ) -> Tensor:
         parts = q.tensor_split([self.kv_lora_rank], -1) if isinstance(q, Tensor) else q
-        queries = _joined(*(x.unflatten(0, (len(lengths), -1)) for x in parts))
+        queries = joined(*(x.unflatten(0, (len(lengths), -1)) for x in parts))
         cache, cache_scale = self._cache(kv_cache, scale)
         options: dict[str, Any] = {"scale": self.scale, "v_dim": self.kv_lora_rank, "cache_scale": cache_scale}
         out: Tensor = headway.mla_decode(queries, cache, lengths, block_table=table, **options)
         return out.flatten(0, 1)
 
 
-def _joined(latent: Tensor, rope: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+def joined(latent: Tensor, rope: Tensor) -> Tensor | tuple[Tensor, Tensor]:
     return (latent, rope) if rope.shape[-1] else latent
 
 
@@ -85,9 +94,7 @@ class HeadwayMlaBuilder(common.MLACommonMetadataBuilder):  # type: ignore[misc]
         impl, spec, zeros = layer.impl, self.kv_cache_spec, partial(torch.zeros, device=self.device)
         widths, dtype = (impl.kv_lora_rank, impl.qk_rope_head_dim), self.model_config.dtype
         cache = zeros(2, spec.block_size, sum(widths), dtype=spec.dtype)
-        latent, rope = zeros(2, 1, sum(widths), dtype=dtype).split(widths, -1)
-        slots = torch.arange(2, device=self.device)
-        impl.do_kv_cache_update(latent[:, 0], rope, cache, slots, impl.kv_cache_dtype, layer._k_scale)
+        impl.warm_up_append(cache, dtype, layer._k_scale)
         pages = -(-self.model_config.max_model_len // spec.block_size)
         for requests in {1, most_requests}:
             lengths, table = zeros(requests, dtype=torch.int32), zeros(requests, pages, dtype=torch.int32)
@@ -109,7 +116,7 @@ class HeadwayMlaBackend(common.MLACommonBackend):  # type: ignore[misc]
         return HeadwayMlaImpl
 
     @staticmethod
-    def get_builder_cls() -> type[HeadwayMlaBuilder]:
+    def get_builder_cls() -> type[AttentionMetadataBuilder]:
         return HeadwayMlaBuilder
 
     @staticmethod
