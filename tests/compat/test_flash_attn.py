@@ -197,6 +197,14 @@ def test_on_the_host_a_packed_sequence_that_lacks_a_key_is_an_error(arguments):
 
 
 @pytest.mark.parametrize("gathers", [False, True])
+def test_bounds_and_a_longest_length_over_pages_must_be_ints(gathers):
+    with pytest.raises(TypeError, match="cu_seqlens_k must be int32 or int64"):
+        over_pages(ints([1, 2], [3, 4]), ints(0, 5, 11).float(), gathers=gathers)
+    with pytest.raises(ValueError, match="max_seqlen_k must be an int"):
+        over_pages(ints([1, 2], [3, 4]), ints(0, 5, 11), 6.5)
+
+
+@pytest.mark.parametrize("gathers", [False, True])
 def test_packed_queries_ignore_the_pages_behind_their_window(gathers):
     tables = ints([-1, 2], [0, 4]), ints([1, 2], [3, 4])
     assert torch.equal(*(over_pages(table, ints(0, 7, 15), 12, gathers, window_size=(1, 0)) for table in tables))

@@ -52,6 +52,12 @@ def test_padded(rows, options):
     batch.check_training(lambda *qkv: flash_attn_func(*qkv, return_attn_probs=True, **options), **options)
 
 
+@pytest.mark.parametrize("chunk", [2**63 - 1, 2**70])
+def test_a_chunk_beyond_any_length_hides_nothing(chunk):
+    batch = Batch([5], [7])
+    batch.check(*flash_attn_func(batch.q, batch.k, batch.v, attention_chunk=chunk, return_attn_probs=True))
+
+
 def test_the_check_fails_on_zeros_and_on_a_mask_that_is_off_by_one():
     batch = Batch([5], [7])
     out, lse = flash_attn_func(batch.q, batch.k, batch.v, attention_chunk=4, return_attn_probs=True)

@@ -44,6 +44,11 @@ def test_options_that_do_not_go_together_are_refused(options, words):
         call(draw([3]), **options)
 
 
+def test_dense_decoding_needs_its_lengths():
+    with pytest.raises(ValueError, match="cache_seqlens are required"):
+        flash_mla_with_kvcache(normal(1, 1, 2, 576), normal(1, 4, 1, 576), ints([[0]]), None, 512, None)
+
+
 @pytest.fixture(params=["triton", "reference"])
 def either_backend(request, monkeypatch):
     """The drop-in has no argument for one."""

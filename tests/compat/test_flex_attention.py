@@ -79,6 +79,11 @@ def test_only_listed_blocks_are_seen_and_full_ones_skip_the_function(compiled):
             ValueError,
             "block_mask was made for",
         ),
+        (
+            {"block_mask": theirs.create_block_mask(lambda b, h, i, j: i > j, 3, 1, ROWS, KEYS, DEVICE)},
+            ValueError,
+            r"block_mask was made for \[B, H\] = \(3, 1\)",
+        ),
         ({"return_lse": True, "return_aux": theirs.AuxRequest()}, ValueError, "return_lse and return_aux"),
     ],
 )

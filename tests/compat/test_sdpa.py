@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.attention.bias import CausalBias, CausalVariant, causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 from torch.utils.checkpoint import checkpoint
 
@@ -84,12 +84,24 @@ def test_a_mask_and_is_causal_both_hold():
     assert_close([sdpa(*tensors, seen, is_causal=True)], [pytorch_sdpa(*tensors, seen.tril())])
 
 
-@pytest.mark.parametrize(("make", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 2)])
+class OwnBias(CausalBias):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "diagonal"),
+    [(causal_upper_left, 0), (causal_lower_right, 2), (partial(OwnBias, CausalVariant.UPPER_LEFT), 0)],
+)
 def test_causal_bias(make, diagonal):
     tensors, seen = inputs((1, 1)), torch.ones(5, 7, dtype=torch.bool, device=DEVICE).tril(diagonal)
     assert_close([sdpa(*tensors, make(5, 7))], [pytorch_sdpa(*tensors, seen)])
     with pytest.raises(ValueError, match="attn_mask was made for"):
         sdpa(*tensors, make(5, 6))
+
+
+def test_a_parameter_as_the_mask_compiles_whole():
+    tensors = (*inputs((1, 1)), nn.Parameter(normal(5, 7)))
+    assert_close([torch.compile(sdpa, fullgraph=True, backend="aot_eager")(*tensors)], [pytorch_sdpa(*tensors)])
 
 
 def test_a_row_that_sees_no_key_is_zero():
@@ -172,6 +184,12 @@ def test_autocast(dtype):
         ({"attn_mask": normal(5, 7).long()}, TypeError, "attn_mask must be bool or floating"),
         ({"attn_mask": [[True]]}, TypeError, "attn_mask must be a tensor"),
         ({"attn_mask": causal_upper_left(5, 7), "is_causal": True}, ValueError, "is_causal must be False"),
+        ({"attn_mask": normal(5, 7).double()}, TypeError, "^attn_mask must have dtype torch.float32"),
+        ({"attn_mask": normal(5, 7).bool().to("meta")}, ValueError, "^attn_mask must be on device"),
+        ({"key": normal(2, 4, 7, 16).half()}, TypeError, "^key must have dtype"),
+        ({"value": normal(2, 4, 6, 16)}, ValueError, "^value must have shape"),
+        ({"is_causal": 1}, TypeError, "^is_causal must be a bool"),
+        ({"dropout_p": None}, TypeError, "dropout_p must be a float"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p"),
         ({"dropout_p": -0.1}, ValueError, "dropout_p"),
         ({"value": torch.nested.nested_tensor([normal(3, 8)], layout=torch.jagged)}, NotImplementedError, "nested"),

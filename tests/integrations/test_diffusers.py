@@ -9,6 +9,7 @@ import torch
 from tests.compat.harness import DEVICE, assert_close, ints, normal, watching
 
 diffusers = pytest.importorskip("diffusers")
+from diffusers import hooks  # noqa: E402
 from diffusers.models import attention_processor  # noqa: E402
 from diffusers.models.attention_dispatch import dispatch_attention_fn  # noqa: E402
 
@@ -55,6 +56,13 @@ def wan_vae_layer():
     return diffusers.models.autoencoders.autoencoder_kl_wan.WanAttentionBlock(16), (normal(1, 16, 2, 3, 3),), {}
 
 
+def cosmos_vae_layer():
+    """It has a processor, but no `set_processor`."""
+    cosmos = diffusers.models.autoencoders.autoencoder_kl_cosmos
+    layer = cosmos.CosmosCausalAttention(1, 16, processor=cosmos.CosmosSpatialAttentionProcessor2_0())
+    return layer, (normal(1, 16, 2, 3, 3),), {}
+
+
 def build(make):
     torch.manual_seed(0)
     model, inputs, options = make()
@@ -77,6 +85,7 @@ def build(make):
         (vae, [(9, 9, 512)]),
         (small_vae, [(16, 16, 32)] * 2),
         (wan_vae_layer, [(9, 9, 16)]),
+        (cosmos_vae_layer, [(9, 9, 16)]),
     ],
 )
 def test_one_call_switches_every_layer_and_another_undoes_it(make, shapes):
@@ -148,6 +157,70 @@ def test_compile_follows_the_switch(kind):
     enable(layer)
     assert_close([compiled(x)], [expected], 1e-4)
     assert ["headway.attention_forward" in code for code in graphs] == [False, True]
+
+
+@pytest.mark.parametrize("way", ["enable first", "skip first", "compiled"])
+@pytest.mark.parametrize("kind", ["dispatcher", "processor"])
+def test_guidance_that_skips_the_scores(kind, way):
+    """Self-attention then gives its values. Over keys of another length it attends as ever."""
+    flux = diffusers.models.transformers.transformer_flux
+    layer = (flux.FluxAttention if kind == "dispatcher" else attention_processor.Attention)(32, heads=2, dim_head=16)
+    layer.is_cross_attention = False
+    theirs, x, context = torch.nn.Module(), normal(1, 5, 32), normal(1, 3, 32, seed=1)
+    theirs.blocks = torch.nn.ModuleList([layer.to(DEVICE)])
+    ours, unskipped = copy.deepcopy(theirs), layer(x)
+
+    def skip(model):
+        options = {"skip_attention": False, "skip_ff": False, "skip_attention_scores": True}
+        hooks.apply_layer_skip(model, hooks.LayerSkipConfig([0], "blocks", **options))
+
+    skip(theirs)
+    for step in (skip, enable) if way == "skip first" else (enable, skip):
+        step(ours)
+    assert not torch.allclose(layer(x), unskipped, atol=1e-2)
+    if way == "compiled":
+        torch.compiler.reset()
+        whole = kind == "processor"  # under the guider's mode, PyTorch cannot trace Flux's `unflatten`
+        assert_close([torch.compile(ours.blocks[0], backend="aot_eager", fullgraph=whole)(x)], [layer(x)])
+        return
+    with watching() as calls:
+        assert_close([ours.blocks[0](x)], [layer(x)])
+        if kind == "processor":
+            assert_close([ours.blocks[0](x, context)], [layer(x, context)])
+    assert calls.call_count == (kind == "processor")
+
+
+def test_a_processor_that_needs_flex_attention_keeps_it():
+    model, _ = build(flux)
+    flex = diffusers.models.autoencoders.ltx2_diffusion_decoder.LTX2VideoVaeNeighborhoodAttnProcessor()
+    model.transformer_blocks[0].attn.set_processor(flex)
+    with pytest.warns(UserWarning, match="LTX2VideoVaeNeighborhoodAttnProcessor"):
+        enable(model)
+    assert flex._attention_backend == "flex"
+
+
+def test_a_layer_that_a_wrapper_keeps_from_switching_is_named():
+    def hook(layer):
+        hooks.HookRegistry.check_if_exists_or_initialize(layer).register_hook(hooks.ModelHook(), "offload")
+
+    def subclass(layer):
+        layer.__class__ = type("Sharded", (type(layer),), {})
+
+    layer, _ = build(wan_vae_layer)
+    hook(layer)
+    with pytest.raises(ValueError, match="WanAttentionBlock with hooks that were added before enable"):
+        enable(layer)
+    for wrap in (hook, subclass):
+        layer, run = build(wan_vae_layer)
+        enable(layer)
+        wrap(layer)
+        cls = type(layer)
+        enable(layer)
+        with pytest.warns(UserWarning, match="stay with headway.*WanAttentionBlock"):
+            disable(layer)
+        with watching() as calls:
+            run(layer)
+        assert type(layer) is cls and calls.call_count == 1
 
 
 def test_a_pipeline():

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from headway import api
 from headway.call.arguments import INTS
 from headway.call.pages import check_lengths, check_pages, missing_pages
+from headway.compat._arguments import count
 from headway.runtime.operator import intercepted
 from headway.runtime.symbolic import smaller
 
@@ -18,6 +19,9 @@ def _check(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: 
     for name, (x, axes) in (tensors | {"cu_seqlens_q": (cu_seqlens_q, 1), "cu_seqlens_k": (cu_seqlens_k, 1)}).items():
         if not isinstance(x, Tensor) or x.ndim != axes or x.device != k.device:
             raise ValueError(f"with a block_table, {name} must be a tensor of {axes} axes on k's device")
+    for name, x in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        if x.dtype not in INTS:
+            raise TypeError(f"{name} must be int32 or int64, got {x.dtype}")
     batch = cu_seqlens_k.shape[0] - 1
     if cu_seqlens_q.shape != cu_seqlens_k.shape:
         raise ValueError(f"cu_seqlens_q must have the shape of cu_seqlens_k, [{batch + 1}], got {len(cu_seqlens_q)}")
@@ -49,7 +53,7 @@ def attend(
     gathers = bool(options["dropout"]) or (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
     (pages, page_size), longest = k.shape[:2], options["max_seqlen_k"] if gathers else None
     room = table.shape[1] * page_size if pages else 0
-    room = room if longest is None else smaller(longest, room)
+    room = room if longest is None else smaller(count("max_seqlen_k", longest), room)
     lengths, queries = cu_seqlens_k.diff().long(), cu_seqlens_q.diff()
     left, ends = options["window"] and options["window"][0], lengths * (queries > 0)
     first = torch.zeros_like(lengths) if left is None else (lengths - queries - left).clamp(min=0)
@@ -62,7 +66,8 @@ def attend(
     spoilt = (ends > room) | missing_pages(table, first, ends, pages, page_size).any(1)
     bounds = pad(lengths.clamp(0, room).cumsum(0), (1, 0)).to(cu_seqlens_k.dtype)
     result = api.attention_varlen(q, *_gather(k, v, table, first, bounds, room), cu_seqlens_q, bounds, **options)
-    rows = pad(spoilt, (1, 1))[torch.searchsorted(cu_seqlens_q, torch.arange(q.shape[0], device=q.device), right=True)]
+    tokens = torch.arange(q.shape[0], device=q.device)
+    rows = pad(spoilt, (1, 1))[torch.searchsorted(cu_seqlens_q.contiguous(), tokens, right=True)]
     if not options["return_lse"]:
         return result.masked_fill(rows[:, None, None], torch.nan)
     return result[0].masked_fill(rows[:, None, None], torch.nan), result[1].masked_fill(rows, torch.nan)

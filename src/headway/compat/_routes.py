@@ -11,6 +11,7 @@ from torch import Tensor
 from headway import api
 from headway.compat import _chunks, _latent, _places
 from headway.compat._places import Places, by_tokens, even_bounds
+from headway.runtime.symbolic import smaller
 
 Results = tuple[Tensor, Any]
 
@@ -44,6 +45,7 @@ def _run_packed(q: Tensor, k: Tensor, v: Tensor, at: Places, options: dict[str, 
     if at.page_table is None and at.cu_seqlens_k is None:
         k, v, at = k.flatten(0, 1), v.flatten(0, 1), at._replace(cu_seqlens_k=even_bounds(k), max_seqlen_k=k.shape[1])
     if chunk:
+        chunk = smaller(chunk, 2**32)  # which is longer than any sequence, and keeps its multiples within 64 bits
         if at.page_table is not None and (k.shape[1] == 0 or chunk % k.shape[1]):
             k, v, at = by_tokens(k, v, at)
         at, options = _chunks.split(q, k, at, options, chunk, shape[-1])

@@ -77,8 +77,8 @@ def _marked(lse: Tensor) -> Tensor:
 
 
 def _dense(q: Tensor, cache: Tensor, lengths: Any, out: Tensor | None, **options: Any) -> Any:
-    if options["block_table"] is None:
-        raise ValueError("block_table is required")
+    if options["block_table"] is None or lengths is None:
+        raise ValueError("block_table and cache_seqlens are required, unless there are indices")
     if cache.shape[2] == 1:
         return mla_decode(q, cache[:, :, 0], lengths, **options, return_lse=True, out=out)
     heads = zip(q.tensor_split(cache.shape[2], 2), cache.unbind(2), strict=True)

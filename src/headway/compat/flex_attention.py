@@ -59,6 +59,8 @@ def _translated(block_mask: BlockMask, score_mod: ScoreMod | None, q: Tensor, kv
             f"block_mask was made for lengths {tuple(block_mask.seq_lengths)}, and this call has {lengths}"
         )
     seen = _listed(block_mask.kv_num_blocks, block_mask.kv_indices, q)
+    if (made := seen.shape[:2])[0] not in (1, q.shape[0]) or made[1] not in (1, q.shape[1]):
+        raise ValueError(f"block_mask was made for [B, H] = {tuple(made)}, and this call has {tuple(q.shape[:2])}")
     full = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, seen)
     seen, skips = torch.cat([seen, full], -1), rows % 64 == 0 and keys % 64 == 0
     mask = Mask(*chosen_tables(seen, (rows, keys), *lengths)) if skips else None

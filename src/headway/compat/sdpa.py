@@ -2,19 +2,23 @@
 
 import contextlib
 import math
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from headway.call.checks import broadcasts, check_types
+from headway.call.checks import broadcasts, check_types, is_causal_bias
 from headway.compat import _patch
 from headway.compat._arguments import constant
 from headway.dense.api import attend, attention_transposed
 from headway.runtime.symbolic import surely
 
 __all__ = ["patch", "scaled_dot_product_attention"]
+
+# For the errors of `headway.attention`.
+_OWN_NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "bias": "attn_mask", "causal": "is_causal"}
 
 
 def scaled_dot_product_attention(
@@ -54,16 +58,24 @@ def scaled_dot_product_attention(
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             _keep_for_backward(options)
     if dropout_p != 0:
+        if not isinstance(dropout_p, float | int | torch.SymFloat | numbers.Real):
+            raise TypeError(f"dropout_p must be a float, got {type(dropout_p).__name__}")
         if not 0 < dropout_p <= 1:
             raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
         options["dropout"] = dropout_p % 1
 
     # The output is laid out as the query is, so that merging its heads is a view, as it is after PyTorch's kernels.
     strides = q.stride()
-    if surely(strides[1] < strides[2]) and not surely(q_shape[-2] <= 1):
-        out: Tensor = attention_transposed(q, k, v, **options)
-    else:
-        out = attend(q, k, v, layout="bhsd", **options)
+    try:
+        if surely(strides[1] < strides[2]) and not surely(q_shape[-2] <= 1):
+            out: Tensor = attention_transposed(q, k, v, **options)
+        else:
+            out = attend(q, k, v, layout="bhsd", **options)
+    except (TypeError, ValueError) as refusal:
+        name, _, rule = str(refusal).partition(" must ")
+        if name not in _OWN_NAMES:
+            raise
+        raise type(refusal)(f"{_OWN_NAMES[name]} must {rule}") from None
     if dropout_p == 1:
         out = out * 0
     if leading is not None:
@@ -138,8 +150,7 @@ def _mask_options(mask: Any, scores: tuple[int, ...], is_causal: bool) -> dict[s
     """The arguments of `headway.attention` that stand for `attn_mask`, over scores of that shape."""
     if not isinstance(mask, Tensor):
         raise TypeError(f"attn_mask must be a tensor or None, got {type(mask).__name__}")
-    # Known by name, since importing `torch.nn.attention.bias` takes a second.
-    if type(mask).__name__ == "CausalBias":
+    if type(mask) is not Tensor and is_causal_bias(mask):
         return _causal_bias_options(mask, scores, is_causal)
     shape, dtype = mask.shape, mask.dtype
     if dtype != torch.bool and not dtype.is_floating_point:

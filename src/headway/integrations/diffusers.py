@@ -6,6 +6,7 @@ subclass with the very same code, in which `F` leads to headway. So nothing is c
 are, and no other operation pays for the switch.
 """
 
+import contextlib
 import functools
 import types
 import warnings
@@ -18,9 +19,12 @@ from torch import Tensor, nn
 from headway import api
 from headway.call.problem import MAX_DIM
 from headway.compat.sdpa import scaled_dot_product_attention
+from headway.runtime.private_torch import function_modes
 
 try:
     from diffusers import DiffusionPipeline, ModelMixin
+    from diffusers.hooks._helpers import AttentionProcessorRegistry
+    from diffusers.hooks.layer_skip import AttentionScoreSkipFunctionMode
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 except ImportError as error:
     raise ImportError("this integration needs diffusers: pip install diffusers") from error
@@ -33,8 +37,15 @@ def _warn_of_width(size: int) -> None:
     warnings.warn(f"headway leaves heads of size {size} to PyTorch, since its own end at {MAX_DIM}", stacklevel=3)
 
 
+def _skips_scores(rows: int, keys: int) -> bool:
+    """Perturbed-attention guidance replaces PyTorch's function, and only that, with one that returns the values."""
+    return any(isinstance(mode, AttentionScoreSkipFunctionMode) for mode in function_modes()) and rows == keys
+
+
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Some VAEs have one head of 640 or 1024, which must not stop the rest of a pipeline from being switched."""
+    if _skips_scores(query.shape[-2], value.shape[-2]):
+        return value
     size = max(query.shape[-1], value.shape[-1])
     if size <= MAX_DIM:
         return scaled_dot_product_attention(query, key, value, *args, **kwargs)
@@ -60,6 +71,8 @@ def _attend(
         raise NotImplementedError("headway's back end cannot honour diffusers' parallel_config")
     if return_lse:
         raise NotImplementedError("headway's back end, like diffusers' native one, does not take return_lse")
+    if _skips_scores(query.shape[1], value.shape[1]):
+        return value
     if attn_mask is None and not dropout_p and not is_causal and query.shape[:1] == key.shape[:1]:  # noqa: SIM102
         if query.shape[2] == key.shape[2] == value.shape[2] and max(query.shape[3], value.shape[3]) <= MAX_DIM:
             return api.attention(query, key, value, scale=scale)
@@ -120,7 +133,10 @@ def _switched(cls: type) -> type | None:
     def reduce(self: Any, protocol: int) -> Any:
         return _blank, (cls,), self.__getstate__()
 
-    return type(cls.__name__, (cls,), methods | {"_headway_original": cls, "__reduce_ex__": reduce})
+    switched = type(cls.__name__, (cls,), methods | {"_headway_original": cls, "__reduce_ex__": reduce})
+    with contextlib.suppress(ValueError):  # the guiders look a processor up by its exact class, and know only some
+        AttentionProcessorRegistry.register(switched, AttentionProcessorRegistry.get(cls))
+    return switched
 
 
 def _blank(cls: type) -> Any:
@@ -129,7 +145,7 @@ def _blank(cls: type) -> Any:
 
 
 def _parts(model: Any) -> Iterator[tuple[str, Any, bool]]:
-    """Each module and processor with its path, and whether it is a processor."""
+    """Each module and processor with its path, and whether it surely attends."""
     if isinstance(model, DiffusionPipeline):
         roots = {name: x for name, x in model.components.items() if isinstance(x, ModelMixin)}
     elif isinstance(model, nn.Module):
@@ -139,33 +155,50 @@ def _parts(model: Any) -> Iterator[tuple[str, Any, bool]]:
     for prefix, root in roots.items():
         for path, module in root.named_modules(prefix=prefix):
             yield path, module, False
-            if hasattr(module, "set_processor") and getattr(module, "processor", None) is not None:
-                yield path, module.processor, True
+            if callable(processor := getattr(module, "processor", None)):  # some layers have no `set_processor`
+                yield path, processor, hasattr(module, "set_processor")
+
+
+def _is_held(part: Any, switched: type) -> bool:
+    """Whether something keeps the class's methods in use: a hook's wrapper of one, or a subclass such as FSDP's."""
+    if type(part) is not switched and isinstance(part, switched):
+        return True
+    return any(name in vars(part) for name, x in vars(switched).items() if isinstance(x, types.FunctionType))
+
+
+def _named(paths: dict[str, str]) -> str:
+    return ", ".join(f"{name} (at {path or 'the top'})" for name, path in paths.items())
 
 
 def enable(model: Any) -> None:
     """Switch a model, or each diffusers model of a pipeline, to headway in place. Its weights are not touched.
 
-    Processors that attend in some other way stay as they are, and a warning names them.
+    Processors that attend in some other way, and layers that hooks have wrapped, stay as they are, with a warning.
     """
     dispatching, direct = [], []
     others: dict[str, str] = {}
-    for path, part, is_processor in _parts(model):
+    for path, part, attends in _parts(model):
         if getattr(part, "_parallel_config", None) is not None:
             raise NotImplementedError("headway cannot serve a model under diffusers' context parallelism")
         cls: type = getattr(type(part), "_headway_original", type(part))
-        switched, dispatches = _switched(cls), hasattr(part, "_attention_backend")
+        switched, supported = _switched(cls), getattr(part, "_SUPPORTED_BACKENDS", [_BACKEND])
+        dispatches = hasattr(part, "_attention_backend") and _BACKEND in supported
         if dispatches:
             dispatching.append(part)
-        if switched is not None:
+        if switched is None:
+            if attends and not dispatches:
+                others.setdefault(cls.__name__, path)
+        elif isinstance(part, switched):
+            direct.append((part, type(part)))
+        elif _is_held(part, switched):
+            others.setdefault(f"{cls.__name__} with hooks that were added before enable()", path)
+        else:
             direct.append((part, switched))
-        elif is_processor and not dispatches:
-            others.setdefault(cls.__name__, path)
-    left = ", ".join(f"{name} (at {path or 'the top'})" for name, path in others.items())
+    left = _named(others)
     if not dispatching and not direct:
         raise ValueError(f"model has no attention that headway can switch{left and ', only '}{left}")
     if left:
-        warnings.warn(f"headway leaves these processors as they are: {left}", stacklevel=2)
+        warnings.warn(f"headway leaves these as they are: {left}", stacklevel=2)
     for part in dispatching:
         if part._attention_backend is not _BACKEND:
             part._headway_replaced, part._attention_backend = part._attention_backend, _BACKEND
@@ -174,10 +207,17 @@ def enable(model: Any) -> None:
 
 
 def disable(model: Any) -> None:
-    """Undo `enable`."""
-    for _, part, _ in _parts(model):
+    """Undo `enable`. Layers that have been wrapped since then stay switched, and a warning names them."""
+    held: dict[str, str] = {}
+    for path, part, _ in _parts(model):
         replaced = vars(part).pop("_headway_replaced", None)
         if getattr(part, "_attention_backend", None) is _BACKEND:
             part._attention_backend = replaced
-        if hasattr(type(part), "_headway_original"):
-            part.__class__ = type(part)._headway_original
+        if (cls := getattr(type(part), "_headway_original", None)) is None:
+            continue
+        if _is_held(part, _switched(cls) or cls):
+            held.setdefault(cls.__name__, path)
+        else:
+            part.__class__ = cls
+    if held:
+        warnings.warn(f"these stay with headway, since they were wrapped after enable(): {_named(held)}", stacklevel=2)

@@ -134,6 +134,17 @@ def check_dtensors_compile():
 
 
 @only_on(2)
+def check_what_has_no_rule_is_named():
+    q, k, v = (leaf(spread(x, Shard(2))) for x in operands().values())
+    for name, value in (("score_mod", lambda score, b, h, i, j: score * h), ("return_max_score", True)):
+        with pytest.raises(NotImplementedError, match=name):
+            headway.attention(q, k, v, **{name: value}, **REFERENCE)
+    (dq,) = torch.autograd.grad(loss(headway.attention(q, k, v, **REFERENCE).full_tensor()), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        dq.full_tensor().square().sum().backward()
+
+
+@only_on(2)
 def check_every_tensor_argument_has_a_rule():
     arguments = torch.ops.headway.attention_backward.default._schema.arguments
     assert {a.name for a in arguments if "Tensor" in str(a.type)} == {*dtensor._OPERANDS, *dtensor._AXES}

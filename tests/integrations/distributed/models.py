@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import headway
 from tests.compiling import ROOT
 from tests.integrations.distributed.dtensors import mesh_of, spread, whole
-from tests.integrations.distributed.harness import REFERENCE, assert_close, loss, only_on, randn
+from tests.integrations.distributed.harness import REFERENCE, assert_close, leaf, loss, only_on, randn
 from tests.test_docs import examples
 
 WIDTH = 16
@@ -99,6 +99,39 @@ def check_fsdp_over_compiled_layers():
         layer.forward = torch.compile(layer.forward, fullgraph=True, backend="aot_eager")
     (loss(sharded(ours, mesh_of(1))(x)) + loss(theirs(x))).backward()
     assert_same_gradients(ours, theirs)
+
+
+@only_on(2)
+def check_a_sharded_module_loads_a_checkpoint():
+    """After a forward with no backward, FSDP leaves the root's parameters gathered."""
+    theirs, x = Model().double(), randn(2, 4, WIDTH)
+    ours = sharded(copy.deepcopy(theirs), mesh_of(1))
+    for place in (torch.clone, lambda x: spread(x, Shard(0)), torch.clone):
+        weights = {name: randn(WIDTH) for pair in theirs.residuals.checkpoint_names() for name in pair}
+        theirs.residuals.load_checkpoint(weights)
+        ours.residuals.load_checkpoint({name: place(x) for name, x in weights.items()})
+        assert_close(whole(ours.state_dict()["residuals.gains"]), theirs.residuals.gains, "gains")
+        with torch.no_grad():
+            assert_close(ours(x), theirs(x), "hidden")
+
+
+@only_on(2)
+def check_a_sharded_layer_may_run_with_no_gradient():
+    theirs, x = Model().double(), randn(2, 4, WIDTH)
+    ours = sharded(copy.deepcopy(theirs), mesh_of(1))
+    for model in (ours, theirs):
+        model.layers[1].forward = torch.no_grad()(model.layers[1].forward)
+        loss(model(x)).backward()
+    for name in ("embed", "residuals", "layers.0"):
+        assert_same_gradients(ours.get_submodule(name), theirs.get_submodule(name))
+
+    # FSDP casts the stream that it is given, and the one that is returned.
+    policy, x = MixedPrecisionPolicy(torch.float32, output_dtype=torch.float32), leaf(x)
+    idle, stream = fully_shard(nn.Identity(), mesh=mesh_of(1), mp_policy=policy), theirs.residuals.start(x)
+    with torch.no_grad():
+        stream = idle(stream)
+    stream.read().sum().backward()
+    assert_close(x.grad, torch.ones_like(x), "the embedding's gradient")
 
 
 class Reader(nn.Linear):

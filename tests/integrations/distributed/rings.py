@@ -2,10 +2,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate
 
 import headway
 from headway.integrations.distributed import agreement, context_parallel_attention, gather_sequence, shard_sequence
 from headway.testing.accuracy import attention_standards
+from tests.integrations.distributed.dtensors import spread
 from tests.integrations.distributed.harness import REFERENCE, assert_close, leaf, loss, only_on, randn
 
 
@@ -107,6 +109,8 @@ def check_the_ring_refuses_before_it_sends():
         ({"kv_lengths": torch.tensor([1, 2])}, "kv_lengths must have shape"),
         ({"segment_ids": torch.zeros(1, 4).long()}, "segment_ids must cover the whole sequence"),
         ({"alibi_slopes": leaf(randn(2))}, "alibi_slopes has no gradient"),
+        ({"sinks": spread(randn(2), Replicate())}, "sinks must be a plain tensor"),
+        ({"segment_ids": spread(torch.zeros(1, 8).long(), Replicate())}, "segment_ids must be a plain tensor"),
         ({"bias": q}, "bias"),
         ({"group": "cp"}, "group must be a ProcessGroup"),
         ({"backend": "hopper"}, "hopper"),
@@ -117,6 +121,15 @@ def check_the_ring_refuses_before_it_sends():
         shard_sequence(q[:, :2])
     with pytest.raises(ValueError, match="detach it"):
         gather_sequence(leaf(q))
+    with pytest.raises(TypeError, match="x must be this rank's share"):
+        gather_sequence(spread(q, Replicate()))
+    for call in (shard_sequence, gather_sequence):
+        with pytest.raises(ValueError, match=r"dim must be an axis of x, which has shape \(8,\)"):
+            call(torch.arange(8))
+        with pytest.raises(TypeError, match="x must be"):
+            call([0, 1, 2, 3])
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda q: context_parallel_attention(q, q, q, **REFERENCE).sum())(q)
 
 
 def check_ranks_start_afresh_beside_what_earlier_workers_left_in_the_store():
@@ -139,6 +152,7 @@ def check_ranks_that_disagree_all_get_an_error():
         ({"causal": True}, "has causal=True"),
         ({"scale": 2}, "has scale=2"),
         ({"sinks": randn(2)}, "has sinks=None"),
+        ({"v": leaf(q)}, "has requires_grad=True"),
         ({"q": q[:, :3]}, "even lengths"),
     ):
         with pytest.raises(ValueError, match=words):

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import subprocess
 import sys
@@ -252,6 +253,16 @@ def derivatives(attend):
 @pytest.mark.parametrize("name", derivatives(None))
 def test_forward_mode(name):
     ours, theirs = (derivatives(x)[name](Q, K, V, BIAS) for x in (dot_product_attention, jax.nn.dot_product_attention))
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_mapped_tangent_of_a_shared_bias(batch):
+    q, bias = normal((batch, 5, 2, 8), (1, 2, 5, 5))
+    ours, theirs = (
+        jax.jacfwd(functools.partial(attend, q, q, q))(bias)
+        for attend in (dot_product_attention, jax.nn.dot_product_attention)
+    )
     assert_close(ours, theirs)
 
 

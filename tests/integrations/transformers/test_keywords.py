@@ -13,10 +13,12 @@ from tests.integrations.transformers.harness import (
     weights,
 )
 
+calls = pytest.importorskip("headway.integrations.transformers.calls")
+
 
 def test_what_cannot_be_honoured_is_refused():
     with pytest.raises(NotImplementedError, match="output_attentions"):
-        load("llama", "headway")(tokens(1, 4), output_attentions=True)
+        weights(None, output_attentions=True)
     with pytest.raises(NotImplementedError, match="block_indices"):
         weights(None, block_indices=ints(0))
     with pytest.raises(NotImplementedError, match="9 keys and a mask for 6"):
@@ -25,6 +27,21 @@ def test_what_cannot_be_honoured_is_refused():
         weights(ints(1).expand(2, 1, 9, 9))
     with pytest.raises(ValueError, match="attention_mask"):
         load("llama", "headway")(tokens(2, 4), attention_mask=ints([1] * 4, [1] * 4, [1] * 4))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_output_attentions_is_refused_whether_or_not_it_reaches_the_layers(name):
+    model, ids = load.__wrapped__(name, "eager"), tokens(1, 4)
+    model.config.output_attentions = True
+    model.set_attn_implementation("headway")
+    for call in (lambda: model(ids), lambda: load(name, "headway")(ids, output_attentions=True)):
+        with pytest.raises(NotImplementedError, match="output_attentions"):
+            call()
+        assert calls.current() is None
+
+
+def test_a_model_that_attends_by_its_own_code_keeps_its_weights():
+    assert_close(*(load("bloom", x)(tokens(1, 4), output_attentions=True).attentions for x in ("headway", "eager")))
 
 
 def test_a_sink_for_each_row():

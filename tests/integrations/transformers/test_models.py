@@ -96,6 +96,17 @@ def test_checkpointing_under_autocast(reentrant, calls):
     assert_close(gradients(True), gradients(False), 2**-7)
 
 
+@pytest.mark.parametrize(("name", "layers"), [("llama", 2), ("t5", 6)])
+def test_a_loaded_model_is_switched_in_every_layer_and_back(name, layers, calls):
+    """Each of T5's stacks has a copy of the config."""
+    model, inputs = load.__wrapped__(name, "sdpa"), {"input_ids": tokens(2, 4), "labels": tokens(2, 4)}
+    expected = model(**inputs).logits
+    for implementation in ("headway", "eager"):
+        model.set_attn_implementation(implementation)
+        assert_close([model(**inputs).logits], [expected], 1e-4)
+        assert calls.call_count == layers
+
+
 def test_dropout_in_training(calls):
     load.__wrapped__("bert", "headway").train()(tokens(1, 4))
     assert calls.call_args.kwargs["dropout"] == 0.1

@@ -176,8 +176,17 @@ def _backward(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: Mappi
     return tuple(results)
 
 
+def _refuse(message: str, *_: Any) -> None:
+    raise NotImplementedError(f"{message}: give attention each rank's to_local()")
+
+
 @functools.cache
 def register() -> None:
     """Let `headway.attention` and `headway.attention_varlen` take DTensors. Calling it again does nothing."""
     torch.library.register_torch_dispatch("headway::attention_forward", DTensor, _forward)
     torch.library.register_torch_dispatch("headway::attention_backward", DTensor, _backward)
+    for name, message in (
+        ("custom_attention", "score_mod and return_max_score cannot be given with DTensors"),
+        ("attention_derivative", "attention has no second derivative with DTensors"),
+    ):
+        torch.library.register_torch_dispatch(f"headway::{name}", DTensor, functools.partial(_refuse, message))

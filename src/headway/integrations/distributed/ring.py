@@ -19,6 +19,7 @@ from headway.dense.api import explain
 from headway.integrations.distributed.agreement import agreeing
 from headway.integrations.distributed.blocks import Block, blocks
 from headway.integrations.distributed.sequence import place_in
+from headway.runtime.private_torch import transforms_active
 
 Group = dist.ProcessGroup | None
 
@@ -125,6 +126,11 @@ class _RingGradients(torch.autograd.Function):
 
 def _check(q: Tensor, k: Tensor, v: Tensor, ids: Any, ranks: int, options: dict[str, Any]) -> None:
     """All that can be refused is, before anything is sent. Tensors are "bshd"."""
+    if transforms_active():
+        raise NotImplementedError("context_parallel_attention cannot run under a torch.func transform")
+    for name, x in (options | {"segment_ids": ids}).items():
+        if isinstance(x, DTensor):
+            raise TypeError(f"{name} must be a plain tensor, got DTensor: call its to_local() or full_tensor()")
     if q.dtype.itemsize < 2:
         raise TypeError(f"q must have dtype float16, bfloat16, float32 or float64, got {q.dtype}")
     rows, keys, slopes = q.shape[1], k.shape[1], options["alibi_slopes"]
@@ -221,6 +227,9 @@ def context_parallel_attention(
         q, k, v = _operand("q", q, layout), _operand("k", k, layout), _operand("v", v, layout)
         _check(q, k, v, segment_ids, ranks, options)
         shared.update(q=q, k=k, v=v, segment_ids=segment_ids, **_meaning(k, options))
+        # A rank with no backward would leave the others waiting in theirs.
+        learned = any(x is not None and x.requires_grad for x in (q, k, v, sinks))
+        shared["requires_grad"] = learned and torch.is_grad_enabled()
     if dropout and dropout_seed is None:
         options["dropout_seed"] = torch.randint(2**63 - 1, (1,), device=q.device)
     options["segment_ids"], sizes = segment_ids, (q.shape[1] // 2, k.shape[1] // 2)

@@ -84,6 +84,8 @@ def _calls(inputs: Tensors, outputs: Tensors) -> Iterator[Tensors]:
     whole = next(iter(outputs.values())).shape[:depth] + inputs["q"].shape[depth : depth + 1]
     pairwise = {name: inputs[name].shape[: depth + 1] for name in _PAIRWISE if name in inputs}
     shared = [name for name, shape in pairwise.items() if math.prod(shape) == 1 and f"d{name}" not in outputs]
+    if "tbias" in pairwise and "tbias" not in shared:  # a tangent has its bias's shape
+        shared = [name for name in shared if name != "bias"]
     uneven = whole[-1] > 1 and any(name not in shared and shape != whole for name, shape in pairwise.items())
     if uneven or "dropout_seed" in inputs:
         tensors = {name: x.expand(*whole[:-1], *x.shape[depth:]) for name, x in tensors.items()}

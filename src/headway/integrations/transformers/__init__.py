@@ -7,7 +7,7 @@ except ImportError as error:
 
 from headway.integrations.transformers.attention import attend, attend_to_batch
 from headway.integrations.transformers.batching import PAGED_NAME, watch_managers
-from headway.integrations.transformers.calls import NAME, watch_models
+from headway.integrations.transformers.calls import NAME, watch_models, watch_switches
 from headway.integrations.transformers.mask import make_mask
 from headway.integrations.transformers.patterns import watch_makers
 
@@ -20,5 +20,6 @@ def register() -> None:
     AttentionInterface.register(PAGED_NAME, attend_to_batch)
     AttentionMaskInterface.register(NAME, make_mask)
     watch_models()
+    watch_switches()
     watch_makers()
     watch_managers()

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from headway.integrations.transformers import documents
 from headway.runtime.private_torch import forward_hooks
@@ -28,6 +28,7 @@ PACKED_STEP = (
     "Pass no cache, or pass an attention_mask if the falling position_ids mark no documents"
 )
 NO_MASK = "headway cannot keep packed documents apart in a model that makes no mask: give each a row of its own"
+NO_WEIGHTS = "output_attentions needs attn_implementation='eager': headway stores no weights"
 
 
 class Call:
@@ -102,12 +103,15 @@ def _cache_among(*values: Any) -> Any:
     return None
 
 
-def _enter(names: tuple[str, ...], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _enter(names: tuple[str, ...], served: bool, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if model.config._attn_implementation != NAME:
         return
     given = {names[i]: x for i, x in enumerate(args[: len(names)])} | kwargs
     call = Call(given, "input_ids" in names)
     _thread.calls.append(call)
+    asked = given.get("output_attentions")  # which some models, such as GPT-2, keep from their layers
+    if served and (model.config.output_attentions if asked is None else asked):
+        raise NotImplementedError(NO_WEIGHTS)
     packed = getattr(call.cache, "_headway_documents", None)
     if packed is not None:
         documents.refuse(documents.several(packed) & (call.cache.get_seq_length() > 0), PACKED_CACHE)
@@ -137,13 +141,19 @@ def _refuse_table(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def _is_served(model: Any) -> bool:
+    """Whether its layers look their attention up. A model that attends by its own code still has its weights."""
+    kinds = [x for x in type(model).__mro__ if issubclass(x, PreTrainedModel) and x is not PreTrainedModel]
+    return any(hasattr(sys.modules.get(x.__module__), "ALL_ATTENTION_FUNCTIONS") for x in kinds)
+
+
 def _watch(model: Any) -> None:
     for name, table in vars(sys.modules[type(model).__module__]).items():
         if name.endswith("_ATTENTION_CLASSES") and isinstance(table, dict):
             table.setdefault(NAME, _refuse_table)
     if _leave not in forward_hooks(model):
         names = tuple(inspect.signature(type(model).forward).parameters)[1:]
-        model.register_forward_pre_hook(functools.partial(_enter, names), with_kwargs=True)
+        model.register_forward_pre_hook(functools.partial(_enter, names, _is_served(model)), with_kwargs=True)
         model.register_forward_hook(_leave, always_call=True)
 
 
@@ -162,3 +172,23 @@ def watch_models() -> None:
         return name
 
     PreTrainedModel.get_correct_attn_implementation = choose_and_watch
+
+
+@functools.cache
+def watch_switches() -> None:
+    """transformers switches no copy of a config, such as each of T5's stacks has. To or from headway, those follow."""
+    switch = PreTrainedModel.set_attn_implementation
+
+    @functools.wraps(switch)
+    def switch_copies_too(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+        switch(model, attn_implementation, *args, **kwargs)
+        if not isinstance(attn_implementation, str):
+            return
+        name = model.config._attn_implementation
+        configs = [x for part in model.modules() if isinstance(x := getattr(part, "config", None), PreTrainedConfig)]
+        switched = {type(x) for x in configs if x._attn_implementation == name}
+        for x in configs:
+            if type(x) in switched and NAME in (name, x._attn_implementation):
+                x._attn_implementation_internal = name
+
+    PreTrainedModel.set_attn_implementation = switch_copies_too

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headway.integrations.transformers.calls import NO_WEIGHTS
+
 # Each is either read by `attend`, or says nothing that the mask does not.
 _KNOWN = frozenset(
     """is_causal sliding_window cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx position_ids
@@ -57,7 +59,7 @@ def _holds_tensor(value: Any) -> bool:
 
 def check_keywords(module: Any, extras: dict[str, Any]) -> None:
     if extras.get("output_attentions"):
-        raise NotImplementedError("output_attentions needs attn_implementation='eager': headway stores no weights")
+        raise NotImplementedError(NO_WEIGHTS)
     for name, value in extras.items():
         if value is None or name in _KNOWN:
             continue
