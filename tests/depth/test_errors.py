@@ -32,6 +32,7 @@ def merge(**changes):
         (lambda: depth_attention([X], W.to("meta")), "queries is on device meta"),
         (lambda: depth_attention([X], W, eps=-1), "eps must be"),
         (lambda: depth_attention([X], W, eps=float("nan")), "eps must be"),
+        (lambda: depth_attention([X], W, return_lse="no"), "return_lse must be a bool"),
         (lambda: depth_attention([X], W, backend="hopper"), "backend must be"),
         (lambda: depth_attention([X] * 65, W, backend="triton"), "at most 64 sources, not 65"),
         (lambda: depth_attention([X], W.repeat(33, 1), backend="triton"), "at most 64 queries, not 66"),

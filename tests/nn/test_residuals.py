@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import functools
 
@@ -201,6 +202,60 @@ def test_reads_may_be_repeated_or_skipped():
     torch.testing.assert_close(*((out, torch.autograd.grad(out.sum(), (x, model.residuals.queries))) for out in outs))
 
 
+@every_backend
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_read_with_no_gradient_leaves_the_others_theirs(backend, mode):
+    model = Model(5, 3, backend)
+
+    def logged(x):
+        stream = model.residuals.start(x)
+        for i in range(5):
+            with mode():
+                assert not stream.read(model.norms[i] if i % 2 else None).requires_grad
+            model.layers(stream, i, i + 1)
+        return stream.finish()
+
+    check(model)
+    torch.testing.assert_close(results(model, logged), results(model, model), rtol=0, atol=0)
+
+
+@every_backend
+@pytest.mark.parametrize("way", ["no_grad", "inference_mode", "checkpoint", "compiled", "started with none"])
+def test_sublayers_with_no_gradient_add_constants(backend, way):
+    torch.compiler.reset()
+    model, frozen = Model(7, 3, backend), (1, 3, 5)
+    x, residuals = normals(torch.float32)(3, DIM).requires_grad_(way != "started with none"), model.residuals
+    mode = torch.inference_mode if way == "inference_mode" else torch.no_grad
+
+    def layers(stream, first, last):
+        for i in range(first, last):
+            with mode() if i in frozen else contextlib.nullcontext():
+                model.layers(stream, i, i + 1)
+
+    def run(x):
+        with torch.set_grad_enabled(way != "started with none"):
+            stream = residuals.start(x)
+        for first, last in ((0, 2), (2, 7)):
+            stream.checkpoint(layers, first, last) if way == "checkpoint" else layers(stream, first, last)
+        return stream.finish()
+
+    steps = [nn.Sequential(*pair) for pair in zip(model.norms, model.sublayers, strict=True)]
+    steps = [torch.no_grad()(step) if i in frozen else step for i, step in enumerate(steps)]
+    weights = residuals.queries * residuals.gains
+    expected = depth_definition.run_model(x, steps, weights.detach() if way == "started with none" else weights, 3)
+    out = (torch.compile(run, backend="aot_eager", fullgraph=True) if way == "compiled" else run)(x)
+    leaves = [y for y in (x, *model.parameters()) if y.requires_grad]
+    torch.testing.assert_close(
+        *((y, torch.autograd.grad(y.square().sum(), leaves, materialize_grads=True)) for y in (out, expected))
+    )
+
+
+def test_on_the_meta_device():
+    model, x = Model(3, 2, None).to("meta"), torch.empty(3, DIM, device="meta", requires_grad=True)
+    model(x).sum().backward()
+    assert x.grad.shape == x.shape
+
+
 class Planes(TorchDispatchMode):
     """The operators, other than views, that write a whole plane."""
 
@@ -324,12 +379,23 @@ def test_load_checkpoint():
         (6, {}, "no 'layers.2.self_attention_res_proj.weight'"),
         (2, {}, "layers.1.self_attention_res_proj.weight.*num_sublayers=2"),
         (4, {"output_attn_res_norm.weight": torch.ones(5)}, r"output_attn_res_norm.weight must be \[32\]"),
+        (4, {"output_attn_res_norm.weight": torch.ones(DIM).numpy()}, "output_attn_res_norm.weight must be a tensor"),
+        (4, {"output_attn_res_norm.weight": torch.ones(DIM, device="meta")}, "norm.weight is on the meta device"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_changes_nothing(sublayers, changes, message):
     residuals = AttentionResiduals(DIM, sublayers, 2)
-    with pytest.raises((KeyError, ValueError), match=message):
+    with pytest.raises((KeyError, TypeError, ValueError), match=message):
         residuals.load_checkpoint(kimi_weights() | changes)
+    assert not residuals.queries.any()
+
+
+def test_a_module_that_cannot_keep_a_checkpoint_says_so():
+    with pytest.raises(ValueError, match="to_empty"):
+        AttentionResiduals(DIM, 4, 2, device="meta").load_checkpoint(kimi_weights())
+    residuals = nn.utils.parametrize.register_parametrization(AttentionResiduals(DIM, 4, 2), "gains", nn.Softplus())
+    with pytest.raises(ValueError, match="gains is not in the module's state dict"):
+        residuals.load_checkpoint(kimi_weights())
     assert not residuals.queries.any()
 
 
@@ -353,6 +419,8 @@ def after(adds):
         (lambda: AttentionResiduals(DIM, 2, 2).start(torch.ones(3, DIM, dtype=torch.int64)), "embedding must be a"),
         (lambda: AttentionResiduals(DIM, 2, 2).start(torch.ones(3, DIM, device="meta")), "embedding is on device"),
         (lambda: AttentionResiduals(DIM, 2, 0), "block_size must be a positive integer"),
+        (lambda: AttentionResiduals(DIM, 2, True), "block_size must be a positive integer"),
+        (lambda: after(0).read(torch.ones(DIM)), "norm must be a callable"),
         (lambda: AttentionResiduals(DIM, 0, 2), "num_sublayers must be a positive integer"),
         (lambda: AttentionResiduals(DIM, 2, 2, -1.0), "eps must be"),
     ],

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
+from headway.call.checks import check_flag
 from headway.depth import autograd, reference
 from headway.depth.plan import MAX_DIM, MAX_QUERIES, MAX_SOURCES
 from headway.runtime.backends import choose
@@ -172,6 +173,7 @@ def depth_attention(
         The output, or `(output, lse)`. Stacked sources give `[Q, ..., D]` and `[Q, ...]`. A sequence gives tuples of
         `Q` tensors, which spares autograd a stack of their gradients.
     """
+    check_flag("return_lse", return_lse)
     outs, lses, _ = _attend(sources, queries, eps, backend, False)
     if isinstance(sources, Tensor):
         return (outs[0], lses[0]) if return_lse else outs[0]

@@ -1,7 +1,14 @@
 """Attention over depth in plain PyTorch: the definition, in the dtype of its inputs."""
 
+import contextlib
+from typing import Any
+
 import torch
 from torch import Tensor
+
+
+def _no_autocast(x: Tensor) -> Any:
+    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def _reciprocal_rms(x: Tensor, eps: float) -> Tensor:
@@ -10,7 +17,7 @@ def _reciprocal_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def _logits(v: Tensor, queries: Tensor, eps: float) -> Tensor:
-    with torch.autocast(v.device.type, enabled=False):
+    with _no_autocast(v):
         return (v * _reciprocal_rms(v, eps)).to(v.dtype) @ queries.to(v.dtype).T
 
 
@@ -23,7 +30,7 @@ def attend(sources: Tensor, queries: Tensor, eps: float, used: Tensor | None = N
     if used is not None:
         ages = torch.arange(len(z), 0, -1, device=z.device).view(-1, *[1] * (z.ndim - 1))
         z = z.masked_fill(ages > used, -torch.inf)
-    with torch.autocast(sources.device.type, enabled=False):
+    with _no_autocast(sources):
         out = torch.einsum("s...q,s...d->q...d", z.softmax(0), sources)
     return out, z.to(torch.promote_types(z.dtype, torch.float32)).logsumexp(0).movedim(-1, 0)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from headway.nn.shards import gathered, spread_like
 from headway.nn.stream import Stream
 
 
@@ -42,7 +43,7 @@ class AttentionResiduals(nn.Module):
     ) -> None:
         super().__init__()
         for name, n in (("dim", dim), ("num_sublayers", num_sublayers), ("block_size", block_size)):
-            if not isinstance(n, int) or n < 1:
+            if not isinstance(n, int) or isinstance(n, bool) or n < 1:
                 raise ValueError(f"{name} must be a positive integer, not {n!r}")
         if not isinstance(eps, int | float) or not eps >= 0:
             raise ValueError(f"eps must be a number that is not negative, not {eps!r}")
@@ -71,7 +72,11 @@ class AttentionResiduals(nn.Module):
             raise ValueError(f"embedding must be [..., {self.dim}], not {list(embedding.shape)}")
         if embedding.device != self.queries.device:
             raise ValueError(f"embedding is on device {embedding.device}, but the module is on {self.queries.device}")
-        if torch.is_autocast_enabled(embedding.device.type) and embedding.dtype != torch.float64:
+        if (
+            not embedding.is_meta
+            and torch.is_autocast_enabled(embedding.device.type)
+            and embedding.dtype != torch.float64
+        ):
             embedding = embedding.to(torch.get_autocast_dtype(embedding.device.type))
         # Copies, since FSDP may have freed the parameters when the backward comes for the product's factors.
         weights = self.queries.clone() * self.gains.clone()
@@ -92,11 +97,23 @@ class AttentionResiduals(nn.Module):
         for name in (name for pair in pairs for name in pair):
             if name not in weights:
                 raise KeyError(f"weights has no {name!r}")
+            if not isinstance(weights[name], Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(weights[name]).__name__}")
+            if weights[name].is_meta:
+                raise ValueError(f"{name} is on the meta device, and has no values")
             if tuple(weights[name].shape) not in ((self.dim,), (1, self.dim)):
                 raise ValueError(f"{name} must be [{self.dim}] or [1, {self.dim}], not {list(weights[name].shape)}")
         layer, kind = divmod(self.num_sublayers, 2)
         if (extra := f"{prefix}layers.{layer}.{'mlp' if kind else 'self_attention'}_res_proj.weight") in weights:
             raise ValueError(f"weights has {extra!r}, which lies past num_sublayers={self.num_sublayers}")
-        for row, (query, gain) in enumerate(pairs):
-            self.queries[row].copy_(weights[query].flatten())
-            self.gains[row].copy_(weights[gain].flatten())
+        # Through the state dict, since under FSDP the attributes may be gathered copies, which are thrown away.
+        state = self.state_dict()
+        for part, names in zip(("queries", "gains"), zip(*pairs, strict=True), strict=True):
+            if part not in state:
+                raise ValueError(f"{part} is not in the module's state dict: load before it is parametrized or pruned")
+            if (old := state[part]).is_meta:
+                raise ValueError("the module is on the meta device: call to_empty() before load_checkpoint()")
+            rows = [gathered(weights[name]) for name in names]
+            new = torch.stack([row.flatten().to(old.device, old.dtype) for row in rows])
+            state[part] = spread_like(new, old)
+        self.load_state_dict(state)

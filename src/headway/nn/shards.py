@@ -13,6 +13,19 @@ def is_dtensor(x: object) -> bool:
     return isinstance(x, Tensor) and type(x) is not Tensor and hasattr(x, "placements")
 
 
+def gathered(x: Any) -> Any:
+    return x.full_tensor() if is_dtensor(x) else x
+
+
+def spread_like(x: Tensor, like: Any) -> Tensor:
+    """`x`, which is whole and the same on every rank, with the placements of `like` if that is a DTensor."""
+    if not is_dtensor(like):
+        return x
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(x, like.device_mesh, like.placements, src_data_rank=None)
+
+
 class Shards:
     """The tokens stay where the embedding has them. Partial sums are reduced, and a sharded width is gathered."""
 

@@ -78,6 +78,10 @@ def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def _recording() -> Any:
+    return torch.enable_grad() if torch.compiler.is_compiling() else torch.inference_mode(False)  # which enables it too
+
+
 def _fusable(norm: object, like: Tensor, shards: Shards | None) -> Norm | None:
     """`norm` as phase 2 takes it, if not calling it changes nothing: PyTorch's own `forward`, and no hook to run."""
     if type(norm) is not nn.RMSNorm or tuple(norm.normalized_shape) != (like.shape[-1],):
@@ -99,6 +103,9 @@ class State:
     """Work waits until a read needs it. So a sublayer's output is added by the same kernel that prepares the next
     sublayer's input, and a block's first read serves all of its queries from the finished sources (phase 1).
 
+    That work is shared with other sublayers, so a call under `no_grad` must not cut their gradients. Once the stream
+    has been used with gradients on, it `records` its own work whatever the mode.
+
     Its tensors are plain. With `shards`, they are this rank's parts of DTensors.
     """
 
@@ -107,6 +114,7 @@ class State:
         self.row = _linked(())
         self.unmerged: tuple[Tensor, ...] = ()  # the block's running sum, and an output not yet added to it
         self.turn, self.has_read = _Turn(), False
+        self.records = torch.is_grad_enabled()
         # The caller's tensors among the sources, and among the unmerged. A graph cannot check them: if it has used
         # the second kind up, it says so, and the next eager call checks them for the last time.
         self.lent_sources: loans.Loans = ()
@@ -139,6 +147,7 @@ class State:
     def copy(self) -> "State":
         other = State(self.settings, self.shards, self.ahead, self.sources)
         other.row, other.unmerged, other.turn, other.has_read = self.row, self.unmerged, self.turn, self.has_read
+        other.records = self.records
         if not torch.compiler.is_compiling():
             other.lent_sources, other.lent, other.used_up = self.lent_sources, self.lent, self.used_up
         return other
@@ -175,10 +184,15 @@ class State:
         return self.turn, self.has_read
 
     def replace_latest(self, x: Tensor) -> None:
+        if self.records and self.latest().requires_grad and not x.requires_grad:  # FSDP has cast it under `no_grad`
+            return
         if self.unmerged:
             self.unmerged = (*self.unmerged[:-1], x.to(self.unmerged[-1].dtype))
         else:
             self.sources = (*self.sources[:-1], x.to(self.sources[-1].dtype))
+
+    def _is_paused(self) -> bool:
+        return self.records and not torch.is_grad_enabled()
 
     def _check_loans(self) -> None:
         if not torch.compiler.is_compiling():
@@ -241,6 +255,19 @@ class State:
         return (*self.settings.padding[:missing], *sources) if missing > 0 else sources[-missing:]
 
     def read(self, norm: Callable[[Tensor], Tensor] | None) -> Tensor:
+        if norm is not None and not callable(norm):
+            raise TypeError(f"norm must be a callable such as torch.nn.RMSNorm, or None, not {type(norm).__name__}")
+        if self._is_paused():
+            with _recording():
+                hidden, normed = self._read(norm)
+            hidden = hidden.detach()
+        else:
+            hidden, normed = self._read(norm)
+        hidden = self._whole(hidden)
+        return hidden if norm is None or normed else norm(hidden)
+
+    def _read(self, norm: object) -> tuple[Tensor, bool]:
+        """The sublayer's input, and whether `norm` has been fused into it."""
         self._check_loans()
         hidden, lse, query = self._row("read").tensors
         eps, backend = self.settings.eps, self.settings.backend
@@ -256,8 +283,7 @@ class State:
         elif fused is not None:
             hidden = normalize(hidden, fused, backend=backend)
         self.has_read = True
-        hidden = self._whole(hidden)
-        return hidden if norm is None or fused is not None else norm(hidden)
+        return hidden, fused is not None
 
     def _checked(self, output: Tensor, like: Tensor) -> Tensor:
         if not isinstance(output, Tensor) or not output.is_floating_point():
@@ -273,6 +299,10 @@ class State:
         return output.to(like.dtype)
 
     def add(self, output: Tensor) -> None:
+        if isinstance(output, Tensor) and self._is_paused():
+            output = output.detach()
+            with _recording():
+                return self.add(output)
         self._check_loans()
         local = self._checked(output, self.latest())
         self.row = self._row("add").rest

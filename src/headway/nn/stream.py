@@ -48,6 +48,8 @@ class Stream:
             )
         if self._progress[1] == self._state.has_read:  # else a copy has read, and so has used this tensor
             self._state.replace_latest(self._latest)
+        if torch.is_grad_enabled() and not self._state.records:
+            self._state.records = True
         return self._state
 
     def _catch_up(self) -> None:
