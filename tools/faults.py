@@ -27,13 +27,15 @@ _SHORT_FORWARD, _HUGE = "dense/hopper/short/forward.py", "dense/test_huge_bias.p
 _SHORT_Q, _WEIGHTS = "dense/hopper/short/q_backward.py", "dense/test_weights.py"
 _MIXED, _INVARIANT = "paged/test_mixed.py", "paged/test_invariance.py"
 _PAIRS, _AMPERE, _SLABS = "dense/test_pairs.py", "dense/test_ampere.py", "dense/portable/slabs.py"
-_CUSTOM = "custom/test_attention.py"
+_CUSTOM, _WIDE = "custom/test_attention.py", "latent/test_wide.py"
 _LATENT, _SPARSE, _PACKED = "decode/latent/kernels/", "latent/test_sparse.py", "latent/test_mixed.py"
 FAULTS = {
     "diagonal": Fault("blocks/tiles.py", "rows + work.high + 1,", "rows + work.high,"),
     "window": Fault("blocks/tiles.py", "work.low - first_row + 1", "work.low - first_row", "dense/test_options.py"),
     "full-tile": Fault("blocks/tiles.py", "first + high + 1, 0,", "first + high + 2, 0,", "dense/test_options.py"),
     "full-tile-left": Fault("blocks/tiles.py", "last + low, 0", "last + low - 1, 0", "dense/test_options.py"),
+    "stacked-band": Fault("blocks/tiles.py", "score_args.period - 1, -1", "0, -1", "dense/test_stacking.py"),
+    "stacked-rows": Fault("blocks/tiles.py", "rows % score_args.period", "rows", "dense/test_stacking.py"),
     "rescale": Fault("dense/portable/forward.py", "times(acc, rescale[:, None])", "acc"),
     "moving-mean": Fault(
         "dense/portable/tangents.py", " + (mean - moved)[:, None] * acc[0]", "", "dense/test_forward_mode.py"
@@ -42,14 +44,18 @@ FAULTS = {
     "anchor-overflow": Fault("dense/hopper/forward/mainloop.py", "row_sum < TOO_LARGE", "row_sum >= 0", _WEIGHTS),
     "anchor-ties": Fault("blocks/anchors.py", "row_sum * per_pair", "tile * per_pair", _WEIGHTS),
     "anchor-level": Fault("dense/hopper/forward/mainloop.py", " | too_high)", ")", _WEIGHTS),
-    "raised-anchor": Fault(
-        "dense/hopper/forward/mainloop.py", "times_rows(acc, factor)", "acc", "dense/test_anchors.py"
-    ),
+    "raised-anchor": Fault("blocks/anchors.py", "times_rows(acc, factor)", "acc", "dense/test_anchors.py"),
     "saved-split": Fault(
         "decode/paged/kernels/ampere.py", "left, left - saved)", "left, left)", "paged/test_ampere.py"
     ),
     "wide-rescale": Fault(_LATENT + "wide_values.py", "x * factors for", "x for", "latent/test_hopper.py"),
     "wide-place": Fault(_LATENT + "wide_values.py", "(words, place)", "(words, 0)", "latent/test_fp8_queries.py"),
+    "wide-divisor": Fault(_LATENT + "wide_scores.py", "!= results.out.dtype.element_ty:", "!= gl.int32:", _WIDE),
+    "packed-scale": Fault(_LATENT + "wide_packed.py", "for_scales, i, packed", "for_scales, 0, packed", _WIDE),
+    "packed-early": Fault(_LATENT + "wide_packed.py", "wait_until_free(packed.ring, PIECES * n + i)", "pass", _WIDE),
+    "packed-ropes": Fault(
+        _LATENT + "wide_packed.py", "index(0))\n        wait_until_summed(stages, n)", "index(0))", _WIDE
+    ),
     "narrow-release": Fault(_LATENT + "narrow_values.py", "release(scored.ring, n)", "pass", "latent/test_hopper.py"),
     "sticky-repeat": Fault("dense/hopper/forward/repeats.py", "newest, usual", "newest, mode", _WEIGHTS),
     "swallowed-nan": Fault("blocks/rows.py", " | (row_sum != row_sum)", "", _WEIGHTS),
@@ -74,7 +80,9 @@ FAULTS = {
         "dense/common/splits.py", "work.split_index % order.split.teams * count", "0", "dense/test_short.py"
     ),
     "bias-splits": Fault("dense/portable/dbias.py", "tl.minimum(split + 1, spare)", "0", "dense/test_scores.py"),
-    "stacked-heads": Fault("call/stacking.py", "group * second, column", "second, column", "dense/test_stacking.py"),
+    "stacked-heads": Fault(
+        "call/stacking.py", "problem.heads // problem.kv_heads * head)", "head)", "dense/test_stacking.py"
+    ),
     "unseen-keys": Fault(_SHORT_Q, "tile < band.start", "tile < 0", "dense/test_short.py"),
     "unseen-parts": Fault(_SHORT_Q, "i < band.start", "i < 0", "dense/test_splits.py"),
     "stale-statistics": Fault(
@@ -83,7 +91,7 @@ FAULTS = {
         "shared.statistics, n,",
         "dense/test_short.py",
     ),
-    "no-anchor": Fault("blocks/anchors.py", "row_sum > _TOO_SMALL", "row_sum >= 0", "dense/test_short.py"),
+    "no-anchor": Fault("blocks/anchors.py", "row_sum > LEAST", "row_sum >= 0", "dense/test_short.py"),
     "early-strip": Fault(_SHORT_FORWARD, "overflowed |= sums", "overflowed = sums", "dense/test_short.py"),
     "repeat-phase": Fault(_SHORT_FORWARD, "strips if AGAIN else 0", "0", "dense/test_short.py"),
     "lean-stage": Fault("dense/hopper/forward/lean.py", "(n & 1) * P.strips", "0", "dense/test_lean.py"),
@@ -110,10 +118,22 @@ FAULTS = {
     "custom-gain": Fault("blocks/score_mod.py", "tl.where(x == 0, 0.0, x * gain)", "x * gain", _CUSTOM),
     "custom-rows": Fault("blocks/custom.py", "at.rows < at.work.q.length", "at.rows >= 0", _CUSTOM),
     "custom-bias": Fault("blocks/custom.py", "F.bias or not FOLLOWS_S", "not FOLLOWS_S", _CUSTOM),
-    "custom-index": Fault("blocks/custom.py", "index < 0, index + size", "index < 0, 0", "custom/test_functions.py"),
+    "custom-index": Fault(
+        "blocks/custom.py", "_unsigned(index + size,", "_unsigned(index * 0,", "custom/test_functions.py"
+    ),
+    "custom-edge": Fault("call/custom/bounds.py", "ranges[i][1] < problem", "ranges[i][1] <= problem", _CUSTOM),
+    "custom-wrap": Fault("call/custom/bounds.py", "ranges[i][0] >= 0", "ranges[i][0] >= -9", _CUSTOM),
+    "short-raise": Fault(
+        "dense/hopper/forward/one_loop.py",
+        "peaks, acc, p, row_sum = raise",
+        "peaks, _, p, row_sum = raise",
+        "dense/test_anchors.py",
+    ),
+    "paged-sign": Fault("decode/paged/kernels/hopper.py", "if scale < 0:", "if scale < -1e30:", "paged/test_hopper.py"),
     "paged-window": Fault("decode/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
     "mixed-bounds": Fault("decode/paged/kernels/items.py", "_larger), reached)", "_larger), 0)", _MIXED),
     "mixed-count": Fault("decode/paged/kernels/items.py", "passed + tl.sum(tiles, 0)", "tl.sum(tiles, 0)", _MIXED),
+    "mixed-even": Fault("decode/paged/kernels/items.py", "batch.group <= ROWS", "batch.group <= 2 * ROWS", _MIXED),
     "mixed-room": Fault("decode/paged/plan.py", "problem.sequences + 2)", "problem.sequences)", _MIXED),
     "draft-reach": Fault("decode/paged/kernels/schedule.py", "tl.maximum(end, last)", "end", "paged/test_drafts.py"),
     "invariant-tiles": Fault("decode/paged/kernels/schedule.py", "start & -CUT.keys", "start", _INVARIANT),
@@ -122,7 +142,7 @@ FAULTS = {
     "merge-empty": Fault(
         "dense/common/merge_parts.py", "None], 0.0, part)", "None], part, part)", "dense/test_merge.py"
     ),
-    "fp8-scale": Fault("decode/latent/kernels/portable.py", "1) * unit", "1)", "latent"),
+    "fp8-scale": Fault("decode/latent/kernels/portable.py", "q.dtype) * unit", "q.dtype)", "latent"),
     "mxfp4-nibbles": Fault(
         "decode/latent/kernels/portable_keys.py", "codes & 15, codes >> 4", "codes >> 4, codes & 15", "latent"
     ),

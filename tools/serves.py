@@ -20,6 +20,7 @@ EXTRAS = {
     | {"transformers": (5,)},
     "lint": dict.fromkeys(["ruff", "mypy", "import-linter"], ANY) | PLOT,
     "plot": PLOT,
+    "test on cpu": dict.fromkeys(["greenlet", "psutil"], ANY),
 }
 
 
@@ -30,7 +31,7 @@ def release(package: str) -> tuple[int, ...]:
 def lack(command: str, device: str) -> str | None:
     if sys.version_info[:2] < (3, 11):  # noqa: UP036
         return "it is older than 3.11"
-    for package, oldest in (RUNTIME | EXTRAS.get(command, {})).items():
+    for package, oldest in (RUNTIME | EXTRAS.get(command, {}) | EXTRAS.get(f"{command} on {device}", {})).items():
         try:
             found = release(package)
         except metadata.PackageNotFoundError:

@@ -115,6 +115,12 @@ def test_what_is_passed_over_is_reported(content, count, words):
         ("length,masks\n8,sliding\n", "column masks is not known.*one of mask,"),
         ("length,sliding_window\n8,4\n", "column sliding_window is not known.*window"),
         (b"PK\x03\x04" + bytes(range(256)), "save a workbook as CSV"),
+        ('length,causal,window\n9000,yes,"4,096"\n', "line 2, column window: .*digits alone"),
+        ("length;window\n9000;4 096\n", "line 2, column window: .*digits alone"),
+        ('length,causal,window\n9000,yes,"8,192"\n', "could be 8 or 8192 keys"),
+        ('length,kv_lengths\n9000,"1,024"\n', "line 2, column kv_lengths: .*digits alone"),
+        ('length,kv_lengths\n9000,"8,192; 1,500"\n', "line 2, column kv_lengths: .*digits alone"),
+        ("# id,length\n1,8\n", "no header.*is a comment"),
         ("length,mask,causal\n8,none,yes\n", "contradicts"),
     ],
 )
@@ -154,6 +160,13 @@ def test_a_window_and_a_value_size_are_checked_timed_and_recorded(flags, window,
 def test_a_file_gives_windows_and_value_sizes():
     shapes, _ = read('length,v_dim,window,causal\n64,32,"7,none",\n64,,7,yes\n64,64,,\n')
     assert [(shape.v_dim, shape.window) for shape in shapes] == [(32, (7, None)), (None, (7, 0)), (None, None)]
+
+
+def test_lists_of_counts_are_not_taken_for_grouped_digits():
+    rows = 'yes,"128,128",\nyes,"1023,0",\nno,"64,128",\nno,,"8,192"\nno,,"100, 200, 300"\nno,,1000 2000\n'
+    shapes, _ = read("causal,window,kv_lengths,length\n" + rows.replace("\n", ",4096\n"))
+    expected = [(128, 0), (1023, 0), (64, 128), (8, 192), (100, 200, 300), (1000, 2000)]
+    assert [shape.window or shape.kv_lengths for shape in shapes] == expected
 
 
 def test_an_interrupted_run_keeps_its_rows(monkeypatch):
@@ -199,6 +212,10 @@ def test_on_a_gpu_the_reference_is_never_timed_as_headway(monkeypatch):
         ("--length 8 --window 3,0 --framework jax", "--window"),
         ("--length 8 --v-dim 8 --framework jax", "--v-dim"),
         ("--length 8 --peers flashinfer", "--peers"),
+        ("--length 2048 --causal --window 1,023", "--window: '1,023' seems"),
+        ("--length 2048 --kv-lengths 1,024", "--kv-lengths: '1,024' seems"),
+        ("--length 8 --peers cudnn --peers sdpa", "--peers: give it once"),
+        ("--shapes a.csv --shapes b.csv", "--shapes: give it once"),
         ("--shapes absent.csv", "cannot read absent.csv"),
         ("--shapes absent.csv --causal", "--causal"),
     ],

@@ -110,7 +110,8 @@ def test_each_latent_format_faces_its_fastest_peer_in_the_table_and_the_records(
     latent.run_rows(["mla_4x1k"], Run(CPU, RecordWriter(tmp_path / "out", CPU), show_all=True))
     progress = capsys.readouterr().err
     assert "page 1: bf16 1000.0 us (4.00x), fp8 1000.0 us (4.00x)" in progress
-    assert "page 64: bf16 1000.0 us (4.00x), fp8 1000.0 us (2.00x), fp8, q too 1000.0 us (2.00x)" in progress
+    quantised = ", ".join(f"{name} 1000.0 us (2.00x)" for name in ("fp8", "fp8, q too", "mxfp4"))
+    assert f"page 64: bf16 1000.0 us (4.00x), {quantised}" in progress
     records = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
     flagged = {(r["impl"], r["wl"]["format"]) for r in records if r.get("fastest_peer")}
     assert flagged == {("flash3", "bf16"), ("flashmla-fp8", "fp8")} and not read_results(tmp_path / "out")[1]

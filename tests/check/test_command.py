@@ -1,5 +1,6 @@
 """`headway check` passes what is right, and names and repeats what is not."""
 
+import importlib
 import os
 import re
 import time
@@ -23,6 +24,23 @@ def test_every_operator_passes_on_the_reference():
 
 def test_every_operator_passes_on_the_portable_kernels():
     assert "Passed: 8 of 8." in commands.headway(f"check --backend triton --variants 8 --problems 8 {SMALL}").output
+
+
+@pytest.mark.parametrize(
+    ("flags", "remark"),
+    [
+        ("--backend reference --operator merge,append --problems 2", None),
+        ("--backend reference --operator merge,append --problems 1", "append on reference. It takes 2 variants"),
+        ("--backend hopper --operator dense,depth", "depth, for which hopper has no kernel."),
+        ("", None),
+    ],
+)
+def test_it_names_what_it_did_not_check(flags, remark, monkeypatch):
+    command = importlib.import_module("headway.cli.check")
+    monkeypatch.setattr(command, "refusal", lambda name, device: name == "hopper" and name not in flags)
+    monkeypatch.setattr(jobs, "check_job", lambda job, setting, send: send(Outcome(0, done=True)))
+    output = commands.headway(f"check {flags} {SMALL}").output
+    assert f"Not checked: {remark}" in output if remark else "Not checked" not in output
 
 
 def scaled(out, lse):
@@ -88,6 +106,8 @@ def test_a_crash_or_a_hang_fails_only_its_own_job():
         ("--backend hopper --operator depth", "--backend: hopper"),
         ("--only dense.3", "--only: 'dense.3' is not a problem's name"),
         ("--only dense.reference.0.0 --variants 2", "--variants: --only names each problem whole"),
+        ("--operator dense --operator paged", "--operator: give it once"),
+        ("--backend triton --backend reference", "--backend: give it once"),
         ("--variants 5 --problems 4", "--problems: 5 variants need"),
     ],
 )

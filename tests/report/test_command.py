@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from headway.bench.depth.workloads import ROWS as DEPTH_ROWS
+from headway.bench.latent.workloads import PAGE_SIZES, TOKEN_BYTES
 from headway.bench.latent.workloads import ROWS as LATENT_ROWS
 from headway.report.formats import read_results
 from tests.commands import bench_on_the_cpu, headway, refusal
@@ -80,6 +81,52 @@ def test_the_benchmark_chooses_the_peer_of_latent_and_depth_rows():
     assert "mla_4x1k, page 64, fp8 headway 1.0000 peer (page 64, bf16) 2.0000 2.00x" in shown
     assert "mla_4x1k, packed, bf16 headway 1.0000 peer (page 64, bf16) 2.0000 2.00x" in shown
     assert "depth_training headway 1.0000 eager 4.0000 4.00x" in shown
+
+
+def latent_rows(*peers):
+    """Ours takes 1 ms on every cache."""
+    ours = [("headway", 1.0, layout, form) for layout in PAGE_SIZES for form in TOKEN_BYTES]
+    wl = LATENT_ROWS["mla_4x1k"].record()
+    return lines(*(record(impl, ms, wl=wl | {"layout": x, "format": y}) for impl, ms, x, y in (*ours, *peers)))
+
+
+def latent_ratios(shown):
+    return {(x, y): float(z) for x, y, z in re.findall(r"mla_4x1k, (.*?), (.*) headway .* ([\d.]+)x", shown)}
+
+
+def test_every_latent_cache_faces_the_peers_that_it_does_in_the_benchmark():
+    on_64 = ("wide", 3.0, "page 64", "bf16"), ("narrow", 2.0, "page 64", "fp8")
+    expected = {(x, y): 3.0 if y == "bf16" else 2.0 for x in ("page 64", "packed") for y in TOKEN_BYTES}
+    assert latent_ratios(report(a=latent_rows(*on_64))) == expected
+    text = latent_rows(*on_64, ("wide", 5.0, "page 1", "bf16"))
+    expected |= {("page 1", form): 5.0 for form in TOKEN_BYTES}
+    assert latent_ratios(report(a=text)) == expected
+    for pattern, count in (("*packed*", 4), ("*mxfp4", 3)):
+        chosen = latent_ratios(report(f"--only {pattern}", a=text))
+        assert len(chosen) == count and chosen.items() <= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("impl", "more"),
+    [
+        *((impl, {}) for impl in ("headway-plain", "headway-bf16", "headway-built-in", "headway a_plan", "cudnn-mean")),
+        ("plain", {"wl": DEPTH_ROWS["depth_training"].record()}),
+    ],
+)
+def test_what_is_timed_only_for_reference_is_no_ones_peer(impl, more):
+    times = {"headway": 2.0, impl: 1.0, "cudnn": 4.0}
+    text = lines(*(record(name, ms, fastest_peer=name == "cudnn", **more) for name, ms in times.items()))
+    assert re.search(r"cudnn 4.0000 .*headway 2.0000 0.50x", report("--subject cudnn", a=text))
+    other = lines(record("other", 8.0, run="two", **more))
+    within, across = report("--subject other", a=text, b=other).split("Across runs")
+    assert re.search(r"headway 2.0000 .*cudnn 4.0000 2.00x", within)
+    assert "other in two 8.0000 headway 2.0000 0.25x" in across
+
+
+def test_cudnn_at_the_mean_length_counts_where_cudnn_has_no_time():
+    times = {"headway": 4.0, "cudnn": None, "cudnn-mean": 2.0, "flash2": 1.0}
+    text = lines(*(record(name, ms, fastest_peer=name == "flash2") for name, ms in times.items()))
+    assert "cudnn-mean 2.0000 2.00x" in report("--subject flash2", a=text)
 
 
 def test_it_reads_what_the_benchmark_writes(monkeypatch):
@@ -191,6 +238,7 @@ def test_the_roof_comes_from_the_floors():
         ("a --svg x --roof 8,3 --chart speedup", "--roof"),
         ("a --tolerance 3", "needs --baseline"),
         ("a --baseline b", "in common"),
+        ("a --baseline b --baseline a", "--baseline: give it once"),
         ("a --only nothing", "--only"),
         ("a --subject nobody", "There are: headway"),
     ],

@@ -1,5 +1,6 @@
 """Result files, as they are written and as people save them."""
 
+import itertools
 import json
 import re
 
@@ -66,6 +67,20 @@ def test_records_in_an_array_or_indented(tmp_path):
     clean = read_results(write(tmp_path, "a", FILES["records"]))
     for text in (json.dumps(RECORDS, indent=2), "".join(json.dumps(each, indent=2) for each in RECORDS)):
         assert read_results(write(tmp_path, "a", text)) == clean
+
+
+@pytest.mark.parametrize("between", ["", "\n"])
+def test_files_that_were_joined_are_all_read(between, tmp_path):
+    texts = [text.rstrip() for text in (*FILES.values(), json.dumps(RECORDS), json.dumps(RECORDS, indent=2))]
+    alone = {text: read_results(write(tmp_path, "a", text))[0] for text in texts}
+    for first, second in itertools.product(texts, repeat=2):
+        assert read_results(write(tmp_path, "a", first + between + second)) == (alone[first] + alone[second], [])
+
+
+@pytest.mark.parametrize("text", [json.dumps(RECORDS) + " Killed", FILES["one line"][:-6]])
+def test_what_is_passed_over_after_a_list_is_reported(text, tmp_path):
+    found, (warning,) = read_results(write(tmp_path, "a", text + "\n" + lines(record("last"))))
+    assert len(found) > 3 and found[-1].impl == "last" and "line 1 is not a record" in warning
 
 
 @pytest.mark.parametrize("kind", FILES)

@@ -100,6 +100,14 @@ def test_a_trace_too_large_to_list(line):
     assert "--program" in trace["omitted"] and "--program" in result.stderr
 
 
+@pytest.mark.parametrize(("ids", "told"), [("0,1", False), ("0,7", True)])
+def test_a_picture_tells_of_the_programs_that_it_leaves_out(ids, told, tmp_path):
+    output = headway(
+        f"trace --length 256 --kv-lengths 256,100 --tile 64x64 --program {ids} --svg", tmp_path / "a"
+    ).output
+    assert ("leaves out 1 on other maps" in output) == told
+
+
 def test_the_flags_of_the_other_operators():
     def traced(line):
         return json.loads(headway(f"trace {line} --json").stdout)
@@ -138,6 +146,9 @@ def test_the_flags_of_the_other_operators():
         ("depth --length 8 --pass logits", "no logits pass"),
         ("--length 8 --program 1", "no program 1"),
         ("--length 8 --program 3-1", "--program"),
+        ("--length 128 --program 0 --program 1", "--program: give it once"),
+        ("--length 2048 --window 1,023", "--window: '1,023' seems"),
+        ("mla --kv-lengths 4,096", "--kv-lengths: '4,096' seems"),
         ("--length 8 --values", "one --program"),
         ("--length 100000 --program 0 --values", "small inputs"),
         ("mla --length 8 --program 0 --values", "attention only"),

@@ -10,7 +10,7 @@ import torch
 
 from headway.bench.records import Result
 from headway.bench.run import OURS, Run
-from headway.bench.timing import Call, Timing, synchronize
+from headway.bench.timing import Call, Timing, replay_alone, synchronize
 from headway.testing.failure import Failure
 from headway.testing.tables import figure, listed, over
 
@@ -81,7 +81,7 @@ def race(
     """Fill in the results that have not failed already. `check` judges one and returns its call, which `time` takes
     if it was right. An exception is one contender's failure, unless it leaves the device unusable.
 
-    During a check the file of a `trail` holds its key, so that a crash on that device can be laid at its door.
+    During a check the file of a `trail` holds its key, which shows who has crashed or hung that device.
     """
     calls = {}
     for key, result in results.items():
@@ -93,6 +93,8 @@ def race(
         if result.failure:
             calls.pop(key, None)
         if trail:
+            if key in calls and trail[1].type == "cuda":
+                replay_alone(calls[key], trail[1])
             synchronize(trail[1])
             trail[0].write_text("")
     timings = time(calls)

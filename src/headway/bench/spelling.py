@@ -24,6 +24,14 @@ def dtype_name(text: str) -> str:
     return next((name for name, others in _DTYPES.items() if word in others), word)
 
 
+def grouping_fault(text: str) -> str | None:
+    """For a list of counts: why it cannot be read, if its digits seem grouped, as in "4,096" or "8,192; 1,500"."""
+    two_kinds = re.search(r"\d,\d{3}\b", text) and re.search(r"\d,?[;\s]+\d", text)
+    if two_kinds or re.search(r"\d[,\s]0\d\d\b", text):
+        return f"{text!r} seems to have a separator inside a number: write each number with digits alone"
+    return None
+
+
 def printable(text: object) -> str:
     """On one line, and without the control characters that would steer a terminal or spoil XML."""
     line = " ".join(str(text).split())

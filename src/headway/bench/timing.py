@@ -3,6 +3,7 @@
 Contenders take turns, in a new order each round: a hot card lowers its clock, which would favour whoever ran first.
 """
 
+import contextlib
 import functools
 import random
 import statistics
@@ -15,12 +16,13 @@ import torch
 
 from headway.bench.graphs import capture
 from headway.testing.failure import Failure
+from headway.testing.workers import within
 
 Call = Callable[[], object]
 Key = TypeVar("Key", bound=Hashable)
 
 FEWEST_ROUNDS, MOST_ROUNDS = 5, 31
-BURSTS, REST_SECONDS = 3, 0.2
+BURSTS, REST_SECONDS, REPLAY_SECONDS = 3, 0.2, 20
 # A timing is odd when its quartiles lie further apart than this share of its median, and than an event's resolution.
 ODD_SPREAD, RESOLUTION_MS = 0.1, 0.001
 # No change of clock makes the fastest of a rival whose best time is this many times another's median.
@@ -108,6 +110,12 @@ def time_calls(
         timings = min(timings, again, key=_unsteadiness)
     merged = {**timings, **results}
     return {key: merged[key] for key in calls}
+
+
+def replay_alone(call: Call, device: torch.device) -> None:
+    """As it will be timed. A kernel may hang only in a graph, and among others it could not be told which has."""
+    with within(REPLAY_SECONDS), contextlib.suppress(Exception):  # which the timing will meet again, and report
+        _gpu_rounds({"alone": _prepare(call, device)[0]}, 2, device)
 
 
 def rounds_within(budget_ms: float, round_ms: float) -> int:

@@ -13,7 +13,7 @@ from headway.testing.accuracy import Standard, attention_standards
 Options = dict[str, Any]
 # Head sizes of keys and of values. The usual ones come more often, and none is beyond the Hopper kernels.
 HEAD_SIZES = [(n, n) for n in (32, 32, 64, 64, 64, 128, 128, 128, 256, 256, 16, 40, 59, 72, 80, 96, 111, 160)]
-HEAD_SIZES += [(192, 128), (64, 128), (128, 32)]
+HEAD_SIZES += [(192, 128), (64, 128), (128, 32), (136, 136), (192, 192), (64, 256)]
 WIDE_HEAD_SIZES = [(512, 512), (320, 40)]
 
 

@@ -89,7 +89,7 @@ class Variant(NamedTuple):
             *(cache_dtype if "fp8 q" in features else dtype, cache_dtype, dtype),
             *dice.choice([sizes for sizes in definition.HEAD_SIZES if _suit_hopper(sizes, fp8, "fp8 q" in features)]),
             rows=1024,
-            addressing=dice.maybe(0.85, 16, 16, 64, 256, 480) or "contiguous",
+            addressing=dice.maybe(0.85, 1, 7, 16, 16, 64, 256, 480) or "contiguous",
             storage=dice.choice(ALIGNED),
             features=features + ("descales",) * fp8,
             offset=dice.maybe(0.3 * ("window" not in features), "int", "tensor"),
@@ -120,9 +120,12 @@ class Variant(NamedTuple):
         options["batch_invariant"], packed = "invariant" in self.features, "packed" in self.features
         options["causal"] |= "drafts" in self.features
         indices, counts = {"kv_lengths": lengths}, dice.lengths(batch, queries) if packed else [queries] * batch
+        if even := packed and dice.chance(0.3):
+            filled = dice.choice([batch, dice.count(batch)])
+            counts = [queries] * filled + [0] * (batch - filled)
         live = counts
         if packed:
-            indices["cu_seqlens_q"] = list(itertools.accumulate([dice.choice([0, 0, 3]), *counts]))
+            indices["cu_seqlens_q"] = list(itertools.accumulate([0 if even else dice.choice([0, 0, 3]), *counts]))
             options["max_seqlen_q"] = dice.choice([None, 1, max(counts)])
         if "q_lengths" in self.features:
             indices["q_lengths"] = dice.lengths(batch, queries)
@@ -145,7 +148,8 @@ class Variant(NamedTuple):
     def _attend(self, dice: Dice, inputs: Sequence[Tensor], options: Options) -> tuple[dict[str, Tensor], Verdicts]:
         """The output `[B, H, Lq, Dv]` and the LSE, from q `[B, Lq, H, D]` and the caches, and what must hold exactly.
 
-        A packed call gets a spare token after the last sequence. Its results stand for those of the padding.
+        A packed call gets spare tokens after the last sequence, whose results stand for those of the padding. Where its
+        bounds begin at 0, they are as many as the padding, as in a server's CUDA graph.
         """
         queries, bounds = inputs[0].shape[1], options.get("cu_seqlens_q")
         swap = (1, 2 if options["layout"] == "bhsd" else 1)
@@ -153,11 +157,8 @@ class Variant(NamedTuple):
         if bounds is not None:
             real, spare = dice.arange(queries) < bounds.diff()[:, None], int(bounds[-1])
             tokens = (bounds[:-1, None] + dice.arange(queries)).where(real, spare)
-            q = (
-                bits(q)
-                .new_full((spare + 1, *inputs[0].shape[2:]), -1)
-                .index_put_((tokens[real],), bits(inputs[0])[real])
-            )
+            q = bits(q).new_full((spare + 1 if bounds[0] else real.numel(), *inputs[0].shape[2:]), -1)
+            q.index_put_((tokens[real],), bits(inputs[0])[real])
         given = [dice.stored(x, self.storage) for x in (q.view(self.dtype), k_cache, v_cache)]
         room = dice.stored(given[0].new_zeros(*q.shape[:-1], self.v_dim, dtype=self.out_dtype), self.storage)
         options = options | {"out": room if dice.chance(0.5) else None, "backend": dice.backend}

@@ -2,7 +2,7 @@
 
 from headway.check.dice import Dice
 from headway.dense.kernels import kernel_in
-from headway.dense.tilings import DKDV, DQ, GRADIENTS, OUT, Plan
+from headway.dense.tilings import DKDV, DQ, GRADIENTS, OUT, STACKED, Plan
 
 
 def _keeps_an_axis(name: str) -> bool:
@@ -19,7 +19,7 @@ def pick(plan: Plan, number: int | None, reshaped: bool) -> list[str]:
     own = [name.partition("/")[0] for name in plan.name.split("+")]
     if number is None and not (reshaped and any(map(_keeps_an_axis, own))):
         return own
-    names = dict.fromkeys(name.partition("/")[0] for name in plan.candidates)
+    names = dict.fromkeys(name.partition("/")[0] for name in plan.candidates if STACKED not in name)
 
     def of(gives: frozenset[str]) -> list[str]:
         every = [name for name in names if kernel_in(name).gives == gives and not (reshaped and _keeps_an_axis(name))]
@@ -29,7 +29,9 @@ def pick(plan: Plan, number: int | None, reshaped: bool) -> list[str]:
     forwards, backwards = of(OUT), [of(DKDV)[:1] + of(DQ)[:1], *([name] for name in of(GRADIENTS))]
     forward, backward = forwards[(number or 0) % len(forwards)], backwards[(number or 0) // 5 % len(backwards)]
     rare = _keeps_an_axis(forwards[-1]), _keeps_an_axis(backwards[-1][0])
-    return [forwards[-1] if rare[0] else forward, *(backwards[-1] if rare[1] else backward)]
+    forward = forwards[-1] if rare[0] else forward
+    stack = (number or 0) >= 20 and f"{forward}{STACKED}/1" in plan.candidates  # two in three, as few problems can
+    return [forward + STACKED * stack, *(backwards[-1] if rare[1] else backward)]
 
 
 def parts(name: str, dice: Dice) -> str:

@@ -10,7 +10,7 @@ import typer
 from headway.bench import registry
 from headway.bench.saved import Unreadable
 from headway.cli import outputs, shape
-from headway.cli.flags import AsCard, blaming, flag_of, integers, option
+from headway.cli.flags import AsCard, blaming, flag_of, integers, once, option
 
 if TYPE_CHECKING:
     from headway.bench.dense.workloads import Workload
@@ -113,7 +113,7 @@ def bench(
         typer.Option(metavar="FILE", help="Write a line for each shape, implementation and pass to this new file."),
     ] = None,
     show_all: Annotated[bool, typer.Option("--all", help="Show every peer, not only the fastest.")] = False,
-    peers: Annotated[str | None, option(metavar="NAMES", help="Only these peers, as in cudnn,flash2.")] = None,
+    peers: Annotated[list[str] | None, option(metavar="NAMES", help="Only these peers, as in cudnn,flash2.")] = None,
     seed: Annotated[
         int, typer.Option(min=0, max=2**63 - 1, help="Seed of the inputs, the lengths and the random suite.")
     ] = 0,
@@ -128,7 +128,7 @@ def bench(
     ] = Framework.torch,
     as_card: AsCard = None,
     shapes: Annotated[
-        Path | None,
+        list[Path] | None,
         typer.Option(metavar="FILE", help="Your own shapes, one to a row of a CSV file.", rich_help_panel="Shape"),
     ] = None,
     batch: shape.Batch = None,
@@ -160,7 +160,8 @@ def bench(
             raise typer.BadParameter("it is for --framework torch.", param_hint="--as-card")
         with blaming("--as-card", ValueError):
             stand_in_for(as_card.lower())
-    own = _own_workloads(flags, shapes)
+    named_peers = once(peers, "--peers")
+    own = _own_workloads(flags, once(shapes, "--shapes", ", with all the shapes in one file"))
     with blaming("SUITE", registry.SelectionError):
         selection = registry.select(suites or []) if suites or not own else {}
     device = default_device()
@@ -180,7 +181,7 @@ def bench(
     modules = [*selection, *[dense] * bool(own)]
     chosen = registry.older_peers(modules) if as_card else None
     with blaming("--peers", registry.SelectionError):
-        chosen = chosen if peers is None else registry.select_peers(peers, modules)
+        chosen = chosen if named_peers is None else registry.select_peers(named_peers, modules)
     tags = {"peers": chosen and ",".join(chosen), "as_card": as_card and as_card.lower()}
     try:
         records = RecordWriter(json, device, {name: x for name, x in tags.items() if x})

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from headway.cli.flags import AsCard, blaming, one_of, option
+from headway.cli.flags import AsCard, blaming, once, one_of, option
 from headway.runtime.card import refusal
 
 if TYPE_CHECKING:
@@ -45,7 +46,8 @@ def _job_named(name: str, device: torch.device) -> "Job":
 
 def _drawn_jobs(
     device: torch.device, operator: str | None, backend: str | None, variants: int | None, problems: int | None
-) -> list["Job"]:
+) -> tuple[list["Job"], list[str]]:
+    """The jobs, and remarks on what was asked for and has none."""
     from headway.check import jobs
 
     operators = list(jobs.OPERATORS) if operator is None else _names(operator, jobs.OPERATORS, "--operator")
@@ -56,11 +58,19 @@ def _drawn_jobs(
         _check_backends(operators, backends, device, "--backend")
     elif on_gpu and kernels:
         backends.remove("reference")
-    usual, each = (60, 20) if on_gpu else (10, 1) if "triton" in backends else (18, 3)
+    usual, each = (60, 20) if on_gpu else (16, 1) if "triton" in backends else (18, 3)
     variants = variants or min(usual, problems or usual)
     if problems is not None and problems < variants:
         raise typer.BadParameter(f"{variants} variants need at least as many problems.", param_hint="--problems")
-    return jobs.jobs_for(operators, backends, variants, problems or variants * each)
+    chosen = jobs.jobs_for(operators, backends, variants, problems or variants * each)
+    pairs = [pair for pair in itertools.product(operators, backends) if jobs.serves(*pair)]
+    drawn, served = {job[:2] for job in chosen}, {name for name, _ in pairs}
+    remarks = []
+    if missed := [" on ".join(pair) for pair in pairs if pair not in drawn]:
+        remarks.append(f"Not checked: {', '.join(missed)}. It takes {len(pairs)} variants to reach them all.")
+    if unserved := [name for name in operators if name not in served]:
+        remarks.append(f"Not checked: {', '.join(unserved)}, for which {' or '.join(backends)} has no kernel.")
+    return chosen, remarks
 
 
 def check(
@@ -71,13 +81,13 @@ def check(
         int | None, option(help="How many problems in all. On a GPU, 20 for each variant by default.", min=1, max=10**9)
     ] = None,
     operator: Annotated[
-        str | None,
+        list[str] | None,
         option(
             help="Only these, with commas: dense, packed, paged, latent, sparse, depth, append, merge.", metavar="NAMES"
         ),
     ] = None,
     backend: Annotated[
-        str | None, option(help="Only these of hopper, triton and reference, with commas.", metavar="NAMES")
+        list[str] | None, option(help="Only these of hopper, triton and reference, with commas.", metavar="NAMES")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of all that is drawn.")] = 0,
     longest: Annotated[
@@ -107,8 +117,11 @@ def check(
     drawing = {"--operator": operator, "--backend": backend, "--variants": variants, "--problems": problems}
     if only and (flag := next((flag for flag, value in drawing.items() if value is not None), None)):
         raise typer.BadParameter("--only names each problem whole.", param_hint=flag)
-    chosen = [_job_named(name, device) for name in only or ()]
-    chosen = chosen or _drawn_jobs(device, operator, backend, variants, problems)
+    chosen, remarks = [_job_named(name, device) for name in only or ()], list[str]()
+    if not chosen:
+        chosen, remarks = _drawn_jobs(
+            device, once(operator, "--operator"), once(backend, "--backend"), variants, problems
+        )
     setting = jobs.Setting(device, seed, longest or (_GPU_LONGEST if device.type == "cuda" else 150))
     if workers is None:
         workers = workers_for(device, int(_WORKER_BYTES * (setting.longest / _GPU_LONGEST) ** 2))
@@ -119,5 +132,8 @@ def check(
     print(f"Seed {seed}. Variants: {len(chosen)}. Problems: {total}. Workers: {workers}.", flush=True)
     results = jobs.run_jobs(functools.partial(jobs.check_job, setting=setting), chosen, workers, timeout)
     with contextlib.closing(results):
-        if not report.show_run(results, len(chosen), setting):
-            raise typer.Exit(1)
+        passed = report.show_run(results, len(chosen), setting)
+    for remark in remarks:
+        print(remark)
+    if not passed:
+        raise typer.Exit(1)

@@ -2,9 +2,13 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
+
+from headway.bench.spelling import grouping_fault
+
+T = TypeVar("T")
 
 
 def option(*names: str, help: str, **settings: Any) -> Any:
@@ -29,6 +33,18 @@ def blaming(flag: str, *errors: type[Exception]) -> Iterator[None]:
         raise typer.BadParameter(f"{error}.", param_hint=flag) from None
 
 
+def once(values: list[T] | None, flag: str, advice: str = ", with commas between its values") -> T | None:
+    """For a flag that one might repeat to ask for more. The parser would keep only the last."""
+    if values and len(values) > 1:
+        raise typer.BadParameter(f"give it once{advice}.", param_hint=flag)
+    return values[0] if values else None
+
+
+def check_ungrouped(text: str, flag: str) -> None:
+    if fault := grouping_fault(text):
+        raise typer.BadParameter(f"{fault}.", param_hint=flag)
+
+
 def one_of(text: str, known: Collection[str], flag: str) -> str:
     if text not in known:
         raise typer.BadParameter(f"{text!r} is not one of {', '.join(known)}.", param_hint=flag)
@@ -36,6 +52,7 @@ def one_of(text: str, known: Collection[str], flag: str) -> str:
 
 
 def integers(text: str, flag: str) -> list[int]:
+    check_ungrouped(text, flag)
     try:
         numbers = [int(word) for word in text.split(",")]
     except ValueError:

@@ -7,7 +7,7 @@ import typer
 from torch import Tensor
 
 from headway.bench.spelling import dtype_name
-from headway.cli.flags import integers, one_of
+from headway.cli.flags import check_ungrouped, integers, one_of
 from headway.tracing import Trace, trace, trace_decode, trace_depth
 
 _FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -38,6 +38,7 @@ def _lengths(text: str, flag: str, batch: int | None, most: int | None) -> Tenso
 
 
 def _window(text: str) -> tuple[int | None, int | None]:
+    check_ungrouped(text, "--window")
     sides = [side.strip().lower() for side in text.split(",")]
     if len(sides) != 2 or not all(side.isdecimal() or side == "none" for side in sides):
         raise typer.BadParameter(f"{text!r} is not LEFT,RIGHT, each a count or none.", param_hint="--window")

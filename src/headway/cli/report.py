@@ -9,7 +9,7 @@ import typer
 
 from headway.bench.run import OURS
 from headway.bench.saved import Unreadable
-from headway.cli.flags import blaming, one_of
+from headway.cli.flags import blaming, once, one_of
 from headway.cli.outputs import check_new, write_new
 from headway.report import compare, sections, terminal
 from headway.report.baseline import Findings, check
@@ -93,7 +93,8 @@ def report(
         str | None, typer.Option(metavar="TFLOPS,TBS", help="The roofline's rates, in place of the measured ones.")
     ] = None,
     baseline: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="List what has slowed since these records, and exit with 1.")
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="List what has slowed since these records, and exit with 1."),
     ] = None,
     tolerance: Annotated[
         float | None, typer.Option(metavar="PERCENT", help=f"How much slower is noise. The default is {_TOLERANCE:g}.")
@@ -102,24 +103,25 @@ def report(
     """Compare and draw benchmark records."""
     _check_drawing(bool(html or svg), chart, roof)
     rates = None if roof is None else _roof(roof)
-    if tolerance is not None and (baseline is None or not 0 <= tolerance < math.inf):
+    old_file = once(baseline, "--baseline", ", with all the earlier records in one file")
+    if tolerance is not None and (old_file is None or not 0 <= tolerance < math.inf):
         raise typer.BadParameter("it needs --baseline, and must be 0 or more.", param_hint="--tolerance")
     check_new({"--html": html, "--svg": svg})
 
     warnings: list[str] = []
-    measurements = _read(files, "FILE", warnings)
-    earlier = _only(_read([baseline], "--baseline", warnings), only) if baseline else None
+    whole = _read(files, "FILE", warnings)
+    earlier = _only(_read([old_file], "--baseline", warnings), only) if old_file else None
     for warning in warnings:
         typer.echo(warning, err=True)
     for pattern in only or ():
-        if not compare.matching(measurements, pattern):
+        if not compare.matching(whole, pattern):
             raise typer.BadParameter(f"no suite or row matches {pattern!r}.", param_hint="--only")
-    measurements = _only(measurements, only)
+    measurements = _only(whole, only)
     if subject is not None and not any(compare.is_named(each, subject) for each in measurements):
         names = ", ".join(dict.fromkeys(each.impl for each in measurements))
         raise typer.BadParameter(f"no record is of {subject!r}. There are: {names}.", param_hint="--subject")
 
-    rows = compare.rows_of(measurements, subject or OURS)
+    rows = compare.rows_of(measurements, subject or OURS, whole)
     crossings = list(compare.crossings(rows, subject or OURS))
     percent = _TOLERANCE if tolerance is None else tolerance
     findings = None if earlier is None else _findings(earlier, measurements, subject, percent)

@@ -11,7 +11,7 @@ import torch
 import typer
 
 from headway.cli import problems, shape
-from headway.cli.flags import blaming, flag_of, one_of, option
+from headway.cli.flags import blaming, flag_of, once, one_of, option
 from headway.cli.outputs import check_new, write_new
 from headway.tracing import TooLarge, Trace
 from headway.tracing.base import overview
@@ -83,7 +83,7 @@ def trace(
     backend: Annotated[str | None, _option("Plan", metavar="NAME", help="hopper or triton.")] = None,
     card: Annotated[str, _option("Plan", metavar="NAME", help=f"{', '.join(CARDS)}. The default is h100.")] = "h100",
     program: Annotated[
-        str | None, _option("Output", metavar="IDS", help="Show these programs tile by tile, as in 3 or 0-9,40.")
+        list[str] | None, _option("Output", metavar="IDS", help="Show these programs tile by tile, as in 3 or 0-9,40.")
     ] = None,
     values: Annotated[bool, _option("Output", "--values", help="Run one --program on small seeded inputs.")] = False,
     json: Annotated[bool, _option("Output", "--json", help="Print JSON in place of text.")] = False,
@@ -94,7 +94,8 @@ def trace(
     flags = {
         name: x for name, x in locals().items() if name not in ("operator", "program", "values", "json", "html", "svg")
     }
-    ranges = None if program is None else _ids(program)
+    listed = once(program, "--program")
+    ranges = None if listed is None else _ids(listed)
     if values and (ranges is None or sum(map(len, ranges)) != 1):
         raise typer.BadParameter("it needs one --program.", param_hint="--values")
     check_new({"--html": html, "--svg": svg})
@@ -115,7 +116,10 @@ def trace(
         numbers = traced.values(ranges[0][0]) if values and ranges else None
 
     if svg:  # files come first, since whatever reads the text may stop early
-        write_new(svg, "--svg", picture(traced, (picked or ()) if ranges else ()))
+        drawn = (picked or []) if ranges else []
+        write_new(svg, "--svg", picture(traced, drawn))
+        if apart := sum(traced.sheet_number(each) != traced.sheet_number(drawn[0]) for each in drawn):
+            typer.echo(f"It has the map of program {drawn[0].id}, and leaves out {apart:,} on other maps.", err=True)
     if html:
         from headway.tracing.page import MOST_LISTED, page
 

@@ -69,18 +69,34 @@ def distinct(measurements: Iterable[Measurement]) -> tuple[list[Measurement], li
     return list(kept.values()), warnings
 
 
+def _rivals(members: Sequence[Measurement]) -> list[Measurement]:
+    """Without those that the benchmark times only for reference: our baselines and plans, plain residuals, and cuDNN
+    at the mean length where cuDNN itself has a time."""
+    references = {"plain"} if members[0].family == "depth" else set()
+    references |= {"cudnn-mean" for each in members if is_named(each, "cudnn") and each.ms}
+
+    def for_reference(impl: str) -> bool:
+        return impl in references or (impl.startswith(OURS) and impl != OURS)
+
+    return [each for each in members if each.fastest_peer is not False or not for_reference(each.impl.casefold())]
+
+
 def _fastest(measurements: Iterable[Measurement]) -> Measurement | None:
     return min(
         (each for each in measurements if each.ms and not each.stands_aside), key=lambda x: x.ms or 0, default=None
     )
 
 
+def _latent_parts(each: Measurement) -> list[str]:
+    """Its row, layout and format. A format may hold a comma, as "fp8, q too" does."""
+    return each.name.split(", ", 2)
+
+
 def _latent_peer(lead: Measurement, on_row: Sequence[Measurement]) -> Measurement | None:
     """As in the benchmark: bf16 faces the peers' bf16, a quantised cache any format, and a packed cache any pages."""
-    _, layout, format = lead.name.rsplit(", ", 2)
-    peers = [each for each in on_row if not is_named(each, lead.impl)]
-    here = [each for each in peers if each.name.rsplit(", ", 2)[1] == layout] or peers
-    best = _fastest(each for each in here if format != "bf16" or each.name.endswith(", bf16"))
+    _, layout, format = _latent_parts(lead)
+    peers = [each for each in on_row if not is_named(each, lead.impl) and layout in (_latent_parts(each)[1], "packed")]
+    best = _fastest(each for each in peers if format != "bf16" or _latent_parts(each)[2] == "bf16")
     return (
         best
         if best is None or best.name == lead.name
@@ -89,17 +105,19 @@ def _latent_peer(lead: Measurement, on_row: Sequence[Measurement]) -> Measuremen
 
 
 def _latent_row(each: Measurement) -> tuple[Run, str, str]:
-    return each.run, each.name.rsplit(", ", 2)[0], each.pass_name
+    return each.run, _latent_parts(each)[0], each.pass_name
 
 
-def rows_of(measurements: Sequence[Measurement], subject: str) -> list[Row]:
+def rows_of(measurements: Sequence[Measurement], subject: str, whole: Sequence[Measurement] = ()) -> list[Row]:
+    """If these were chosen from a `whole`, a latent row still faces the peers on its other caches there."""
     groups = grouped(measurements, lambda each: (each.run, each.shape, each.name, each.pass_name))
-    latents = grouped((each for each in measurements if each.family == "latent"), _latent_row)
+    latents = grouped((each for each in whole or measurements if each.family == "latent"), _latent_row)
     shapes = {name: {each.shape for each in own} for name, own in grouped(measurements, lambda x: x.name).items()}
     rows = []
     for (_, shape, name, _), members in groups.items():
-        lead = next((each for each in members if is_named(each, subject)), None) or _fastest(members) or members[0]
-        others = [each for each in members if each is not lead]
+        rivals = _rivals(members)
+        lead = next((each for each in members if is_named(each, subject)), None) or _fastest(rivals) or members[0]
+        others = [each for each in rivals if each is not lead]
         # The benchmark knows which of its contenders are only stand-ins or baselines.
         peer = _fastest(each for each in others if each.fastest_peer is not False or not is_named(lead, OURS))
         if lead.family == "latent" and is_named(lead, OURS):
@@ -116,4 +134,4 @@ def crossings(rows: Sequence[Row], subject: str) -> Iterator[Crossing]:
         for row in alike:
             wanted = row.lead.file != first.lead.file or len(row.members) == 1 or len(first.members) == 1
             if row.lead.run != first.lead.run and wanted:
-                yield Crossing(first, _fastest(row.members) or row.lead)
+                yield Crossing(first, _fastest(_rivals(row.members)) or row.lead)

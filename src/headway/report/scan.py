@@ -1,5 +1,6 @@
 """Find the JSON objects in a file, whatever lies around them and wherever it ends."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -25,14 +26,14 @@ class Scanner:
 
     def objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each with its line. Those in an array, or under `results` in a probjax file, come one by one."""
-        text, at, started, in_array = self.text, 0, False, False
+        text, at, started, in_array, in_object = self.text, 0, False, False, False
         while (at := self._skip(at)) < len(text):
             if array := _ARRAY.match(text, at):
-                at, started, in_array = array.end(), True, True
+                at, started, in_array, in_object = array.end(), True, True, False
             elif text[at] == "{":
                 started = True
                 if results := self._results(at):
-                    at, in_array = results, True
+                    at, in_array, in_object = results, True, True
                     continue
                 try:
                     value, end = self._decode(at)
@@ -45,8 +46,7 @@ class Scanner:
                 yield self._line(at), value
                 at = end
             elif text[at] == "]" and in_array:
-                following = _NEXT_OBJECT.search(text, at)  # past what follows `results` in its object
-                at, in_array = following.start() if following else len(text), False
+                at, in_array = self._end_of_object(at + 1) if in_object else at + 1, False
             else:
                 if started and text[at] != "#":
                     self._warn(at, "is not a record, and is left out")
@@ -89,14 +89,18 @@ class Scanner:
 
     def _results(self, at: int) -> int | None:
         """Where the items of `results` begin, if the object at `at` has that key. The object need not be whole."""
-        at += 1
-        try:
-            while not (results := _RESULTS.match(self.text, at := self._skip(at))):
-                if not self.text.startswith('"', at):
-                    return None
-                if not (colon := _COLON.match(self.text, self._decode(at)[1])):
-                    return None
+        return next((found.end() for key in self._keys(at + 1) if (found := _RESULTS.match(self.text, key))), None)
+
+    def _end_of_object(self, at: int) -> int:
+        """Past what follows `results`. Where that is damaged, the place of the damage."""
+        *_, last = self._keys(at)
+        return last + self.text.startswith("}", last)
+
+    def _keys(self, at: int) -> Iterator[int]:
+        """Inside an object: where each key begins, and last where the whole pairs end."""
+        with contextlib.suppress(ValueError, RecursionError):
+            while True:
+                yield (at := self._skip(at))
+                if not self.text.startswith('"', at) or not (colon := _COLON.match(self.text, self._decode(at)[1])):
+                    return
                 at = self._decode(colon.end())[1]
-        except (ValueError, RecursionError):
-            return None
-        return results.end()

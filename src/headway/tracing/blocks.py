@@ -103,6 +103,8 @@ class Block:
         """Floats round as they would on a GPU. Integers keep 64 bits, since only hashes, which are uint32, overflow."""
         if bitcast and dtype.primitive_bitwidth == 32:
             return Block(self.data.view(torch.int32) if dtype == tl.int32 else self.data.int().view(torch.float32))
+        if bitcast and self.dtype.is_floating() and dtype.is_int():
+            return Block(self.data.to(_ROUNDED_AS[self.dtype.name]).view(getattr(torch, dtype.name)).long(), dtype)
         if bitcast:  # from an integer to a float of 8 or 16 bits
             bits = self.data.to(torch.uint8 if dtype.primitive_bitwidth == 8 else torch.int16)
             return Block(bits.view(_ROUNDED_AS[dtype.name]), dtype)

@@ -64,9 +64,9 @@ def _take(blocks: Any, index: Tensor) -> Any:
     return blocks[index] if blocks.shape else blocks
 
 
-def _seen_pairs(work: tiles.Work) -> Tensor:
-    """In each program's whole head."""
-    rows, keys = work.q.length.data, work.kv.length.data
+def _seen_pairs(work: tiles.Work, stacked: int) -> Tensor:
+    """In each program's whole head, whose rows are those of so many `stacked` heads."""
+    rows, keys = work.q.length.data // stacked, work.kv.length.data
 
     def ramp(end: Tensor) -> Tensor:
         """The sum of `clamp(i, 0, keys)` for every `i` below `end`."""
@@ -74,7 +74,7 @@ def _seen_pairs(work: tiles.Work) -> Tensor:
         return torch.add(rising * (rising - 1) // 2, (end - keys).clamp(min=0) * keys)
 
     low, high = work.low.data, work.high.data + 1
-    return ramp(rows + high) - ramp(high) - ramp(rows + low) + ramp(low)
+    return stacked * (ramp(rows + high) - ramp(high) - ramp(rows + low) + ramp(low))
 
 
 class _AllAtOnce(Machine):
@@ -154,7 +154,9 @@ class DenseTrace(Trace):
 
         A program of a split tile has only its share of the block range, unless the `whole` is asked for.
         """
-        find, shape = (tiles.row_span, (self._step, size)) if self._by_keys else (tiles.key_span, (size, self._step))
+        find, shape = tiles.key_band, (self._batch.score_args, size, self._step, self._features)
+        if self._by_keys:
+            find, shape = tiles.row_span, (self._step, size)  # type: ignore[assignment]
         call, first_head, ranges = self._machine.call, self._first_head(work), {}
         for start in range(0, self._own, size):
             band = call(find, work, work.first + start, *shape)
@@ -225,7 +227,8 @@ class DenseTrace(Trace):
         problem = self._call.problem
         if not problem.masked:
             work = self._locate(torch.arange(entries) * self._call.tiling.tiles, one_head=True)
-            return sum(_seen_pairs(work).tolist()) * (problem.entries * problem.heads // entries)
+            pairs = _seen_pairs(work, problem.q_size // (problem.period or problem.q_size))
+            return sum(pairs.tolist()) * (problem.entries * problem.heads // entries)
         heads = problem.axes("mask")[1] if problem.has("mask") else problem.axes("mask_by_rows", 0)[1]
         if problem.entries * heads * problem.q_size * problem.kv_size > _MOST_MASKED_SCORES:
             raise ValueError(f"a trace counts a mask's scores one by one, and takes at most {_MOST_MASKED_SCORES:,}")
@@ -367,5 +370,5 @@ class DenseTrace(Trace):
         caption += f" of batch entry {entry}" if problem.ragged else ""
         caption += f", from one program in {every}" if every > 1 else ""
         edges = tuple(int(x.data.flatten()[0]) for x in (work.low, work.high, work.q.length, work.kv.length))
-        band = None if problem.masked else edges
+        band = None if problem.masked or self._features.periodic else edges
         return Sheet(caption, *self.axes, (0, problem.q_size), problem.kv_size, self._cell, patches, band=band)

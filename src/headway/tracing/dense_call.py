@@ -10,7 +10,7 @@ from headway.blocks.masking import BLOCK
 from headway.call.arguments import INDICES, MASK_TABLES, Extras, Options
 from headway.call.mask_tables import tile_tables
 from headway.call.problem import FP8, Problem, describe
-from headway.call.stacking import stacked, stacked_strides
+from headway.call.stacking import in_order, stacked, stacked_strides
 from headway.call.strides import addressable
 from headway.dense.kernels import KERNELS, shapes_for
 from headway.dense.launch.operands import Operands
@@ -181,8 +181,11 @@ def prepare(
     notes: list[str] = []
     tile = None if tile is None else _checked_tile(tile, pass_name)
     chosen = _own_plan(problem, card, pass_name, notes) if tile is None else _tiled_plan(problem, card, tile)
-    if chosen.stacked:
+    if chosen.stacked or (pass_name == "forward" and chosen.forward is not None and chosen.forward.stacked):
         notes.append("The plan serves each KV head's query heads as that head's rows, and so does this trace.")
+        if not in_order(problem, q.stride()):
+            notes.append("Offsets are in a copy of q that has each head's rows together, as a real call makes.")
+            q = q.contiguous() if options.layout == "bhsd" else q.transpose(1, 2).contiguous().transpose(1, 2)
         strides, problem = stacked_strides(problem, "q", q.stride()), stacked(problem)
         tensors = tensors | {"q": q.as_strided(problem.shape_of("q"), strides)}
     if problem.dtype in FP8 and pass_name != "forward":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from headway.bench.dense.runner import run_as_asked
 from headway.bench.dense.workloads import BOTH, DTYPES, MASKS, Workload
 from headway.bench.run import Run
-from headway.bench.spelling import dtype_name, keyword
+from headway.bench.spelling import dtype_name, grouping_fault, keyword
 from headway.call.arguments import Window
 
 # With no GPU, a shape that needs more than this shrinks as the suites' rows do.
@@ -38,6 +38,10 @@ def _mask(mask: str | None, causal: bool | None, kv_lengths: tuple[int, ...] | N
 def _window(text: str | None, causal: bool) -> Window | None:
     if text is None:
         return None
+    if fault := grouping_fault(text):
+        raise ShapeError("window", fault)
+    if causal and (found := re.fullmatch(r"(\d{1,3})[,\s](?!\1$)(\d{3})", text)):
+        raise ShapeError("window", f"{text!r} could be {found[1]} or {found[1]}{found[2]} keys: write LEFT alone")
     sides = re.split(r"\s*[,;]\s*|\s+", text.strip("()[] ").casefold())
     sides += ["0"] * (causal and len(sides) == 1)
     if len(sides) != 2 or not all(re.fullmatch("none|[0-9]{1,9}", side) for side in sides):

@@ -14,7 +14,7 @@ from headway.bench.dense.headings import FIELDS, field_of
 from headway.bench.dense.own import ShapeError, workload_of
 from headway.bench.dense.workloads import DTYPES, MASKS, Workload
 from headway.bench.saved import Unreadable, read_text
-from headway.bench.spelling import dtype_name, keyword, printable
+from headway.bench.spelling import dtype_name, grouping_fault, keyword, printable
 
 _COUNTS = ("batch", "heads", "kv_heads", "length", "kv_length", "head_dim", "v_dim")
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
@@ -69,7 +69,8 @@ def _table(path: Path, text: str) -> list[tuple[int, list[str]]]:
             if "length" in fields and len(fields) > best:
                 best, table = len(fields), rows[i:]
     if not table:
-        raise Unreadable(f"{path} has no header with a column called length. Columns may be: {', '.join(FIELDS)}")
+        hint = ' A line that begins with "# " is a comment.' if re.search("^# ", text, re.MULTILINE) else ""
+        raise Unreadable(f"{path} has no header with a column called length.{hint} Columns may be: {', '.join(FIELDS)}")
     return table
 
 
@@ -137,6 +138,8 @@ def read_shapes(path: Path) -> tuple[list[Workload], list[str]]:
             raise Unreadable(f"{where} has {len(cells)} cells, and the header has {len(fields)}")
         try:
             given = {field: _value(field, x) for field, x in zip(fields, cells, strict=False) if x and field}
+            if "kv_lengths" in given and (fault := grouping_fault(cells[fields.index("kv_lengths")])):
+                raise ShapeError("kv_lengths", fault)
             workload = workload_of(**given)
         except ShapeError as error:
             if unfinished and error.field == fields[-1] and workloads:
