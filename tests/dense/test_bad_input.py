@@ -110,6 +110,7 @@ def test_attention_varlen(change, error, message):
         ({"dlse": zeros(2, 4, 5, dtype=torch.float16)}, TypeError, "dlse must have dtype torch.float32"),
         ({"dk": zeros(2, 7, 4, 8)}, ValueError, r"dk must have shape \(2, 7, 2, 8\)"),
         ({"dv": zeros(1, 7, 2, 16).expand(2, -1, -1, -1)}, ValueError, "dv must not be an expanded tensor"),
+        ({"dv": zeros(256).as_strided((2, 7, 2, 16), (32, 32, 16, 1))}, ValueError, "dv must not have axes that"),
         ({"dk": GOOD["k"]}, ValueError, "dk must not share memory with k"),
         ({"dbias": zeros(7)}, ValueError, "dbias needs bias"),
         ({"sinks": zeros(4), "dsinks": zeros(1, 4)}, ValueError, r"dsinks must have shape \(4,\)"),

@@ -130,6 +130,8 @@ def test_a_wrong_out_is_named():
         headway.merge_attention(outs, lses, out=outs[0, 0])
     with pytest.raises(ValueError, match="out must not be an expanded tensor"):
         headway.merge_attention(outs, lses, out=outs[0, :, :1].clone().expand(1, 4, 4, 16))
+    with pytest.raises(ValueError, match="out must not have axes that overlap"):
+        headway.merge_attention(outs, lses, out=outs.new_zeros(1, 4, 40).unfold(-1, 16, 8))
 
 
 def launches():

@@ -171,6 +171,7 @@ REFUSED = [
     ({"out": normal(2, 4, 576)}, "out must have shape"),
     ({"out": normal(2, 4, 512).float()}, "out must have dtype"),
     ({"out": normal(512).expand(2, 4, 512)}, "out must not be an expanded tensor"),
+    ({"out": normal(2, 1280).unfold(-1, 512, 256)}, "out must not have axes that overlap"),
     ({"out": Q[..., :512]}, "out must not share memory"),
     ({"backend": "hopper", "cache": BLOCKS, "v_dim": 448}, "backend='hopper' cannot serve this call"),
     ({"backend": "triton", "cache": BLOCKS, "v_dim": 448}, "backend='triton' cannot serve"),

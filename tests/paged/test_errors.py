@@ -80,6 +80,8 @@ F32, F64 = torch.float32, torch.float64
         ({"out": zeros(3, 1, 4, 64)[..., ::2]}, ValueError, r"out must have shape \(3, 1, 4, 16\)"),
         ({"out": zeros(3, 1, 4, 16, dtype=F32)}, TypeError, "out must have dtype torch.float16"),
         ({"out": zeros(1, 1, 4, 16).expand(3, -1, -1, -1)}, ValueError, "out must not be an expanded tensor"),
+        ({"out": zeros(3, 1, 40).unfold(-1, 16, 8)}, ValueError, "out must not have axes that overlap"),
+        ({"out": zeros(3, 1, 19).unfold(-1, 4, 1).mT}, ValueError, "out must not have axes that overlap"),
         ({"layout": "thd"}, ValueError, "layout must be"),
         ({"backend": "cuda"}, ValueError, "backend must be"),
         ({"backend": "hopper"}, ValueError, "backend='hopper' cannot serve"),

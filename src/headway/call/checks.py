@@ -79,6 +79,18 @@ def check_unexpanded(name: str, shape: Sequence[int], strides: Sequence[int]) ->
         raise ValueError(f"{name} must not be an expanded tensor, since its elements would share memory")
 
 
+def check_unfolded(name: str, shape: Sequence[int], strides: Sequence[int]) -> None:
+    """For a tensor whose every element will be written. Each axis must step over all those with smaller strides."""
+    check_unexpanded(name, shape, strides)
+    if 0 in shape or torch.compiler.is_compiling():
+        return
+    reach = 1
+    for stride, n in sorted(zip(strides, shape, strict=False)):
+        if n > 1 and stride < reach:
+            raise ValueError(f"{name} must not have axes that overlap in memory, got strides {tuple(strides)}")
+        reach += (n - 1) * stride
+
+
 def check_apart(name: str, x: Tensor, others: Mapping[str, Tensor | None]) -> None:
     """Refuse the overlaps that are certain. Slices of one buffer may interleave, so others cannot be told cheaply."""
     address = x.data_ptr()
@@ -90,7 +102,7 @@ def check_apart(name: str, x: Tensor, others: Mapping[str, Tensor | None]) -> No
 def fill(name: str, x: Any, result: Tensor) -> Tensor:
     """Copy a result to the tensor that a caller gave for it, where no kernel could write there."""
     check_tensor(name, x, result.shape, result.dtype, result.device)
-    check_unexpanded(name, x.shape, x.stride())
+    check_unfolded(name, x.shape, x.stride())
     return x.copy_(result)  # type: ignore[no-any-return]
 
 

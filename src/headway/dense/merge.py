@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.call.checks import check_meta, check_types, check_unexpanded, fill
+from headway.call.checks import check_meta, check_types, check_unfolded, fill
 from headway.call.problem import DTYPES, MAX_DIM, MAX_ROWS, as_bshd
 from headway.dense.common.merge_parts import merge_parts
 from headway.runtime.arguments import Long, Pointer
@@ -54,7 +54,7 @@ def _check(tensors: dict[str, Meta], layout: str) -> None:
         else:
             check_meta(name, x, shape, (dtype,), device)
     if "out" in tensors:
-        check_unexpanded("out", shape, tensors["out"].strides)
+        check_unfolded("out", shape, tensors["out"].strides)
 
 
 def launch_for(tensors: dict[str, Meta], layout: str) -> Launch:

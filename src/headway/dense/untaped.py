@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headway.call.arguments import FIELDS, LEARNED, PACKING, Extras, Options, named_settings, present
-from headway.call.checks import check_apart, check_tensor, check_unexpanded
+from headway.call.checks import check_apart, check_tensor, check_unfolded
 from headway.call.problem import FP8, Problem, describe
 from headway.dense import ops, passes
 from headway.dense.forward_mode import through_forward
@@ -69,7 +69,8 @@ def _check_outputs(problem: Problem, outputs: dict[str, Any], inputs: dict[str, 
         if x is None:
             continue
         _check(problem, name, x)
-        check_unexpanded(name, x.shape, x.stride())
+        if not x.is_contiguous():
+            check_unfolded(name, x.shape, x.stride())
         if not traced:
             check_apart(name, x, inputs | outputs)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headway.call.arguments import settings
-from headway.call.checks import check_apart, check_tensor, check_types, check_unexpanded
+from headway.call.checks import check_apart, check_tensor, check_types, check_unfolded
 from headway.decode.latent import formats, ops, token_formats
 from headway.decode.latent.problem import E4M3, result_dtype
 from headway.decode.latent.storage import check_block_scales, check_fp8_scale, view_as_fp8
@@ -57,7 +57,8 @@ def _into(out: Tensor, v_dim: int, operator: Operator, *arguments: Any) -> Any:
     q = arguments[0][0]
     _check_floats(out=out)
     check_tensor("out", out, (*q.shape[:-1], v_dim), result_dtype(q.dtype), q.device)
-    check_unexpanded("out", out.shape, out.stride())
+    if not out.is_contiguous():
+        check_unfolded("out", out.shape, out.stride())
     flat = flatten(arguments)[0]
     if not intercepted(out, *flat):
         for x in flat:

@@ -6,7 +6,7 @@ import torch
 
 from headway.call import problem as common
 from headway.call.arguments import Options
-from headway.call.checks import check_kind, check_meta, check_unexpanded
+from headway.call.checks import check_kind, check_meta, check_unfolded
 from headway.call.custom.calls import with_program
 from headway.call.problem import DTYPES, FP8, HALVES, as_bshd, check_call, count_sequences
 from headway.runtime.symbolic import surely
@@ -105,7 +105,7 @@ def describe(
         _check_drafts(problem, drafts.shape)
     if (out := tensors.get("out")) is not None:
         check_meta("out", out, problem.shape_of("out"), (problem.dtype_of("out"),), q.device)
-        check_unexpanded("out", out.shape, out.strides)
+        check_unfolded("out", out.shape, out.strides)
     placed = score_mod is not None or drafts is not None
     lacks_offset = problem.lacks_offset or (placed and options.offset is None and "q_offset" not in tensors)
     if "q_lengths" in tensors and lacks_offset and queries > 1:
