@@ -134,6 +134,14 @@ def test_baselines_are_shown_and_recorded_but_are_no_peers(tmp_path):
     assert not warnings and len({each.shape for each in measurements}) == 3
 
 
+def test_a_baseline_is_credited_with_its_own_work(tmp_path):
+    run = Run(CPU, RecordWriter(tmp_path / "out.jsonl", CPU), console=Console(file=io.StringIO()), peers=[])
+    runner.run_workloads([tiny("chosen-blocks", 512)], run)
+    records = [json.loads(line) for line in run.records.path.read_text().splitlines()]
+    flops = {r["impl"]: r["flops"] for r in records if r["pass"] == FORWARD}
+    assert flops["headway-plain"] == 8 * flops["headway"]
+
+
 def test_the_new_suites_run_only_when_named():
     default = {row for rows in registry.select([]).values() for row in rows}
     named = {row for rows in registry.select(["variants", "wide", "fp8", "decode"]).values() for row in rows}

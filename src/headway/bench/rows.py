@@ -66,10 +66,13 @@ class Row(Generic[W]):
         versus = "".join(f", {figure(self.ratio(impl), '.2f')}x {impl}" for impl in self.compared if impl)
         return f"{self.pass_name} {figure(self.ms(), '.4f')} ms{versus}"
 
+    def work_of(self, impl: str) -> Mapping[str, Any]:
+        return self.work
+
     def records(self) -> Iterator[tuple[Result, Mapping[str, Any]]]:
         """Each result, with the further fields of its record."""
         for impl, result in self.results.items():
-            yield result, {**self.work, "fastest_peer": impl == self.fastest_peer}
+            yield result, {**self.work_of(impl), "fastest_peer": impl == self.fastest_peer}
 
 
 def race(

@@ -46,18 +46,18 @@ def _table(title: str, rows: Sequence[Row], rates: Rates, show_all: bool) -> Tab
 
 
 def _cells(row: Row, impl: str, rates: Rates) -> list[str]:
-    result, ms = row.results[impl], row.ms(impl)
+    result, ms, work = row.results[impl], row.ms(impl), row.work_of(impl)
     peer = row.fastest_peer if impl == OURS else None
     worst = max(result.verdicts.values(), key=lambda v: (not v.ok, v.error / v.allowed), default=None)
     missing = "n/a" if result.failure and result.failure.kind == "Unavailable" else "failed"
     return [
         row.workload.name if impl == OURS else f"  {impl}",
         f"{ms:.4f}" if ms else missing,
-        figure(ms and row.work["flops"] / ms / 1e9, ".0f" if rates.flops > 2e13 else ".3f"),
+        figure(ms and work["flops"] / ms / 1e9, ".0f" if rates.flops > 2e13 else ".3f"),
         peer or "",
         figure(row.ms(peer), ".4f") if peer else "",
         factor(row.ratio(peer if impl == OURS else impl)),
-        figure(over(row.work["floor_ms"], ms), ".0%"),
+        figure(over(work["floor_ms"], ms), ".0%"),
         figure(worst.error if worst else None, ".1e"),
         figure(worst.allowed if worst else None, ".1e"),
         figure(result.peak_bytes and result.peak_bytes / 1e6, ".1f"),

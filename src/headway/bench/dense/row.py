@@ -1,6 +1,8 @@
 """One measured row of dense attention, with its stand-ins and its baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from headway.bench import rows
 from headway.bench.dense.contenders import PEERS
@@ -10,7 +12,14 @@ from headway.testing.tables import over
 STANDS_IN_FOR = {peer.name: peer.stands_in_for for peer in PEERS if peer.stands_in_for}
 
 
+@dataclass
 class Row(rows.Row[Workload]):
+    baseline_work: Mapping[str, Any] = field(default_factory=dict)
+
+    def work_of(self, impl: str) -> Mapping[str, Any]:
+        """A baseline may see more keys than the row, or move more bytes."""
+        return self.baseline_work if impl == self.baseline else self.work
+
     @property
     def baseline(self) -> str | None:
         return self.workload.baseline[0] if self.workload.baseline else None

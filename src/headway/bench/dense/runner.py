@@ -116,6 +116,11 @@ def _job(workload: Workload, entries: Sequence[Entry], run: Run) -> Job:
     )
 
 
+def _work(workload: Workload, pass_name: str, device: torch.device) -> dict[str, float]:
+    work = workload.work(pass_name)
+    return work | {"floor_ms": measure_rates(device).floor_ms(**work)}
+
+
 def _measure(workload: Workload, run: Run, home: Worker | None, failures: Mapping[Hashable, Failure]) -> list[Row]:
     entries, known = _entries(workload, run), {}
     for entry in entries:
@@ -127,8 +132,7 @@ def _measure(workload: Workload, run: Run, home: Worker | None, failures: Mappin
 
     def row(name: str) -> Row:
         results = {c.name: found[c.name, name] for c, pass_name in entries if pass_name == name}
-        work = workload.work(name)
-        work["floor_ms"] = measure_rates(run.device).floor_ms(**work)
-        return Row(workload, name, results, workload.record(run.device), work)
+        baseline = _work(workload.baseline[1], name, run.device) if workload.baseline else {}
+        return Row(workload, name, results, workload.record(run.device), _work(workload, name, run.device), baseline)
 
     return [row(name) for name in workload.passes]
