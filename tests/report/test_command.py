@@ -156,6 +156,15 @@ def test_the_baseline(old, new, flags, slowed):
     assert ("Slower than the baseline" in shown) == slowed and f"{int(slowed)} of 1 measurements" in shown
 
 
+def test_the_baseline_of_the_same_seed_counts_and_another_seed_is_told():
+    def seeded(seed, ms, run):
+        return record(ms=ms, run=run, wl=record()["wl"] | {"seed": seed})
+
+    same, other, new = seeded(0, 2.0, "x"), seeded(7, 1.0, "y"), lines(seeded(0, 2.0, "z"))
+    assert "another seed" not in report("--baseline old", 0, old=lines(same, other), a=new)
+    assert "another seed, so drawn lengths and masks differ: 7" in report("--baseline old", 1, old=lines(other), a=new)
+
+
 def test_the_baseline_tells_of_another_card_and_of_rows_that_are_gone():
     old = lines(record(gpu="Card Z"), record("peer", gpu="Card Z"), record(name="long", length=2048, gpu="Card Z"))
     files = {"old": old, "a": lines(record(), record("peer", 2.0))}

@@ -43,8 +43,8 @@ def _key(each: Measurement) -> object:
 
 
 def _likenesses(each: Measurement) -> list[object]:
-    """Keys that an earlier measurement may share, best first. The card matters most, then the name, then the run."""
-    ways = itertools.product((each.run.card, None), (each.name, None), (each.run, None))
+    """Keys that an earlier measurement may share, best first. By weight: the card, seed, name and run."""
+    ways = itertools.product((each.run.card, None), (each.seed, None), (each.name, None), (each.run, None))
     return [(_key(each), *way) for way in ways]
 
 

@@ -113,6 +113,7 @@ def _from_kernels_benchmarks(record: Record, file: str) -> Iterator[Measurement]
         fastest_peer=_true(record["fastest_peer"]) if "fastest_peer" in record else None,
         note=_text(record, "note") or None,
         peers_restricted="peers" in tags,
+        seed=_text(wl, "seed") or None,
     )
 
 

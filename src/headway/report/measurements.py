@@ -75,6 +75,7 @@ class Measurement(NamedTuple):
     stands_aside: bool = False
     note: str | None = None
     peers_restricted: bool = False
+    seed: str | None = None
 
     @property
     def tflops(self) -> float | None:

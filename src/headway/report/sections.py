@@ -135,6 +135,8 @@ def against_baseline(findings: Findings) -> Section:
     remarks += [f"{new.impl} ({new.name}): {new.failure}" for _, new in findings.worse if new.failure]
     if cards := {old.run.card for old, new in findings.compared if apart(old.run, new.run) == "another card"}:
         remarks.append(f"The baseline is from another card: {', '.join(sorted(cards))}.")
+    if seeds := {old.seed for old, new in findings.compared if old.seed and new.seed and old.seed != new.seed}:
+        remarks.append(f"The baseline has another seed, so drawn lengths and masks differ: {', '.join(sorted(seeds))}.")
     if findings.missing:
         absent = [f"{old.impl} on {old.name} ({old.pass_name})" for old in findings.missing]
         remarks.append(f"Timed in the baseline and not now: {_listed(absent)}.")
