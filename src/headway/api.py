@@ -1,6 +1,7 @@
 """The signatures of dense and paged attention. Each keyword has a row in `headway.call.arguments`."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headway.call.arguments import Window
+from headway.call.checks import check_strided
 from headway.call.custom.calls import ScoreMod
 from headway.call.masks import Mask
 from headway.decode.paged import ops as paged
@@ -26,7 +28,12 @@ def _runs(run: Callable[..., Any]) -> Callable[[Callable[P, Any]], Callable[P, A
     def decorate(signature: Callable[P, Any]) -> Callable[P, Any]:
         def call(*arguments: P.args, **keywords: P.kwargs) -> Any:
             signature(*arguments, **keywords)  # which refuses what does not fit it
-            return run(*arguments, **keywords)
+            try:
+                return run(*arguments, **keywords)
+            except RuntimeError:  # PyTorch's own, which name no argument. Looking only now costs a good call nothing.
+                if not torch.compiler.is_compiling():
+                    check_strided(inspect.signature(signature).bind(*arguments, **keywords).arguments)
+                raise
 
         # Dynamo counts recompilations for each code object, and tracebacks show its name.
         call.__code__ = call.__code__.replace(co_name=signature.__name__)

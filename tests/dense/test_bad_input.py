@@ -146,8 +146,17 @@ def test_a_causal_bias_is_never_read_as_values(name, converted):
             call()
 
 
-def test_a_nested_tensor_is_named():
-    q = torch.nested.nested_tensor([zeros(5, 2, 8), zeros(3, 2, 8)], layout=torch.jagged)
+@pytest.mark.parametrize("name", ["k", "bias", "mask"])
+def test_a_sparse_tensor_is_named(name):
+    given = GOOD | {"bias": zeros(5, 7), "mask": zeros(5, 7, dtype=torch.bool)}
+    with pytest.raises(TypeError, match=rf"{name} has the layout torch.sparse_coo: pass {name}.to_dense"):
+        headway.attention(**given | {name: given[name].to_sparse()})
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_a_nested_tensor_is_named(layout):
+    q = torch.nested.nested_tensor([zeros(5, 2, 8), zeros(3, 2, 8)], layout=layout)
     with pytest.raises(TypeError, match=r"q is a nested tensor.*attention_varlen"):
         headway.attention(q, q, q)
 

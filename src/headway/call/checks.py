@@ -41,8 +41,16 @@ def check_subclass(name: str, x: Any) -> None:
         raise TypeError(
             f"{name} is a CausalBias, which holds no values: pass causal=True, with q_offset=0 for an upper-left one"
         )
-    if x.is_nested:
-        raise TypeError(f"{name} is a nested tensor: pass its values and offsets to headway.attention_varlen")
+    check_strided({name: x})
+
+
+def check_strided(arguments: Mapping[str, Any]) -> None:
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and x.is_nested:
+            raise TypeError(f"{name} is a nested tensor: pass its values and offsets to headway.attention_varlen")
+        if isinstance(x, Tensor) and x.layout != torch.strided:
+            hint = ", or a headway.Mask" if name == "mask" else ""
+            raise TypeError(f"{name} has the layout {x.layout}: pass {name}.to_dense(){hint}")
 
 
 def meta(name: str, x: Any) -> Meta:
