@@ -52,6 +52,22 @@ def test_repeats_follow_the_budget(round_ms, rounds):
     assert rounds_within(200, round_ms) == rounds
 
 
+def test_a_hot_time_is_taken_after_two_seconds_of_that_call_alone(clock):
+    def throttled(name, cool_ms, hot_ms):
+        def call():
+            if clock.log[-1:] != [name]:
+                clock.log.append(name)
+                clock.since = clock.now
+            clock.now += (hot_ms if clock.now - clock.since > 1.9 else cool_ms) / 1e3
+
+        return call
+
+    calls = {"thirsty": throttled("thirsty", 4, 7), "frugal": throttled("frugal", 5, 6), "broken": lambda: 1 / 0}
+    results = timing.time_hot(calls, CPU)
+    assert results["thirsty"].times == pytest.approx([7] * 10) and results["frugal"].times == pytest.approx([6] * 10)
+    assert results["broken"].kind == "ZeroDivisionError"
+
+
 def test_contenders_take_turns_in_changing_order(clock):
     calls = {name: clock.call(name, itertools.repeat(ms)) for name, ms in [("a", 1), ("b", 2), ("c", 4)]}
     results = time_calls(calls, CPU)

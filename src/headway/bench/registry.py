@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 BENCHMARKS: dict[str, tuple[str, ...]] = {
     "headway.bench.dense": (
         "models",
+        "hot",
         "self",
         "padded",
         "cross",

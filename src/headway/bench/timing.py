@@ -23,6 +23,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 FEWEST_ROUNDS, MOST_ROUNDS = 5, 31
 BURSTS, REST_SECONDS, REPLAY_SECONDS = 3, 0.2, 20
+HOT_TURNS, HEATING_SECONDS, BATCH_MS = 2, 2, 100
 # A timing is odd when its quartiles lie further apart than this share of its median, and than an event's resolution.
 ODD_SPREAD, RESOLUTION_MS = 0.1, 0.001
 # No change of clock makes the fastest of a rival whose best time is this many times another's median.
@@ -110,6 +111,31 @@ def time_calls(
         timings = min(timings, again, key=_unsteadiness)
     merged = {**timings, **results}
     return {key: merged[key] for key in calls}
+
+
+def time_hot(calls: Mapping[Key, Call], device: torch.device) -> dict[Key, Timing | Failure]:
+    """Each call's time once it has run without a pause for `HEATING_SECONDS`, as in training.
+
+    The card then holds the clock that this very call's power allows, and wavers about it. So a time is a batch's mean.
+    """
+    results = time_calls(calls, device, budget_ms=0)
+    cold = {key: timing for key, timing in results.items() if isinstance(timing, Timing)}
+    times: dict[Key, list[float]] = {key: [] for key in cold}
+    for key in turns(list(cold), HOT_TURNS):
+        replay, count = _prepare(calls[key], device)[0], max(1, round(BATCH_MS / cold[key].ms))
+        hot_from = time.perf_counter() + HEATING_SECONDS
+        while time.perf_counter() < hot_from:
+            _mean_ms(replay, count, device)
+        times[key] += [_mean_ms(replay, count, device) for _ in range(FEWEST_ROUNDS)]
+    return results | {key: Timing(tuple(times[key]), timing.warmup, timing.note) for key, timing in cold.items()}
+
+
+def _mean_ms(call: Call, count: int, device: torch.device) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    synchronize(device)
+    return (time.perf_counter() - start) * 1e3 / count
 
 
 def replay_alone(call: Call, device: torch.device) -> None:

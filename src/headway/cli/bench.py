@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from headway.bench.dense.workloads import Workload
 
 _DENSE, _JAX = "headway.bench.dense", "headway.bench.jax"
-_TORCH_ONLY = ("models", "fp8", "variants", "random")
+_TORCH_ONLY = ("models", "hot", "fp8", "variants", "random")
 _NOT_OF_THE_SHAPE = (
     "suites",
     "json",

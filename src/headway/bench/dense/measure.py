@@ -16,7 +16,7 @@ from headway.bench.memory import peak_bytes
 from headway.bench.records import Result
 from headway.bench.rows import race
 from headway.bench.run import OURS
-from headway.bench.timing import Call, synchronize, time_calls
+from headway.bench.timing import Call, synchronize, time_calls, time_hot
 from headway.testing.failure import Failure
 
 
@@ -38,7 +38,7 @@ def measure_row(workload: Workload, device: torch.device, entries: Sequence[Entr
     inputs.standards(workload.lengths)
     results = [Result(contender.name, pass_name) for contender, pass_name in entries]
     rivals = [i for i, (peer, _) in enumerate(entries) if not peer.name.startswith(OURS) and not peer.stands_in_for]
-    time = functools.partial(time_calls, device=device, rivals=rivals)
+    time = functools.partial(time_hot if workload.hot else functools.partial(time_calls, rivals=rivals), device=device)
     # A pass at a time, so that only its graphs hold memory.
     for pass_name in workload.passes:
         own = {i: result for i, result in enumerate(results) if result.pass_name == pass_name}

@@ -1,4 +1,4 @@
-"""The suite `models`: the shapes and masks of real models, from `models.csv`."""
+"""The suites `models` and `hot`: the shapes and masks of real models, from `models.csv`."""
 
 import dataclasses
 import functools
@@ -77,3 +77,7 @@ def _workload(mask: str, v_dim: int, **row: Any) -> Workload:
 
 
 MODELS: dict[str, Workload] = {row["name"]: _workload(**row) for row in table("models.csv")}
+HOT = {
+    f"{name}_hot": dataclasses.replace(MODELS[name], suite="hot", name=f"{name}_hot", hot=True)
+    for name in ("llama3_8b", "llama3_1b")
+}

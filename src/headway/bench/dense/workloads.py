@@ -27,6 +27,7 @@ class Workload:
     `kv_lengths` gives those counts instead. `layout` and `v_transposed` say how headway's tensors are stored.
     Each subclass in `variants.py` adds one feature, which `variant` names. `inputs` are "normal" or "peaked".
     `backend` is headway's, if it is not left to choose. `v_dim` is None where it equals `head_dim`.
+    A `hot` row is timed at the card's power limit.
     """
 
     variant: ClassVar[str] = ""
@@ -51,6 +52,7 @@ class Workload:
     v_dim: int | None = None
     window: Window | None = None
     backward: bool = True
+    hot: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -144,6 +146,7 @@ class Workload:
             kv_len=min(max(self.kv_len // 32, 16), 512),
             dtype=self.dtype if self.fp8 else "fp32",
             kv_lengths=None,
+            hot=False,
             window=self.window and (left, right),
         )
 
@@ -152,7 +155,7 @@ class Workload:
         return dataclasses.replace(self, name=self.name + _PEAKED, inputs="peaked")
 
     def record(self, device: torch.device) -> dict[str, Any]:
-        extras = ("scale", "layout", "v_transposed", "kv_lengths", "inputs", "backend", "v_dim", "window")
+        extras = ("scale", "layout", "v_transposed", "kv_lengths", "inputs", "backend", "v_dim", "window", "hot")
         return {
             "name": self.name,
             "suite": self.suite,
