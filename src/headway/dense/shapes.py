@@ -88,12 +88,14 @@ def dq(problem: Problem, card: Card) -> Shapes:
 
 def backward(problem: Problem, card: Card) -> Shapes:
     widest = max(chunked_widths(problem))
-    if widest > 128 or problem.options.mask_block == 64:
+    if widest > 128 or problem.dtype in FP8 or problem.options.mask_block == 64:
         return []
     if tiles_bias(problem):  # with more rows, dS would leave the bias no room
-        return [(64, 128, 8, 2) for _ in dkdv(problem, card)]
-    deep = widest == 32 and problem.given <= PLAIN
-    return [(rows, 128, 8, 3 if deep or rows == 64 else 2) for rows, *_ in dkdv(problem, card)]
+        return [(64, 128, 8, 2)]
+    rows, plain = dkdv(problem, card)[0][0], problem.given <= PLAIN
+    # At 128 a third stage costs registers, and the room for a second tile of V. Options and masks need those more.
+    deep = (plain or widest < 128) if rows == 64 else (plain and widest == 32)
+    return [(rows, 128, 8, 3 if deep else 2)]
 
 
 def short_forward(problem: Problem, card: Card) -> Shapes:

@@ -18,9 +18,8 @@ STACKED = ":stacked"
 # These are allow-lists, so an option that is new to the library stays off every shortcut until it is entered here.
 # The plain options leave each score that is seen a scaled product, and hide keys by their position alone.
 PLAIN = frozenset({*INDICES, "causal", "window", "scale", "sinks", "out_dtype", "dropout_seed"})
-# An anchor needs first scores that are like the rest, and all of whose weights reach the output. Of masks, the
-# planner admits only those of ranges.
-STEADY = PLAIN | steady_mods() | {"mask"}
+# An anchor needs first scores that are like the rest. Of masks, the planner admits only those of ranges.
+STEADY = PLAIN | steady_mods() | {"mask", "dropout"}
 
 
 class Tiling(NamedTuple):

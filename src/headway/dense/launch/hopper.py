@@ -152,8 +152,9 @@ def dkdv(call: Operands, tiling: Tiling, with_dq: bool = False) -> Launch:
 
     width, v_width, features, folds = tiling.width, tiling.v_width, call.features_of(tiling), _folds(call, tiling)
     # The next work tile's values, and then its keys, come early where shared memory has room for them.
-    full = max(width, v_width) > 128 or (width == 128 and with_dq)
-    crowded = (width > 64 and features.bias_tiles) or (width >= 64 and (features.ranges or folds))
+    large = width == 128 and with_dq
+    full = max(width, v_width) > 128 or (large and (tiling.stages > 2 or features.bias_tiles))
+    crowded = large or (width > 64 and features.bias_tiles) or (width >= 64 and (features.ranges or folds))
     held = _HELD.get(width, 0) if call.problem.given <= PLAIN and (folds or width > 32) else 0
     depths = Depths(tiling.stages, 1 if full or crowded else 2, 1 if full else 2, with_dq, folds, held)
     inputs = ("q", tiling.rows, width), ("k", tiling.keys, width), ("v", 64, v_width), ("dout", tiling.rows, v_width)

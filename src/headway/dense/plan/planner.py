@@ -90,6 +90,14 @@ def _anchors(problem: Problem, kernel: Kernel) -> bool:
     return problem.dtype in (HALVES if kernel.on_hopper else (torch.bfloat16,))  # the others cannot raise an anchor
 
 
+def _folds(problem: Problem, kernel: Kernel, width: int, v_width: int) -> bool:
+    """At other widths it gains nothing. At 64 it takes the room of the next tile of keys, which short ranges miss."""
+    if kernel.folds is None or not problem.given <= kernel.folds or width != v_width:
+        return False
+    long = problem.q_size * problem.heads // problem.kv_heads > _FEW_QUERIES
+    return width == 32 or (kernel.sums_dq and (width == 128 or (width == 64 and long)))
+
+
 def _columns(problem: Problem, kernel: Kernel, shape: Shape) -> tuple[int, int]:
     """In which a Gluon kernel holds a head of q, and one of v. A backward of 64 keys divides its work by gradient."""
     if kernel.on_ampere:
@@ -109,7 +117,6 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
     # Under a causal mask tiles differ in length. The tail has enough of them to outlast the longest, but its heads
     # must share L2, of which the backward needs more.
     tail = max(1, min(each.batch_heads, cdiv((2 if kernel.by_keys else 3) * card.sms, max(1, each.tiles))))
-    folds = kernel.folds is not None and problem.given <= kernel.folds
     width, v_width = _columns(problem, kernel, shape)
     each = each._replace(
         width=width,
@@ -118,7 +125,7 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
         anchored=_anchors(problem, kernel),
         by_keys=kernel.by_keys,
         bias_tiles=kernel.persistent and tiles_bias(problem),
-        folded=folds and width == v_width in ((32, 64, 128) if kernel.sums_dq else (32,)),  # elsewhere it gains nothing
+        folded=_folds(problem, kernel, width, v_width),
         on_hopper=kernel.on_hopper,
         stacked=problem.period > 0,
     )
