@@ -40,7 +40,7 @@ _PLAIN_FORWARD |= {width: [(128, 64, 8, 3)] for width in (144, 160, 192)}
 _SHORT = {32: [(128, 4), (64, 6)], 64: [(128, 4), (64, 5)], 128: [(128, 2), (64, 4)], 256: [(64, 2)]}
 _SHORT |= {width: [(64, 4)] for width in (80, 96)} | {144: [(128, 2)], 160: [(128, 2)], 192: [(64, 2)]}
 # Rows, stages and residents, where there is a slot for every tile of keys.
-_KEYS_STAY = {32: (512, 4, 5), 64: (256, 2, 4), 128: (256, 1, 3)}
+_KEYS_STAY = {32: (512, 4, 5), 64: (256, 2, 4), 80: (256, 2, 3), 96: (256, 2, 3), 128: (256, 1, 3)}
 
 
 def forward(problem: Problem, card: Card) -> Shapes:
@@ -103,7 +103,7 @@ def short_forward(problem: Problem, card: Card) -> Shapes:
     width = plain_width(problem) * (not problem.masked or problem.options.mask_block is not None)
     held = width and forward_widths(problem)[0]
     shapes: Shapes = [(64, keys, 4, 1, residents) for keys, residents in _SHORT.get(held, ())]
-    rows, stages, residents = _KEYS_STAY.get(width, (0, 0, 0))
+    rows, stages, residents = _KEYS_STAY.get(held, (0, 0, 0))
     return [*shapes, (rows, 64, 4, stages, residents)] if rows and problem.kv_size <= 64 * stages else shapes
 
 

@@ -25,8 +25,6 @@ _IN_ROUNDS = 0.98
 _COUNTER = 1.5
 # A small kernel that begins while the one before it ends, as the paged call's first does.
 _SMALL_KERNEL = 2.0
-# The share of the memory's speed at which a backward fetches and adds rows that have left L2.
-_SCATTERED = 0.7
 
 
 class _Work(NamedTuple):
@@ -45,12 +43,25 @@ class _Work(NamedTuple):
 
 def _lengths(problem: Problem) -> tuple[int, int]:
     """The rows and keys of a sequence that weighs in the total time."""
-    sizes = (problem.q_size, problem.options.max_seqlen_q), (problem.kv_size, problem.options.max_seqlen_k)
-    rows, keys = (
-        size if not problem.packed else min(size, hint) if hint else cdiv(size, max(1, problem.sequences))
-        for size, hint in sizes
-    )
-    return rows, keys
+    if not problem.packed:
+        return problem.q_size, problem.kv_size
+    options = problem.options
+    return _weighty(problem, problem.q_size, options.max_seqlen_q), _weighty(problem, problem.kv_size, options.max_seqlen_k)
+
+
+def _weighty(problem: Problem, total: int, hint: int | None) -> int:
+    """Long packed sequences weigh more. That length lies between the mean and the longest, unless one is most of all."""
+    mean, longest = cdiv(total, max(1, problem.sequences)), min(total, hint or 0)
+    return max(mean, math.isqrt(mean * longest), longest * longest // max(1, total))
+
+
+def _sequences(problem: Problem) -> int:
+    """How many of those there would be."""
+    return round(problem.q_size / max(1, _lengths(problem)[0])) if problem.packed else problem.sequences
+
+
+def _share_seen(problem: Problem) -> float:
+    return _MEAN_LENGTH if problem.has("q_lengths", "kv_lengths") else 1
 
 
 def _reaches(problem: Problem, own: int, other: int, block: int, by_keys: bool) -> list[float]:
@@ -81,10 +92,10 @@ def _work(problem: Problem, card: Card, tiling: Tiling) -> _Work:
     tiles, ragged = max(1, cdiv(own, block)), problem.packed or problem.has("q_lengths", "kv_lengths")
     steps = [math.ceil(reach / step) for reach in _reaches(problem, own, other, block, by_keys)]
     usual, splits = sum(steps) / len(steps), tiling.splits // tiling.teams
-    usual = max(1, usual * _MEAN_LENGTH + 0.125 if ragged else usual)  # which ends part way through a tile
+    usual = max(1, usual * _share_seen(problem) + 0.125 * ragged)  # which ends part way through a tile
     usual, most = (n * group / tiling.teams * step / 64 for n in (usual / splits, cdiv(max(steps), splits)))
     strips = block / 64
-    work_tiles = max(1, problem.sequences * heads) * tiles * tiling.splits
+    work_tiles = max(1, _sequences(problem) * heads) * tiles * tiling.splits
     if KERNELS[tiling.kernel].gives in (OUT, DQ) and not card.by_warps:  # which pass over empty strips
         strips = min(strips, max(1, cdiv(own, 64)) / (tiles if _mixes(tiling, card, tiles, work_tiles) else 1))
     return _Work(work_tiles, strips, usual, most, ragged, len(set(steps)) > 1)
@@ -108,12 +119,12 @@ def _computing(work: _Work, card: Card, tiling: Tiling, rates: Rates) -> float:
     return max(most * math.pow(together, 0.84), work.work_tiles / card.sms * usual + straggler)
 
 
-def _bytes(problem: Problem, tiling: Tiling, ragged: bool) -> float:
+def _bytes(problem: Problem, tiling: Tiling) -> float:
     """What the kernel must read and write. Q with the output counts as one pass over the rows, and K with V as one."""
-    (rows, keys), read = _lengths(problem), _MEAN_LENGTH if ragged else 1
+    (rows, keys), read = _lengths(problem), _share_seen(problem)
     of_rows, of_keys = {OUT: (1, read), DQ: (1.5, read)}.get(KERNELS[tiling.kernel].gives, (2, read + 1))
     values = of_rows * problem.heads * rows + of_keys * problem.kv_heads * keys
-    return problem.sequences * values * (problem.dim + problem.v_dim) * problem.dtype.itemsize
+    return _sequences(problem) * values * (problem.dim + problem.v_dim) * problem.dtype.itemsize
 
 
 def _streamed_again(problem: Problem, card: Card, tiling: Tiling, work: _Work, width: int) -> float:
@@ -121,7 +132,7 @@ def _streamed_again(problem: Problem, card: Card, tiling: Tiling, work: _Work, w
 
     Programs that run together each stream Q, dO and the sums of dQ for a team of heads, and under a sloped mask they
     fall out of step. Half of the rows are then in use under a causal mask, and all under a window. The share that
-    misses is half of those bytes over L2's, as ncu counts it for eight heads of 256 to a KV head. Where one head has
+    misses is taken as a quarter of those bytes over L2's, which fits the times of ragged calls. Where one head has
     more causal tiles than the card has SMs, those that run together are of like length, and stay nearly in step.
     """
     (rows, keys), team = _lengths(problem), problem.heads // problem.kv_heads // tiling.teams
@@ -132,7 +143,7 @@ def _streamed_again(problem: Problem, card: Card, tiling: Tiling, work: _Work, w
         return 0.0
     heads = team * min(work.work_tiles // tiling.splits, card.sms) / tiles
     in_use = 8 * width * heads * rows / (tiling.splits // tiling.teams) * (1 if windowed else 0.5)
-    return min(1, in_use / card.l2_bytes / 2) * work.work_tiles * work.usual * 64 * 12 * width
+    return min(1, in_use / card.l2_bytes / 4) * work.work_tiles * work.usual * 64 * 12 * width
 
 
 def outgrows_l2(problem: Problem, card: Card, tiling: Tiling) -> bool:
@@ -164,18 +175,12 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     if tiling.dynamic_schedule and kernel.gives == OUT:
         besides += _COUNTER
     if kernel.sums_dq:
-        besides += 17 * problem.sequences * problem.heads * rows * held[0] / bandwidth  # for the sums of dQ
-        if (
-            work.sloped and not tiling.pairs
-        ):  # programs then fall out of step, and need all their heads' rows and sums to stay in L2
-            heads = min(work.work_tiles, card.sms) / max(1, cdiv(keys, tiling.keys)) * problem.heads / problem.kv_heads
-            computing *= 1 + 0.2 * min(1, max(0, 8 * heads * rows * width / tiling.splits / card.l2_bytes - 0.5))
+        besides += 17 * _sequences(problem) * problem.heads * rows * held[0] / bandwidth  # for the sums of dQ
     if tiling.splits > 1:
         columns = v_width if kernel.gives == OUT else width
         values = problem.kv_heads * keys * (width + v_width) if tiling.by_keys else problem.heads * rows * columns
-        besides += 0.5 + 0.16 * tiling.splits + problem.sequences * values * (4.4 + 5.8 * tiling.splits) / bandwidth
+        besides += 0.5 + 0.16 * tiling.splits + _sequences(problem) * values * (4.4 + 5.8 * tiling.splits) / bandwidth
     # The larger of the two, and more where they are close and cannot wholly overlap.
-    moving = _bytes(problem, tiling, work.ragged) / bandwidth
-    moving = max(moving, _streamed_again(problem, card, tiling, work, width) / _SCATTERED / bandwidth)
+    moving = max(_bytes(problem, tiling), _streamed_again(problem, card, tiling, work, width)) / bandwidth
     both = math.pow(math.pow(computing, 3.25) + math.pow(moving, 3.25), 1 / 3.25)
     return besides + both * (_IN_ROUNDS if tiling.rounds > 1 and work.ragged else 1)

@@ -2,7 +2,8 @@
 
 The Hopper figures are a least-squares fit of `costs` to the logarithm of the candidates' times on random shapes: some
 1,500 for the forwards, and 500 for the backwards. A backward's `block` is then scaled by what folding its statistics
-gains, where it does. At width 128, whose backward has a third stage, `block` and `strip` are estimates and not fitted.
+gains, where it does. At width 128 the figures choose within 4% of the best backward on each of 36 shapes, packed
+ones among them, on an H200.
 Two forwards at width 128 are moved by up to 4%: the one with the largest tile to its lead in long runs, of which the
 fit had few, and the short one away from ties, where it may lose more than it wins.
 Three at width 64 are moved by up to 6%, to what their anchored loops measure on an H200. The short forwards that

@@ -10,11 +10,10 @@ from headway.blocks.chunks import by_row, finish
 from headway.blocks.hopper import barrier, fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 from headway.blocks.pipeline import allocate_tiles, operand_layout, row_layout, start_product
 from headway.blocks.products import RAISED, first_bits, pieces_of, settle
-from headway.blocks.views import row_pointers
 
 _FINITE = gl.constexpr("min.xorsign.abs.f32 $0, $1, 0f7F7FFFFF;")
-# So many tiles' products are summed plainly, and only then added to the total by Kahan's method.
-_PLAINLY = gl.constexpr(8)
+# The products of so many keys or rows are summed plainly, and only then added to the total by Kahan's method.
+_PLAINLY = gl.constexpr(512)
 
 
 @gluon.jit
@@ -24,15 +23,15 @@ def allocate_pieces(COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
 
 
 @gluon.jit
-def read_rows(view, work, extent, head, first, tile, dim):
-    """The values for a `tile`, with zeros past the sequence's length and the head's size."""
+def read_rows(origin, stride, live, tile, dim):
+    """The values for a `tile`, with zeros past the `live` rows and the head's size. They leave L1 to what is spilled."""
     LAYOUT: gl.constexpr = row_layout(tile[0].shape[-1], 4)
     AT_ONCE: gl.constexpr = 1024 // min(64, tile[0].shape[-1])
     rows = gl.arange(0, tile[0].shape[-2], gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, tile[0].shape[-1], gl.SliceLayout(0, LAYOUT))[None, :]
     own, step = rows & (AT_ONCE - 1), rows & -AT_ONCE
-    cells = row_pointers(view, work.entry, head, extent.start + first) + (own * view.row + columns) + step * view.row
-    return gl.load(cells, (step < extent.length - first - own) & (columns < dim), 0.0)
+    cells = origin + (own * stride + columns) + step * stride
+    return gl.load(cells, (step < live - own) & (columns < dim), 0.0, cache_modifier=".cg")
 
 
 @gluon.jit
@@ -65,9 +64,11 @@ def _start_last(a, b, first, MIRRORED: gl.constexpr):
 
 @gluon.jit
 def dots(a, b, MIRRORED: gl.constexpr):
-    """`a @ b.T`, for two tiles of pieces."""
+    """`a @ b.T`, for two tiles of pieces. Those of `a` that serve more than once are read into registers."""
+    LAYOUT: gl.constexpr = operand_layout(b[0].shape[0])
+    a = a[0].load(LAYOUT), a[1].load(LAYOUT), a[2]
     b = b[0].permute((1, 0)), b[1].permute((1, 0)), b[2].permute((1, 0))
-    return warpgroup_mma_wait(0, deps=[_start_last(a, b, start_product(a[1], b[1]), MIRRORED)])
+    return finish((_start_last(a, b, start_product(a[1], b[1]), MIRRORED),), a[:2])[0]
 
 
 @gluon.jit
@@ -92,9 +93,9 @@ def product(factors, tile, WEIGHTS: gl.constexpr):
 
 
 @gluon.jit
-def settled(total, recent, owed, n):
+def settled(total, recent, owed, n, STEP: gl.constexpr):
     """The sum is `total * owed + recent`. After some tiles `n`, `recent` joins the total, but for what that loses."""
-    if n % _PLAINLY == _PLAINLY - 1:
+    if (n + 1) * STEP % _PLAINLY == 0:
         total, recent = settle(total * by_row(owed, total), recent)
         owed = gl.zeros_like(owed) + 1
     return total, recent, owed
