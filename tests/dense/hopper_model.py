@@ -169,8 +169,9 @@ class Hopper(Machine):
             exact = args[0].data.double() + args[1].data.double()
             near = exact.float()
             return Block(near.where(near <= exact, near.nextafter(torch.tensor(-math.inf))))
-        if text.startswith("min.xorsign"):
-            return Block(args[0].data.nan_to_num(torch.finfo(torch.float32).max))
+        if text.startswith("cvt.rz.satfinite.bf16"):
+            head = Block((args[0].data.nan_to_num(math.nan).view(torch.int32) & -0x10000).view(torch.float32))
+            return head.to(tl.bfloat16), head
         if "mul.f32" in text:
             return args[0] * args[1]
         if "max.s32" in text:

@@ -20,7 +20,7 @@ SPLIT = {
 }
 TALL = "portable_dkdv:32x128/2+portable_dq:128x32/2"
 FEW_KEYS = [(128, f"main hopper_lean_forward:{rows}x64") for rows in (128, 192)]
-FEW_KEYS += [(dim, "main hopper_short_forward:256x64") for dim in (64, 128)]
+FEW_KEYS += [(dim, "main hopper_short_forward:256x64") for dim in (64, 80, 128)]
 FEW_KEYS += [(128, "float16 hopper_lean_forward:128x64"), (64, "float16 hopper_short_forward:64x64")]
 STACKED = [(128, "hopper_short_forward:64x128:stacked/2"), (64, "hopper_short_forward:64x64:stacked/1")]
 STACKED += [(128, "hopper_forward:128x64:stacked/1"), (80, "hopper_forward:192x64:stacked/2")]

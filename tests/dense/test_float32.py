@@ -61,3 +61,10 @@ def test_the_largest_and_infinite_values(backend):
     v[0, 0, 0, :4] = torch.tensor([torch.finfo(F32).max, -torch.finfo(F32).max, torch.inf, torch.nan])
     out = headway.attention(q, k, v, backend=backend)
     torch.testing.assert_close(out, v.expand_as(out), rtol=0, atol=0, equal_nan=True)
+
+
+@on_hopper
+@pytest.mark.parametrize("dim", [32, 128])
+def test_sums_that_are_settled_on_the_way(backend, dim):
+    """Each of the three kernels meets over 512 keys or rows, of which the first group's rows see fewer."""
+    check(backend, *draw(1, 600, heads=1, dim=dim, dtype=F32), causal=True)

@@ -132,8 +132,9 @@ def test_wide_heads_over_few_keys_take_the_forwards_with_little_code():
     chosen = {keys: planned(H100, 8, 30_000, keys).forward for keys in (30, 77, 160, 3000)}
     assert KERNELS[chosen[30].kernel].short and chosen[30].rows > 64
     assert [chosen[keys].kernel for keys in (77, 160, 3000)] == ["hopper_lean_forward"] * 2 + ["hopper_forward"]
-    in_chunks = [planned(H100, 8, 30_000, keys, dim=80).forward for keys in (77, 3000)]
-    assert [(x.kernel, x.width) for x in in_chunks] == [("hopper_lean_forward", 80), ("hopper_forward", 80)]
+    in_chunks = [planned(H100, 8, 30_000, keys, dim=80).forward for keys in (77, 160, 3000)]
+    assert [x.kernel for x in in_chunks] == ["hopper_short_forward", "hopper_lean_forward", "hopper_forward"]
+    assert in_chunks[0].rows > 64 and {x.width for x in in_chunks} == {80}
 
 
 def test_a_kernel_that_keeps_an_axis_on_chip_refuses_a_longer_one():
@@ -185,3 +186,27 @@ def test_a_growing_cache_is_weighed_once_in_128_tokens(name, dtype):
     for keys in range(1025, 1025 + 256):
         planned(H100, 3, 1, keys, **{name: torch.empty(3, 1, 1, keys, dtype=dtype, device="meta")} if name else {})
     assert _quickest.cache_info().misses - before == 2
+
+
+def packed_backward(sequences, longest, group):
+    q, bounds = (torch.empty(x, device="meta") for x in ((32768, 32, 128), sequences + 1))
+    q, bounds, options = q.bfloat16(), bounds.int(), {"layout": "thd", "causal": True}
+    k = q.new_empty(32768, 32 // group, 128)
+    settings = named_settings(q, options, (bounds, bounds, longest, longest))
+    return [x.kernel for x in plan(describe(q, k, k, *settings), H100).backward]
+
+
+@pytest.mark.parametrize("group", [1, 4])
+def test_packed_sequences_are_planned_by_the_lengths_that_have_the_work(group):
+    assert packed_backward(15, 5000, group) == packed_backward(200, 28000, group) == ["hopper_backward"]
+    assert packed_backward(100, 1300, group) == ["hopper_dkdv", "hopper_dq"]
+
+
+def test_keys_that_fill_the_card_many_times_take_no_scratch_for_splits():
+    splits = [planned(H100, 1, 32768, 128 * tiles, heads=1).backward[0].splits for tiles in (140, 3 * 132 + 8)]
+    assert splits[0] > 1 == splits[1]
+
+
+def test_a_backward_gives_up_the_room_for_its_next_keys_only_where_that_repays():
+    assert [planned(H100, 4, rows, 16384, dim=64).backward[0].folded for rows in (256, 4096)] == [False, True]
+    assert [planned(H100, **options).backward[0].stages for options in ({}, {"softcap": 5.0})] == [3, 2]

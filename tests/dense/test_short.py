@@ -29,7 +29,7 @@ def check_each(kernel, backend, problem, parts=1, **options):
 @on_hopper
 @pytest.mark.parametrize("parts", [1, 2])
 @pytest.mark.parametrize(
-    ("kv_len", "dim", "v_dim"), [(100, 32, 32), (620, 40, 64), (120, 64, 64), (200, 128, 96), (60, 80, 80)]
+    ("kv_len", "dim", "v_dim"), [(100, 32, 32), (620, 40, 64), (120, 64, 64), (200, 128, 96), (100, 80, 80)]
 )
 def test_forward_with_keys_that_stay_and_that_stream(backend, kv_len, dim, v_dim, parts):
     problem = draw(3, 300, kv_len, heads=2, kv_heads=1, dim=dim, v_dim=v_dim)

@@ -16,6 +16,7 @@ from tests.dense.harness import (
     every_plain_kernel,
     ints,
     on_hopper,
+    recovered_keep,
     run,
 )
 
@@ -65,6 +66,23 @@ def test_a_repeated_token_gives_its_value(backend, dim, forward, repeats, gap, o
     assert torch.equal(results["out"], value.expand_as(dout))
     assert results["dq"].abs().max() < 1e-3
     assert_accurate(results, q, k, v, dout, scale=1.0, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("gap", [6, 14, 70])
+def test_dropout_beside_an_anchor(backend, dtype, gap):
+    """Two neighbouring keys outweigh the anchor. Rows keep either, both or neither, and each is judged by itself."""
+    q, k, v, dout = scored(torch.tensor([0.0] * 200 + [gap, gap - 0.5] + [0.0] * 190), rows=40, dtype=dtype)
+    q[0, :, 0, 0] = torch.linspace(0.8, 1.3, 40)
+    options = {"scale": 1.0, "dropout": 0.5, "dropout_seed": ints(7, dtype=torch.int64)}
+    assert headway.explain(q, k, v, backend=backend, **options).forward.anchored
+    results = run(backend, q, k, v, dout, plan="hopper_forward:128x128/1", **options)
+    assert_accurate(results, q, k, v, dout, **options)
+    keep = recovered_keep(1, 1, 40, 392, dropout=0.5, dropout_seed=options["dropout_seed"])
+    assert len(keep[0, 0, :, 200:202].unique(dim=0)) == 4
+    for row in (slice(i, i + 1) for i in range(40)):
+        assert_accurate({"out": results["out"][:, row]}, q[:, row], k, v, None, keep=keep[:, :, row], **options)
 
 
 @on_hopper

@@ -104,7 +104,7 @@ class Machine(Language):
     def num_programs(self, axis: int) -> Block:
         return Block(self.grid[axis])
 
-    def load(self, pointers: Block, mask: Any = True, other: Any = 0, cache_modifier: str = "") -> Block:
+    def load(self, pointers: Block, mask: Any = True, other: Any = 0) -> Block:
         dtype = pointers.dtype.element_ty
         addresses, live, values = torch.broadcast_tensors(pointers.data, data_of(mask), Block(other).to(dtype).data)
         values = values.clone()

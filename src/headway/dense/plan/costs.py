@@ -46,11 +46,13 @@ def _lengths(problem: Problem) -> tuple[int, int]:
     if not problem.packed:
         return problem.q_size, problem.kv_size
     options = problem.options
-    return _weighty(problem, problem.q_size, options.max_seqlen_q), _weighty(problem, problem.kv_size, options.max_seqlen_k)
+    return _weighty(problem, problem.q_size, options.max_seqlen_q), _weighty(
+        problem, problem.kv_size, options.max_seqlen_k
+    )
 
 
 def _weighty(problem: Problem, total: int, hint: int | None) -> int:
-    """Long packed sequences weigh more. That length lies between the mean and the longest, unless one is most of all."""
+    """Long packed sequences weigh more. So it lies between the mean and the longest, and nears one that has most."""
     mean, longest = cdiv(total, max(1, problem.sequences)), min(total, hint or 0)
     return max(mean, math.isqrt(mean * longest), longest * longest // max(1, total))
 

@@ -45,7 +45,7 @@ def hopper_float32(
     MODS: gl.constexpr,
     F: gl.constexpr,
 ):
-    """`JOB` is "out", "dkdv" or "dq". `kept`, `streamed` and `results` each have two tensors. `STEP` is keys or rows."""
+    """`JOB` is "out", "dkdv" or "dq". `kept`, `streamed` and `results` are pairs of tensors. `STEP` is keys or rows."""
     shared = Shared(
         allocate_pieces(2, 64, W.width),
         allocate_pieces(2 * STAGES, STEP, W.width),

@@ -3,15 +3,18 @@
 The products go in the same order as there, so that every kernel finds the same scores, bit for bit.
 """
 
+from typing import Any  # noqa: F401
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.blocks.chunks import by_row, finish
 from headway.blocks.hopper import barrier, fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 from headway.blocks.pipeline import allocate_tiles, operand_layout, row_layout, start_product
-from headway.blocks.products import RAISED, first_bits, pieces_of, settle
+from headway.blocks.products import RAISED, settle
 
-_FINITE = gl.constexpr("min.xorsign.abs.f32 $0, $1, 0f7F7FFFFF;")
+# Two values' first eight bits, or for an infinity the largest finite ones: as a pair, and then as float32 again.
+_CUT = gl.constexpr("cvt.rz.satfinite.bf16x2.f32 $0, $4, $3; shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;")
 # The products of so many keys or rows are summed plainly, and only then added to the total by Kahan's method.
 _PLAINLY = gl.constexpr(512)
 
@@ -24,26 +27,31 @@ def allocate_pieces(COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
 
 @gluon.jit
 def read_rows(origin, stride, live, tile, dim):
-    """The values for a `tile`, with zeros past the `live` rows and the head's size. They leave L1 to what is spilled."""
+    """The values for a `tile`, with zeros past the `live` rows and the head's size."""
     LAYOUT: gl.constexpr = row_layout(tile[0].shape[-1], 4)
     AT_ONCE: gl.constexpr = 1024 // min(64, tile[0].shape[-1])
     rows = gl.arange(0, tile[0].shape[-2], gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, tile[0].shape[-1], gl.SliceLayout(0, LAYOUT))[None, :]
     own, step = rows & (AT_ONCE - 1), rows & -AT_ONCE
     cells = origin + (own * stride + columns) + step * stride
-    return gl.load(cells, (step < live - own) & (columns < dim), 0.0, cache_modifier=".cg")
+    return gl.load(cells, (step < live - own) & (columns < dim), 0.0)
+
+
+@gluon.jit
+def _pieces(values, RAISE: gl.constexpr):
+    """An infinity is left to the third piece, which meets only the other side's first, and so never makes a NaN."""
+    pieces = ()  # type: tuple[Any, ...]
+    for _ in gl.static_range(2):
+        piece, head = gl.inline_asm_elementwise(_CUT, "=r,=f,=f,f,f", [values], (gl.bfloat16, gl.float32), True, 2)
+        pieces, values = pieces + (piece,), (values - head) * RAISED if RAISE else values - head
+    return pieces + (values.to(gl.bfloat16),)
 
 
 @gluon.jit
 def publish_pieces(tile, values):
-    """An infinity is left to the third piece, which meets only the other side's first, and so never makes a NaN."""
-    rest = values
-    for i in gl.static_range(2):
-        finite = gl.inline_asm_elementwise(_FINITE, "=f,f", [rest], gl.float32, True, 1)
-        head = first_bits(finite)
-        tile[i].store(head.to(gl.bfloat16))
-        rest = (rest - head) * RAISED
-    tile[2].store(rest.to(gl.bfloat16))
+    pieces = _pieces(values, True)
+    for i in gl.static_range(3):
+        tile[i].store(pieces[i])
     fence_async_shared()
     barrier()
 
@@ -75,11 +83,8 @@ def dots(a, b, MIRRORED: gl.constexpr):
 def product(factors, tile, WEIGHTS: gl.constexpr):
     """Float32 `factors` times a tile of pieces. `WEIGHTS` too small for their own pieces count for nothing, and so
     those need no raising."""
-    factors = gl.convert_layout(factors, operand_layout(tile[0].shape[1]), assert_trivial=True)
+    a = _pieces(gl.convert_layout(factors, operand_layout(tile[0].shape[1]), assert_trivial=True), not WEIGHTS)
     if WEIGHTS:
-        first = first_bits(factors)
-        second = first_bits(factors - first)
-        a = first.to(gl.bfloat16), second.to(gl.bfloat16), (factors - first - second).to(gl.bfloat16)
         sums = warpgroup_mma_wait(0, deps=[start_product(a[0], tile[2])]) * (1 / RAISED)
         sums = warpgroup_mma(a[1], tile[1], sums, is_async=True)
         sums = warpgroup_mma_wait(0, deps=[warpgroup_mma(a[0], tile[1], sums, is_async=True)]) * (1 / RAISED)
@@ -87,8 +92,6 @@ def product(factors, tile, WEIGHTS: gl.constexpr):
             sums = warpgroup_mma(a[2 - i], tile[0], sums, is_async=True)
         return finish((sums,), a)[0]
     else:
-        first, second, third = pieces_of(factors)
-        a = first.to(gl.bfloat16), second.to(gl.bfloat16), third.to(gl.bfloat16)
         return finish((_start_last(a, tile, start_product(a[1], tile[1]), False),), a)[0]
 
 

@@ -51,7 +51,9 @@ def range_of(call, head, STEP: gl.constexpr, JOB: gl.constexpr, F: gl.constexpr)
 @gluon.jit
 def tile_of(block_range, i, STEP: gl.constexpr, JOB: gl.constexpr, F: gl.constexpr):
     """Rows go from the last, as in the 16-bit backward."""
-    return tile_at(block_range, block_range.steps.end - 1 - i if JOB == "dkdv" else block_range.steps.start + i, STEP, F)
+    return tile_at(
+        block_range, block_range.steps.end - 1 - i if JOB == "dkdv" else block_range.steps.start + i, STEP, F
+    )
 
 
 @gluon.jit
