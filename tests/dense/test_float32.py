@@ -66,5 +66,5 @@ def test_the_largest_and_infinite_values(backend):
 @on_hopper
 @pytest.mark.parametrize("dim", [32, 128])
 def test_sums_that_are_settled_on_the_way(backend, dim):
-    """Each of the three kernels meets over 512 keys or rows, of which the first group's rows see fewer."""
+    """Each of the three kernels meets over 512 keys or rows."""
     check(backend, *draw(1, 600, heads=1, dim=dim, dtype=F32), causal=True)

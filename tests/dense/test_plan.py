@@ -202,11 +202,6 @@ def test_packed_sequences_are_planned_by_the_lengths_that_have_the_work(group):
     assert packed_backward(100, 1300, group) == ["hopper_dkdv", "hopper_dq"]
 
 
-def test_keys_that_fill_the_card_many_times_take_no_scratch_for_splits():
-    splits = [planned(H100, 1, 32768, 128 * tiles, heads=1).backward[0].splits for tiles in (140, 3 * 132 + 8)]
-    assert splits[0] > 1 == splits[1]
-
-
 def test_a_backward_gives_up_the_room_for_its_next_keys_only_where_that_repays():
     assert [planned(H100, 4, rows, 16384, dim=64).backward[0].folded for rows in (256, 4096)] == [False, True]
     assert [planned(H100, **options).backward[0].stages for options in ({}, {"softcap": 5.0})] == [3, 2]

@@ -152,8 +152,13 @@ def _dbias(call: Operands) -> list[Launch]:
 
 
 def combining_depth(tiling: Tiling, v_width: int) -> int:
-    """Where there are many splits there are few rows, and the time goes in waiting for each read."""
-    return min(64, 2 * _ROW_TILE // v_width) if tiling.splits > 2 * _DEPTH else _DEPTH
+    """Where there are many splits there are few rows, and the time goes in waiting for each read.
+
+    Where there are two, there may be many rows, and it would go in the instructions for splits that are not there.
+    """
+    if tiling.splits > 2 * _DEPTH:
+        return min(64, 2 * _ROW_TILE // v_width)
+    return 2 if tiling.splits == 2 else _DEPTH
 
 
 def _combine_splits(call: Operands, tiling: Tiling) -> Launch:

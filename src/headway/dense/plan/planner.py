@@ -42,8 +42,6 @@ _DOUBT = 1.02
 _STACKING_DOUBT, _FEW_QUERIES = 1.1, 512
 # SMs differ a little in speed. Beyond so many equal work tiles to each, that costs more than a dynamic schedule does.
 _MANY_WAVES = 8
-# With so many, evening out the last wave is not worth a float32 dK and dV for each split, at the backward's peak.
-_ENOUGH_WAVES = 3
 # A long packed sequence may come last. With so many heads together, there is work for the other SMs until it is done.
 _PACKED_TAIL = 8
 
@@ -174,8 +172,6 @@ def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
         group, steps = problem.heads // problem.kv_heads, cdiv(problem.q_size, shape.rows)
     counts = sorted({2, 3, 4, 6, 8, 16, 32, group, room // max(1, whole.work_tiles)})
     most = 12 * room // max(1, whole.work_tiles)
-    if whole.by_keys and whole.work_tiles >= _ENOUGH_WAVES * room:
-        most = 1
     ways = [(n, 1) for n in counts if 1 < n <= min(_MAX_SPLITS, most, steps * math.gcd(n, group))]
     if max(1, most) < group <= _MAX_SPLITS and outgrows_l2(problem, card, whole):  # where one head at a time fits
         ways.append((group, 1))

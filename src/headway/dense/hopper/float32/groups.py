@@ -5,19 +5,17 @@ from triton.experimental.gluon import language as gl
 
 from headway.blocks.chunks import by_row, slot_in, tile_in, zeros_for
 from headway.blocks.dropout import drop, drop_and_boost, score_gradient
-from headway.blocks.masking import key_range
 from headway.blocks.pipeline import accumulator_layout, opaque_zero, release, slot, wait_for
 from headway.blocks.products import add_terms, times
 from headway.blocks.rows import backward_statistics, finish_rows, load_row_statistics
 from headway.blocks.score_mod import Place, times_gain
 from headway.blocks.softmax import softmax_step, weights
-from headway.blocks.tiles import clamp, flat_row
+from headway.blocks.tiles import flat_row
 from headway.dense.common.scores import finish_by_key, finish_by_row
 from headway.dense.common.splits import heads_of, origin_of, store_lse
 from headway.dense.hopper.float32.pieces import dots, product, settled
 from headway.dense.hopper.float32.steps import indices, keep, range_of, store, tile_of
 from headway.dense.hopper.handover import hand_over, take_over
-from headway.dense.hopper.row_tiles import skip
 
 
 @gluon.jit
@@ -28,7 +26,7 @@ def _dots(shared, n, KEPT: gl.constexpr, STREAMED: gl.constexpr, MIRRORED: gl.co
 
 @gluon.jit
 def attend(kept, results, shared, call, ME: gl.constexpr, W: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
-    """Each group has 64 rows of its own, and passes over any last tiles that only the other's see."""
+    """Each group has 64 rows of its own."""
     STEP: gl.constexpr = shared.streamed[0].shape[1]
     work, args, first = call.work, call.batch.score_args, call.work.first + 64 * ME
     keep(tile_in(shared.kept, ME), kept[ME], work, work.q, first, W.dim)
@@ -38,8 +36,7 @@ def attend(kept, results, shared, call, ME: gl.constexpr, W: gl.constexpr, MODS:
     total, recent = zeros_for(shared.kept[:2])
     owed, row_max, row_sum = zeros + 1, zeros + float("-inf"), (zeros, zeros)
     block_range, count = range_of(call, work.head, STEP, "out", F)
-    own = clamp(key_range(work, first, args, 64, STEP, F).steps.end - block_range.steps.start, 0, count)
-    for n in range(own):
+    for n in range(count):
         tile = tile_of(block_range, n, STEP, "out", F)
         wait_for(shared.ring.full, n)
         products = _dots(shared, n, ME, 0, False)
@@ -49,7 +46,6 @@ def attend(kept, results, shared, call, ME: gl.constexpr, W: gl.constexpr, MODS:
         terms = product(drop(p, at, args, F), slot_in(shared.streamed, 2 * n + 1), True)
         release(shared.ring, n)
         total, recent, owed = settled(total, gl.fma(recent, by_row(rescale, recent), terms), owed * rescale, n, STEP)
-    skip((shared.ring,), own, count)
     factor, lse = finish_rows(row_max, row_sum[0], row_sum[0], rows < work.q.length, call.scale, work.head, args, F)
     out = gl.fma(total, by_row(owed, total), recent)
     store(results[ME], out, by_row(factor, total), call, first, W.v_dim, "out", F)
