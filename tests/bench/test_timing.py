@@ -1,3 +1,4 @@
+import gc
 import itertools
 import time
 
@@ -145,3 +146,11 @@ def test_a_failed_capture_spoils_nothing():
 def test_peak_memory_counts_scratch_and_not_inputs():
     x = torch.ones(1000, device=GPU)
     assert peak_bytes(lambda: (x + 1) * 2, GPU) == 2 * x.nbytes
+
+
+@pytest.mark.gpu
+def test_garbage_that_goes_during_a_call_hides_none_of_its_memory():
+    x, cycle = torch.ones(1000, device=GPU), [torch.ones(9000, device=GPU)]
+    cycle.append(cycle)
+    del cycle
+    assert peak_bytes(lambda: (gc.collect(), x + 1), GPU) == x.nbytes

@@ -126,6 +126,7 @@ ON_HOPPER = {
     "dense short wide rows": _dense_of(9, 70 * SIZE, 128, pinned=_SHORT.format("64x64/1", "q", "64x64/2")),
     "dense short wide keys": _dense_of(70 * SIZE, 9, 128, pinned=_SHORT.format("64x128/1", "kv", "64x64/2")),
     "dense short staying keys 64": _dense_of(200 * SIZE, 77, 64, pinned="hopper_short_forward:256x64/1"),
+    "dense short staying keys 80": _dense_of(200 * SIZE, 77, 80, pinned="hopper_short_forward:256x64/1"),
     "dense short staying keys 128": _dense_of(200 * SIZE, 50, 128, pinned="hopper_short_forward:256x64/1"),
     "dense lean": _dense_of(200 * SIZE, 150, 128, pinned="hopper_lean_forward:128x64/1"),
     "dense lean 192": _dense_of(200 * SIZE, 150, 128, pinned="hopper_lean_forward:192x64/1"),

@@ -1,5 +1,6 @@
 """Peak memory of a call."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -13,6 +14,7 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
     """
     if device.type != "cuda":
         return None
+    gc.collect()  # or tensors that earlier calls left in cycles might be freed during this one, and hide its own
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
     call()
