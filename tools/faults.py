@@ -107,6 +107,7 @@ FAULTS = {
     "huge-sink": Fault("blocks/rows.py", "(level, tl.where(live, row_sum, 1.0),", "(lse, 1.0,", _HUGE),
     "paired-walk": Fault("dense/hopper/backward/order.py", "step + walk.count, step)", "step, step)", _PAIRS),
     "paired-partner": Fault("dense/hopper/backward/order.py", "2 * before_middle - 1", "before_middle", _PAIRS),
+    "float32-delta": Fault("dense/hopper/float32/steps.py", "== 1, delta,", "== 1, -delta,", "dense/test_float32.py"),
     "third-piece": Fault("blocks/products.py", "rest.to(_PIECE)", "(rest * 0).to(_PIECE)", "dense/test_float32.py"),
     "slab-carry": Fault(_SLABS, "live & (slab.first > 0)", "live & (slab.first < 0)", "dense/test_slabs.py"),
     "slab-hidden": Fault(_SLABS, "tl.store(slab.ds + at, 0.0)", "pass", "dense/test_slabs.py"),

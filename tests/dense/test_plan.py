@@ -204,4 +204,5 @@ def test_packed_sequences_are_planned_by_the_lengths_that_have_the_work(group):
 
 def test_a_backward_gives_up_the_room_for_its_next_keys_only_where_that_repays():
     assert [planned(H100, 4, rows, 16384, dim=64).backward[0].folded for rows in (256, 4096)] == [False, True]
+    assert planned(H100, 4, 256, 16384, dim=64, plan="hopper_backward:128x128/1").backward[0].folded
     assert [planned(H100, **options).backward[0].stages for options in ({}, {"softcap": 5.0})] == [3, 2]

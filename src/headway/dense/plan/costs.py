@@ -45,20 +45,18 @@ def _lengths(problem: Problem) -> tuple[int, int]:
     """The rows and keys of a sequence that weighs in the total time."""
     if not problem.packed:
         return problem.q_size, problem.kv_size
-    options = problem.options
-    return _weighty(problem, problem.q_size, options.max_seqlen_q), _weighty(
-        problem, problem.kv_size, options.max_seqlen_k
-    )
+    rows = _weighty(problem, problem.q_size, problem.options.max_seqlen_q)
+    return rows, _weighty(problem, problem.kv_size, problem.options.max_seqlen_k)
 
 
 def _weighty(problem: Problem, total: int, hint: int | None) -> int:
-    """Long packed sequences weigh more. So it lies between the mean and the longest, and nears one that has most."""
+    """That of packed sequences lies between their mean and the longest, which counts for its share of the tokens."""
     mean, longest = cdiv(total, max(1, problem.sequences)), min(total, hint or 0)
     return max(mean, math.isqrt(mean * longest), longest * longest // max(1, total))
 
 
 def _sequences(problem: Problem) -> int:
-    """How many of those there would be."""
+    """How many sequences of `_lengths` would hold the call's rows."""
     return round(problem.q_size / max(1, _lengths(problem)[0])) if problem.packed else problem.sequences
 
 

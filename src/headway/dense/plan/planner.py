@@ -91,10 +91,13 @@ def _anchors(problem: Problem, kernel: Kernel) -> bool:
 
 
 def _folds(problem: Problem, kernel: Kernel, width: int, v_width: int) -> bool:
-    """At other widths it gains nothing. At 64 it takes the room of the next tile of keys, which short ranges miss."""
+    """At other widths it gains nothing. At 64 it takes the room of the next tile of keys, which short ranges miss.
+
+    A pinned plan compiles the same kernels at any length.
+    """
     if kernel.folds is None or not problem.given <= kernel.folds or width != v_width:
         return False
-    long = problem.q_size * problem.heads // problem.kv_heads > _FEW_QUERIES
+    long = bool(problem.options.plan) or problem.q_size * problem.heads // problem.kv_heads > _FEW_QUERIES
     return width == 32 or (kernel.sums_dq and (width == 128 or (width == 64 and long)))
 
 
