@@ -39,6 +39,7 @@ class How(NamedTuple):
     raw_stages: int
     width: int
     boxed: bool
+    registers: tuple[int, ...]
 
 
 def _box(problem: Problem) -> int:
@@ -96,12 +97,23 @@ def _tiles(problem: Problem, card: Card) -> tuple[int, int, int]:
     width, v_width = widths(problem, "hopper")
     narrow = max(width, v_width) <= 128 and not needs_small_tiles(problem)
     if problem.dtype in FP8:
-        return 128 if narrow else 64, 3 if max(width, v_width) <= 128 else 2, 2
+        stages = (4, 4) if max(width, v_width) <= 64 else (3, 2) if max(width, v_width) <= 128 else (2, 2)
+        return 128 if narrow else 64, *stages
     if _is_fp8(problem):
         return 64, 3, 4
     keys = 128 if narrow and _box(problem) >= 64 else 64
     room = card.shared_bytes - 2048 - 2 * _ROWS * (width + min(v_width, 128))
     return keys, min(4, room // (2 * keys * (width + v_width))), 0
+
+
+def _registers(problem: Problem) -> tuple[int, ...]:
+    """Of each group, and of any that converts. The loader has the rest, which it needs most beside narrow fp8 heads."""
+    width, v_width = widths(problem, "hopper")
+    if not _is_fp8(problem):
+        return 224, 224
+    if problem.dtype in FP8 and max(width, v_width) <= 64 and not mods_of(problem).functions:
+        return 168, 168, 64
+    return (208, 208, 40) if v_width > 128 else (192, 192, 64)
 
 
 def _slots(problem: Problem, card: Card) -> int:
@@ -150,7 +162,7 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     if problem.dtype == torch.float16 or _is_fp8(problem):  # anchored weights need room to grow
         features = features._replace(lift=8 if anchored else 15)
     hold_q = width <= 128 and problem.dtype not in FP8
-    how = How(form, cut, Pipeline(2, 2, stages, anchored, hold_q), raw_stages, width, box > 0)
+    how = How(form, cut, Pipeline(2, 2, stages, anchored, hold_q), raw_stages, width, box > 0, _registers(problem))
     tensors = k, v, (k_steps, v_steps), launches.values_in(problem, "q")
     args = (*tensors, batch, queues, launches.scoring_of(problem), results, how, mods_of(problem), features)
     options = {"maxnreg": 128 if _is_fp8(problem) else 168, "enable_fp_fusion": launches.fuses(problem)}

@@ -209,6 +209,6 @@ def hopper_paged(
             (convert_tiles, (tiles, shared, KIND)),
         ][: 4 if FP8 else 3],
         [4, 4, 4][: 3 if FP8 else 2],
-        [[224, 224], [192, 192, 64], [208, 208, 40]][(2 if V_WIDTH > 128 else 1) if FP8 else 0],
+        HOW.registers,
     )
     keep_barriers((shared, verdict_ring, tiles if FP8 else ()))
