@@ -146,6 +146,7 @@ FOR_PROMPTS = {
     "hopper": (H100, {}),
     "hopper fp8": (H100, {"cache": torch.float8_e4m3fn}),
     "hopper fp8 q": (H100, {"q": torch.float8_e4m3fn}),
+    "hopper fp8 q 64": (H100, {"q": torch.float8_e4m3fn, "dim": 64}),
     "hopper fp8 q 256": (H100, {"q": torch.float8_e4m3fn, "dim": 256}),
     "hopper invariant": (H100, {"invariant": True}),
     "hopper 256 with options": (H100, {"dim": 256, "options": True}),
