@@ -10,7 +10,8 @@ from headway.dense.launch.operands import Operands
 from headway.dense.tilings import Plan
 from headway.runtime.launch import Launch
 
-_BATCHES, _LENGTHS = (1, 4, 16, 64, 256), tuple(1 << bit for bit in range(4, 16))
+# Tiles of 192 rows win at lengths that no power of two stands for.
+_BATCHES, _LENGTHS = (1, 4, 16, 64, 256), (*(1 << bit for bit in range(4, 16)), 160)
 
 
 def backward(call: Operands) -> list[Launch]:

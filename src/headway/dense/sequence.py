@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+import triton
 
 from headway.blocks.tiles import Features
 from headway.blocks.views import View
@@ -155,10 +156,11 @@ def combining_depth(tiling: Tiling, v_width: int) -> int:
     """Where there are many splits there are few rows, and the time goes in waiting for each read.
 
     Where there are two, there may be many rows, and it would go in the instructions for splits that are not there.
+    Triton 3.7 and later would spill the taller tile that goes with that depth.
     """
     if tiling.splits > 2 * _DEPTH:
         return min(64, 2 * _ROW_TILE // v_width)
-    return 2 if tiling.splits == 2 else _DEPTH
+    return 2 if tiling.splits == 2 and triton.__version__.startswith("3.6.") else _DEPTH
 
 
 def _combine_splits(call: Operands, tiling: Tiling) -> Launch:
