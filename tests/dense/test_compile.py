@@ -67,6 +67,8 @@ def problem_of(backend, dim, kind):
     if kind.startswith(("main hopper", "float16 hopper")):
         q, k = (meta(4, n, 8, dim, dtype=dtypes.get(kind.split()[0], q.dtype)) for n in (8192, 64))
         return describe(q, k, k, *named_settings(q, {"plan": f"{kind.split()[1]}/1"}))
+    if kind == "main remainder":
+        return describe(q, q, q, *named_settings(q, {"plan": "hopper_forward:128x128/2@1+hopper_backward:64x128/2@1"}))
     if kind.startswith("main stacked"):
         q, k = meta(64, 17, 32, dim, dtype=q.dtype), meta(64, 8192, 8, dim, dtype=q.dtype)
         return describe(q, k, k, *named_settings(q, {"causal": True, "plan": kind.split()[2]}))
@@ -110,6 +112,7 @@ def launches(backend, arch, cases):
         pytest.param("hopper", 90, [(32, "short keys"), (32, "short rows"), (128, "short rows")], id="hopper short"),
         pytest.param("hopper", 90, FEW_KEYS, id="hopper few keys"),
         pytest.param("hopper", 90, STACKED, id="hopper stacked"),
+        pytest.param("hopper", 90, [(128, "main remainder")], id="hopper remainder"),
         pytest.param("triton", 80, [(128, "main stacked ampere_forward:64x64:stacked/1")], id="sm_80 stacked"),
         pytest.param("hopper", 90, [(192, "rare"), (64, "documents")], id="hopper rare"),
         pytest.param("hopper", 90, [(128, "main deterministic"), (64, "bias"), (128, "bias")], id="hopper pair"),

@@ -4,7 +4,9 @@ import torch
 import headway
 from headway.call.arguments import named_settings
 from headway.call.problem import describe
+from headway.dense import sequence
 from headway.dense.kernels import KERNELS
+from headway.dense.launch.operands import Operands
 from headway.dense.plan.planner import _quickest, plan
 from headway.runtime.card import A100, H100, Card
 from tests.dense.harness import HOPPER, draw
@@ -74,10 +76,30 @@ def test_long_block_ranges_of_uneven_lengths_are_split_in_rounds():
     assert planned(H100, 4, 16, 1000).forward.rounds == 1
 
 
+def test_only_what_whole_waves_leave_over_is_split():
+    chosen = planned(H100, 1, 4352, heads=24)
+    for tiling in (chosen.forward, *chosen.backward):
+        whole, split = tiling.parts
+        assert whole.work_tiles == 6 * H100.sms and H100.sms * 0.7 < split.work_tiles <= H100.sms
+    assert planned(H100, 1, 4224, heads=24).name.count("/1") == 2
+    assert planned(H100, 1, 4352, heads=24, plan=chosen).name == chosen.name
+
+
+@pytest.mark.parametrize(("rows", "keys", "dim"), [(131072, 32768, 128), (126869, 50432, 64), (35623, 32504, 128)])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_splits_raise_the_peak_memory_by_at_most_a_tenth(batch, rows, keys, dim):
+    q, k = (torch.empty(batch, n, 1, dim, dtype=torch.bfloat16, device="meta") for n in (rows, keys))
+    problem = describe(q, k, k, *named_settings(q, {"kv_lengths": q.new_empty(batch, dtype=torch.int32)}))
+    call = Operands(problem, plan(problem, H100), {})
+    forward, backward = (4 * sum(sequence.scratch(call, x).values()) for x in (False, True))
+    results, unsplit = 2 * q.nbytes + 2 * k.nbytes, 4 * q.nbytes + 2 * k.nbytes  # the second has dQ's sums
+    assert max(q.nbytes + forward, results + backward) < 1.11 * unsplit + (2 << 20)  # with each row's delta
+
+
 def test_a_causal_backward_pairs_its_tiles_where_a_groups_rows_outgrow_l2():
     def pairs(card=H100, length=8192, **options):
         (tiling,) = planned(card, 3, length, heads=48, group=6, **options).backward
-        assert tiling.splits == 1
+        assert tiling.parts[0].splits == 1
         return tiling.pairs
 
     assert (pairs(causal=True), pairs(length=40_000, window=(4000, 0))) == (32, 16)

@@ -5,7 +5,16 @@ import torch
 
 import headway
 from headway.dense.kernels import kernel_in
-from tests.dense.harness import assert_accurate, check_packed, draw, every_kernel, every_plain_kernel, ints, run
+from tests.dense.harness import (
+    assert_accurate,
+    check_packed,
+    draw,
+    every_kernel,
+    every_plain_kernel,
+    ints,
+    on_hopper,
+    run,
+)
 from tests.dense.test_masks import prepared
 from tests.dense.test_scores import normal
 
@@ -60,6 +69,38 @@ def test_every_option(backend, kind):
     (mask, bools), problem = prepared(kind), draw(1, 260, 400, heads=2 if kind == "dense" else 1, kv_heads=1, dim=16)
     options = {"sinks": normal(problem[0].shape[2]) + 4, "dropout": 0.2, "dropout_seed": ints(1, dtype=torch.int64)}
     check_split(2, backend, (*problem, normal(1, problem[0].shape[2], 260)), {"mask": bools}, mask=mask, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_remainder(backend, deterministic):
+    """Each head's first tile is split, and the rest are whole. The second sequence has keys only in that one."""
+    problem = draw(2, 270, 300, heads=2, kv_heads=1, dim=32)
+    options = {"kv_lengths": ints(300, 100), "sinks": normal(2) + 4, "deterministic": deterministic}
+    backward = ["hopper_dkdv", "hopper_dq"] if deterministic else ["hopper_backward"]
+    plan = "+".join(["hopper_forward:192x128/2@1", *(f"{kernel}:128x128/4@1" for kernel in backward)])
+    chosen = headway.explain(*problem[:3], backend=backend, plan=plan, **options)
+    assert chosen.name == plan and all(len(x.parts) == 2 for x in (chosen.forward, *chosen.backward))
+    assert_accurate(run(backend, *problem, plan=plan, **options), *problem, **options)
+
+
+@on_hopper
+def test_a_remainder_under_a_window_and_beyond_the_tiles(backend):
+    """The forward has only two tiles, so it splits them all."""
+    problem, plan = draw(1, 200, 400, heads=1, dim=32), "hopper_forward:192x128/2@2+hopper_backward:128x128/2@2"
+    pinned = headway.explain(*problem[:3], backend=backend, plan=plan, window=(150, 0))
+    assert (pinned.forward.remainder, pinned.backward[0].remainder) == (0, 2)
+    assert_accurate(run(backend, *problem, plan=plan, window=(150, 0)), *problem, window=(150, 0))
+
+
+@on_hopper
+def test_who_takes_no_remainder(backend):
+    q, k, v, _ = draw(1, 300, dim=32)
+    with pytest.raises(ValueError, match="a remainder needs a persistent kernel"):
+        headway.attention(q, k, v, backend=backend, plan="hopper_short_forward:64x64/2@1")
+    with pytest.raises(ValueError, match="neither packed nor stacked"):
+        cu = ints(0, 300)
+        headway.attention_varlen(q[0], k[0], v[0], cu, cu, backend=backend, plan="hopper_forward:192x128/2@1")
 
 
 @every_kernel

@@ -6,7 +6,6 @@ import re
 import torch
 import triton.language as tl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from headway.decode.latent import ops
 from headway.decode.latent.formats import from_mxfp4
@@ -74,8 +73,6 @@ class Hopper(hopper_model.Hopper):
         return Block(value.data, tl.pointer_type(ELEMENTS[x.dtype])) if isinstance(x, Pointer) else value
 
     def _global(self, value):
-        if value is gdc_wait or value is gdc_launch_dependents:
-            return self.barrier
         return self if value is async_copy else super()._global(value)
 
     def _reach(self, addresses, live, dtype, stores):

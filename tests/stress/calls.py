@@ -109,6 +109,7 @@ def _dense_of(*sizes, **options):
 
 
 _SHORT = "hopper_short_forward:{}+hopper_short_{}_backward:{}"
+_REMAINDER = "hopper_forward:128x128/2@1+hopper_{}/4@1"
 # Each takes a back end, and returns the call.
 ON_HOPPER = {
     **{f"dense {dim}": _dense_of(70 * SIZE, 70 * SIZE, dim, causal=True) for dim in (32, 64, 128, 512)},
@@ -137,6 +138,10 @@ ON_HOPPER = {
         128,
         pinned="hopper_forward:128x128/2x3+hopper_short_q_backward:64x64/2x3",
         window=(99 * SIZE, 0),
+    ),
+    "dense remainder": _dense_of(200 * SIZE, 200 * SIZE, 128, pinned=_REMAINDER.format("backward:64x128")),
+    "dense deterministic remainder": _dense_of(
+        200 * SIZE, 200 * SIZE, 128, pinned=_REMAINDER.format("dkdv:64x128/3@1+hopper_dq:128x64"), deterministic=True
     ),
     "dense four groups": _dense_of(70 * SIZE, 70 * SIZE, 64, pinned="hopper_forward:256x64/1", causal=True),
     "dense stacked": functools.partial(_stacked, forward="hopper_forward:128x64:stacked/1"),

@@ -81,6 +81,8 @@ def test_tiles_cover_what_is_seen_and_the_totals_add_them_up(pass_name, own_plan
         ("hopper_short_q_backward:256x64/3", 4, 5, 32),
         ("hopper_short_kv_backward:64x256/4", 2, 5, 32),
         ("hopper_backward:128x128/2", 1, 5, 32),
+        ("hopper_backward:128x128/4@1", 2, 5, 32),
+        ("hopper_forward:192x128/2@1", 2, 2, 32),
     ],
 )
 def test_short_kernels_and_divided_heads_visit_each_seen_score_once(plan, kv_heads, products, dim):

@@ -88,7 +88,7 @@ class Batch(NamedTuple):
 
 
 class Order(NamedTuple):
-    """A grid of work tiles: `tiles` for each of `batch_heads`, which are the heads of all batch entries.
+    """A grid of work tiles: `tiles` from the `first` on, for each of `batch_heads`, the heads of all batch entries.
 
     Heads go one by one, so that what they read stays in L2, and each begins with its longest tile. The last `tail`
     heads go together instead, so that the grid ends on the shortest tiles of them all. If tiles are `split`, the
@@ -96,6 +96,7 @@ class Order(NamedTuple):
     """
 
     batch_heads: Any
+    first: Any
     tiles: Any
     tail: Any
     split: Any
@@ -218,7 +219,7 @@ def locate(work_tile, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, 
     i = entry
     if F.packed:
         i, tile = _find_packed(cu_seqlens, batch.count, size, tile, BLOCK)
-    return tile_of(sequence_at(batch, entry, i, F), head, tile * BLOCK, split_index)
+    return tile_of(sequence_at(batch, entry, i, F), head, (order.first + tile) * BLOCK, split_index)
 
 
 @triton.jit

@@ -237,9 +237,10 @@ class _Problem:
         """Kernels, and numbers of splits, that the planner might not choose."""
         shaping = {name: x for name, x in options.items() if name in _SHAPING}
         chosen = headway.explain(tensors["q"], tensors["k"], tensors["v"], **shaping)
-        names = plans.pick(chosen, self.variant.kernels, self.variant.packed or chosen.stacked)
+        reshaped = self.variant.packed or chosen.stacked
+        names = plans.pick(chosen, self.variant.kernels, reshaped)
         split = "split" in self.variant.features
-        plan = "+".join(f"{name}/{plans.parts(name, self.dice) if split else 1}" for name in names)
+        plan = "+".join(f"{name}/{plans.parts(name, self.dice, reshaped) if split else 1}" for name in names)
         self.dice.tell(plan=plan)
         return plan
 

@@ -34,10 +34,12 @@ def pick(plan: Plan, number: int | None, reshaped: bool) -> list[str]:
     return [forward + STACKED * stack, *(backwards[-1] if rare[1] else backward)]
 
 
-def parts(name: str, dice: Dice) -> str:
-    """How to split that kernel's tiles: evenly, or at times in rounds, if it takes those."""
+def parts(name: str, dice: Dice, reshaped: bool) -> str:
+    """How to split that kernel's tiles: evenly, or at times in rounds or only a remainder, if it takes those."""
     if kernel_in(name).in_slabs:
         return "1"
+    if kernel_in(name).persistent and not (reshaped or STACKED in name) and dice.chance(0.3):
+        return f"{1 + dice.count(5)}@{dice.count(3)}"
     if not kernel_in(name).by_keys and dice.chance(0.3):
         return f"{dice.count(3)}x{dice.randint(2, 4)}"
     return str(1 + dice.count(9))

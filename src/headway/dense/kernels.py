@@ -72,8 +72,8 @@ class Kernel:
     scratch: Callable[[Problem, Tiling], dict[str, int]] | None = None
 
     def launches(self, call: Operands, tiling: Tiling) -> list[Launch]:
-        made = self.launch(call, tiling)
-        return made if isinstance(made, list) else [made]
+        made = (self.launch(call, part) for part in tiling.parts)
+        return [launch for each in made for launch in (each if isinstance(each, list) else [each])]
 
     @property
     def rank(self) -> int:

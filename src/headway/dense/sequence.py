@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-import triton
 
 from headway.blocks.tiles import Features
 from headway.blocks.views import View
@@ -62,8 +61,8 @@ def scratch(call: Operands, backward: bool, given: Collection[str] = ()) -> dict
         sizes["v_transposed"] = copy.work_tiles * copy.keys * plan.v_width // 4
     for tiling in plan.backward if backward else (plan.forward,):
         if tiling.splits > 1:
-            count, columns = call.split_results(tiling)
-            sizes |= {name: tiling.splits * count * width for name, width in columns.items()}
+            count = tiling.splits * call.split(tiling).rows
+            sizes |= {name: count * width for name, width in call.split_columns(tiling).items()}
     return sizes
 
 
@@ -156,18 +155,17 @@ def combining_depth(tiling: Tiling, v_width: int) -> int:
     """Where there are many splits there are few rows, and the time goes in waiting for each read.
 
     Where there are two, there may be many rows, and it would go in the instructions for splits that are not there.
-    Triton 3.7 and later would spill the taller tile that goes with that depth.
     """
     if tiling.splits > 2 * _DEPTH:
         return min(64, 2 * _ROW_TILE // v_width)
-    return 2 if tiling.splits == 2 and triton.__version__.startswith("3.6.") else _DEPTH
+    return 2 if tiling.splits == 2 else _DEPTH
 
 
 def _combine_splits(call: Operands, tiling: Tiling) -> Launch:
     problem, split, depth = call.problem, call.split(tiling), combining_depth(tiling, call.plan.v_width)
     features = Features(False, False, True, sinks=call.features.sinks, overlap=call.plan.overlap)
     features = features._replace(bias=call.features.bias, short_bias=call.features.short_bias)
-    features, rows = features._replace(max_score=problem.max_score), 2 * _ROW_TILE // depth // call.plan.v_width
+    features, rows = features._replace(max_score=problem.max_score), 2 * _ROW_TILE // max(4, depth) // call.plan.v_width
     score_args = call.work(tiling)[0].score_args if features.sinks or features.bias else None
     args = (split, *call.views("out"), call.lse_of(1), score_args, problem.heads, problem.q_size, rows, depth)
     return _small(call, combine_splits, cdiv(split.rows, rows), *args, call.widths, features)
@@ -177,9 +175,9 @@ def _sum_splits(call: Operands, tiling: Tiling) -> Launch:
     problem, split = call.problem, call.split(tiling)
     rows = 2 * _ROW_TILE // _DEPTH // max(call.plan.width, call.plan.v_width)
     if tiling.by_keys:
-        results: tuple[Any, ...] = (*call.views("dk", "dv"), problem.kv_heads, problem.kv_size)
+        results: tuple[Any, ...] = (*call.views("dk", "dv"), problem.kv_heads)
     else:
-        results = (*call.views("dq"), None, problem.heads, problem.q_size)
+        results = (*call.views("dq"), None, problem.heads)
     args = (split, *results, rows, _DEPTH, call.widths, call.plan.overlap)
     return _small(call, sum_splits, cdiv(split.rows, rows), *args)
 

@@ -32,6 +32,9 @@ class Tiling(NamedTuple):
     may take the rows' statistics through its products. A Gluon kernel holds a head of q in `width` columns, and one of
     v in `v_width`. The backward's `pairs` of tiles are in each of its first `paired_heads`: see
     `hopper.backward.order`. A `stacked` forward serves each KV head's query heads as its rows.
+
+    With a `remainder`, only so many of each head's first tiles are split, and the work is done in two `parts`. Then
+    `programs` and the schedule are those of the whole tiles.
     """
 
     kernel: str
@@ -58,18 +61,42 @@ class Tiling(NamedTuple):
     pairs: int = 0
     paired_heads: int = 0
     stacked: bool = False
+    remainder: int = 0
+    first: int = 0
+
+    @property
+    def block(self) -> int:
+        """The rows or keys that a program owns."""
+        return self.keys if self.by_keys else self.rows
 
     @property
     def work_tiles(self) -> int:
-        return self.batch_heads * self.tiles * self.splits
+        return self.batch_heads * (self.tiles + (self.remainder or self.tiles) * (self.splits - 1))
+
+    @property
+    def share_split(self) -> float:
+        """Of the tiles, if any is split."""
+        return self.remainder / self.tiles if self.remainder else 1
+
+    @property
+    def parts(self) -> tuple["Tiling", ...]:
+        """One for each launch. Each split of a remainder has a program, which starts on the first SM to come free."""
+        if not self.remainder:
+            return (self,)
+        whole = self._replace(first=self.remainder, tiles=self.tiles - self.remainder, remainder=0)
+        split = self._replace(tiles=self.remainder, dynamic_schedule=False)
+        return whole._replace(splits=1, teams=1, rounds=1), split._replace(programs=split.work_tiles)
 
     @property
     def name(self) -> str:
         splits = f"{self.splits // self.rounds}x{self.rounds}" if self.rounds > 1 else self.splits
-        return f"{self.kernel}:{self.rows}x{self.keys}{STACKED * self.stacked}/{splits}"
+        remainder = f"@{self.remainder}" * (self.remainder > 0)
+        return f"{self.kernel}:{self.rows}x{self.keys}{STACKED * self.stacked}/{splits}{remainder}"
 
     def __str__(self) -> str:
         splits = f" in {self.splits} parts each" * (self.splits > 1) + f", in {self.rounds} rounds," * (self.rounds > 1)
+        if self.remainder:
+            splits = f", {self.batch_heads * self.remainder} of them{splits.removesuffix(',')},"
         return (
             f"{self.kernel}: {self.rows} rows x {self.keys} keys, {self.warps} warps, {self.stages} stages, "
             f"{self.batch_heads * self.tiles} tiles{splits} on {self.programs} programs"

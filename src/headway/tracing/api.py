@@ -21,6 +21,7 @@ from headway.tracing.dense import DenseTrace
 from headway.tracing.dense_call import prepare
 from headway.tracing.depth import DepthTrace
 from headway.tracing.latent import MOST_SEQUENCES, DecodeTrace, MergeTrace
+from headway.tracing.remainder import RemainderTrace
 
 
 def _check_pass(pass_name: str, known: Sequence[str], operator: str) -> None:
@@ -59,7 +60,9 @@ def trace(
     check_types(q=q, k=k, v=v)
     tensors = dict(zip("qkv", dense_api._autocast(q, k, v), strict=True))
     call = prepare(tensors, *named_settings(k, options), pass_name, tile, choose_card(card, q.device))
-    return DeltaTrace(call) if pass_name == "delta" else DenseTrace(call)
+    if pass_name == "delta":
+        return DeltaTrace(call)
+    return RemainderTrace(call) if call.tiling.remainder else DenseTrace(call)
 
 
 def trace_decode(

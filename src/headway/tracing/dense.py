@@ -90,9 +90,9 @@ class _AllAtOnce(Machine):
 
 
 class DenseTrace(Trace):
-    def __init__(self, call: DenseCall) -> None:
-        launch, tiling, kernel = call.launch(), call.tiling, KERNELS[call.tiling.kernel]
-        args = arguments(launch)
+    def __init__(self, call: DenseCall, part: int = 0) -> None:
+        launch, tiling, kernel = call.launch(part), call.tiling.parts[part], KERNELS[call.tiling.kernel]
+        args, self._tiling = arguments(launch), tiling
         self._call, self._machine, self._traffic = call, _AllAtOnce(call.extras), _TRAFFIC[call.pass_name]
         self._batch, self._order = self._machine.value((args["batch"], args["order"]))
         self._features, self._hopper = args["F"], tiling.on_hopper
@@ -226,7 +226,7 @@ class DenseTrace(Trace):
         """The pairs of a row and a key that are seen, in all heads. So many batch `entries` differ."""
         problem = self._call.problem
         if not problem.masked:
-            work = self._locate(torch.arange(entries) * self._call.tiling.tiles, one_head=True)
+            work = self._locate(torch.arange(entries) * self._tiling.tiles, one_head=True)
             pairs = _seen_pairs(work, problem.q_size // (problem.period or problem.q_size))
             return sum(pairs.tolist()) * (problem.entries * problem.heads // entries)
         heads = problem.axes("mask")[1] if problem.has("mask") else problem.axes("mask_by_rows", 0)[1]
@@ -237,7 +237,7 @@ class DenseTrace(Trace):
 
     def _totals(self) -> Totals:
         """Heads are alike but for a listed mask, and so are batch entries with no lengths, offsets or mask."""
-        problem, tiling = self._call.problem, self._call.tiling
+        problem, tiling = self._call.problem, self._tiling
         entries = problem.entries if problem.ragged else 1
         batch_heads = tiling.batch_heads if self._features.listed else entries
         distinct, alike = batch_heads * tiling.tiles, tiling.batch_heads // batch_heads
@@ -262,7 +262,7 @@ class DenseTrace(Trace):
 
         rows, keys = self._cell
         skipped = heads * cdiv(problem.q_size, rows) * cdiv(problem.kv_size, keys) - full - masked
-        count, sms = tiling.work_tiles, self._call.card.sms
+        count, sms, self.longest = tiling.work_tiles, self._call.card.sms, longest
         in_turn = self._persistent and not tiling.dynamic_schedule
         even = balance(count, full + masked, longest, self._count_tiles, sms, in_turn)
         return Totals(count, full, masked, skipped, flops, flops - useful, moved, count / sms, even)
@@ -295,7 +295,7 @@ class DenseTrace(Trace):
                     torch.stack([program, torch.full_like(head, start), member + head, *self._tiles_at(own, at)])
                 )
         visits = torch.cat(loops, 1)
-        if self._strip != self._own and self._call.tiling.warps > 4:  # the groups go through the keys together
+        if self._strip != self._own and self._tiling.warps > 4:  # the groups go through the keys together
             visits = visits[:, visits[3].argsort(stable=True)]
         return list(visits)
 
@@ -319,7 +319,7 @@ class DenseTrace(Trace):
             details: dict[str, Any] = {self.axes[self._by_keys]: [firsts[i], min(firsts[i] + self._own, own_size)]}
             if self._features.split:
                 details["part"] = int(work.split_index[i])
-            if self._persistent and (ids[i] < self.grid[0] or not self._call.tiling.dynamic_schedule):
+            if self._persistent and (ids[i] < self.grid[0] or not self._tiling.dynamic_schedule):
                 details["taken_by"] = ids[i] % self.grid[0]
             programs.append(Program(ids[i], entry, head, details, own[i] | streamed[i], []))
 
@@ -336,7 +336,7 @@ class DenseTrace(Trace):
 
     def sheet_number(self, program: Program) -> int:
         if self._features.listed:
-            heads = self._call.tiling.batch_heads // self._call.problem.entries
+            heads = self._tiling.batch_heads // self._call.problem.entries
             return (program.batch or 0) * heads + (program.head or 0)
         return (program.batch or 0) if self._call.problem.ragged else 0
 
@@ -350,10 +350,10 @@ class DenseTrace(Trace):
             yield from ((program, bounds[i], bounds[i + 1], i != 1) for i in range(3))
 
     def sheet(self, number: int) -> Sheet:
-        problem, count, listed = self._call.problem, self._call.tiling.tiles, self._features.listed
+        problem, count, listed = self._call.problem, self._tiling.tiles, self._features.listed
         every = cdiv(count, _MOST_DRAWN)
         ids = torch.arange(0, count, every)
-        entry, head = divmod(number, self._call.tiling.batch_heads // problem.entries) if listed else (number, 0)
+        entry, head = divmod(number, self._tiling.batch_heads // problem.entries) if listed else (number, 0)
         work = self._locate(entry * count + (ids if self._by_keys else count - 1 - ids), one_head=True)
         work = work._replace(head=work.head + head, split_index=work.split_index * 0)
         sizes = (problem.kv_size, problem.q_size)[:: 1 if self._by_keys else -1]

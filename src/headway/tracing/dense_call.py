@@ -54,13 +54,13 @@ class DenseCall:
         given = self.tensors.get(name)
         return (torch.empty(self.problem.shape_of(name), device="meta") if given is None else given).stride()
 
-    def launch(self) -> Launch:
+    def launch(self, part: int = 0) -> Launch:
         names = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
         bias = self.problem.extra("bias")
         layout = None if bias is None else BiasLayout(torch.empty(bias[0], device="meta").stride(), aligned=True)
         call = Operands(self.problem, self.plan, {name: self.strides(name) for name in names}, layout)
         if self.pass_name != "delta":
-            return KERNELS[self.tiling.kernel].launches(call, self.tiling)[0]
+            return KERNELS[self.tiling.kernel].launches(call, self.tiling)[part]
         delta = preprocess(call, has_dlse=False)
         if self.tile is None:
             return delta

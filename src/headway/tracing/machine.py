@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from headway.blocks.overlap import follow
 from headway.blocks.score_mod import ScoreMods
 from headway.runtime.arguments import Long, Pointer
 from headway.runtime.build import rebuild
@@ -146,8 +146,8 @@ class Machine(Language):
     def _global(self, value: Any) -> Any:
         if value is tl:
             return self
-        if value is follow:
-            return lambda overlap: None
+        if value is gdc_wait or value is gdc_launch_dependents:
+            return lambda: None
         if isinstance(value, ScoreMods):
             return dataclasses.replace(value, functions=tuple(map(self._global, value.functions)))
         if isinstance(value, tl.constexpr):

@@ -14,7 +14,10 @@ from headway.dense.common.splits import store_lse
 def combine_splits(
     split, OUT, LSE, score_args, heads, size, ROWS: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr, F: tl.constexpr
 ):
-    """A program owns `ROWS` rows of `[B, H, size]`. It reads `DEPTH` splits at once, and weighs them as keys by LSE."""
+    """A program owns `ROWS` of the splits' rows. It reads `DEPTH` splits at once, and weighs them as keys by LSE.
+
+    Each of the results' `heads` has `size` rows.
+    """
     columns = tl.arange(0, W.v_width)
     WIDTH: tl.constexpr = W.v_width
     # In a small grid, a first round with every row masked brings the code into cache while the forward still runs.
@@ -34,6 +37,7 @@ def combine_splits(
             shares *= tl.load(split.second + 2 * at + 1, there, 0.0)
             row_sum = row_sum * rescale + tl.sum(shares, 1)
             acc = acc * rescale[:, None] + tl.sum(outs * shares[:, :, None], 1)
-        factor, lse = finish_rows(row_max, row_sum, row_sum, live, 1.0, rows // size % heads, score_args, F)
-        store_rows(flat_row_pointers(OUT, rows, heads, size), acc * factor[:, None], live, W.v_dim)
-        store_lse(LSE, rows, lse, row_max, row_sum, 1.0, live, F)
+        batch_heads = rows // split.size
+        factor, lse = finish_rows(row_max, row_sum, row_sum, live, 1.0, batch_heads % heads, score_args, F)
+        store_rows(flat_row_pointers(OUT, rows, heads, split.size), acc * factor[:, None], live, W.v_dim)
+        store_lse(LSE, rows + batch_heads * (size - split.size), lse, row_max, row_sum, 1.0, live, F)

@@ -1,6 +1,9 @@
 """Split tiles. Where there are too few tiles to fill the card, several programs share each one's block range.
 
 Each *split* leaves its share of the result in float32, and a last kernel joins the splits in a fixed order.
+
+Where there are enough tiles, but the last wave of them would leave SMs idle, only each head's first tiles are split:
+the *remainder*. One launch takes the others whole, and the splits' launch runs beside it, on each SM that comes free.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +12,12 @@ import triton
 import triton.language as tl
 
 from headway.blocks.masking import BlockRange
+from headway.blocks.overlap import follow, follow_unless
 from headway.blocks.tiles import Span, clamp
 
 
 class Split(NamedTuple):
-    """Results `[count, rows, width]`, whose rows are those of all heads, end to end.
+    """Results `[count, rows, width]`, whose rows are the first `size` of each head, end to end.
 
     They are the output and the LSE, dK and dV, or dQ alone. For dK and dV the splits first divide a KV head's query
     heads, in so many `teams`, and only then the block range. A score may be too large for float32 to add a logarithm
@@ -26,9 +30,20 @@ class Split(NamedTuple):
     count: Any
     teams: Any
     rounds: Any
+    beside: Any  # whether another launch takes the other rows
+    size: Any
     rows: Any
     first: Any
     second: Any
+
+
+@triton.jit
+def begin(order, F: tl.constexpr):
+    """`follow`, for a kernel that may take a remainder."""
+    if F.split:
+        follow_unless(order.split.beside, F.overlap)
+    else:
+        follow(F.overlap)
 
 
 @triton.jit
@@ -80,10 +95,13 @@ def heads_of(work, batch, order, F: tl.constexpr):
 def origin_of(batch, work, order, BY_KEYS: tl.constexpr, F: tl.constexpr):
     """Where row or key 0 of this program's sequence and head lies: among the splits' rows, or else in the LSE."""
     if BY_KEYS:
-        within = (work.entry * (batch.heads // batch.group) + work.head) * batch.kv_size + work.kv.start
+        batch_head, size, start = work.entry * (batch.heads // batch.group) + work.head, batch.kv_size, work.kv.start
     else:
-        within = (work.entry * batch.heads + work.head) * batch.q_size + work.q.start
-    return work.split_index * order.split.rows + within if F.split else within
+        batch_head, size, start = work.entry * batch.heads + work.head, batch.q_size, work.q.start
+    if F.split:
+        return work.split_index * order.split.rows + batch_head * order.split.size + start
+    else:
+        return batch_head * size + start
 
 
 @triton.jit

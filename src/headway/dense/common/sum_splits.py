@@ -20,14 +20,15 @@ def _sum(splits, split, pointers, rows, DEPTH: tl.constexpr, DIM: tl.constexpr, 
 
 @triton.jit
 def sum_splits(
-    split, FIRST, SECOND, heads, size, ROWS: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr
+    split, FIRST, SECOND, heads, ROWS: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr
 ):
-    """A program owns `ROWS` rows of `[B, heads, size]`, of dQ or of both dK and dV. It reads `DEPTH` splits at once."""
+    """A program owns `ROWS` of the splits' rows, of dQ or of both dK and dV. It reads `DEPTH` splits at once."""
     follow(OVERLAP)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    _sum(split.first, split, flat_row_pointers(FIRST, rows, heads, size), rows, DEPTH, W.dim, W.width)
+    _sum(split.first, split, flat_row_pointers(FIRST, rows, heads, split.size), rows, DEPTH, W.dim, W.width)
     if SECOND is not None:
-        _sum(split.second, split, flat_row_pointers(SECOND, rows, heads, size), rows, DEPTH, W.v_dim, W.v_width)
+        pointers = flat_row_pointers(SECOND, rows, heads, split.size)
+        _sum(split.second, split, pointers, rows, DEPTH, W.v_dim, W.v_width)
 
 
 @triton.jit

@@ -53,14 +53,17 @@ class Operands:
         self.widths = Widths(problem.dim, plan.width, problem.v_dim, plan.v_width)
         self.features = scores.features(problem, bias, plan.native_fp8)
 
+    def is_forward(self, tiling: Tiling) -> bool:
+        return self.plan.forward is not None and tiling.kernel == self.plan.forward.kernel
+
     def features_of(self, tiling: Tiling) -> Features:
         """The sinks join a split forward's rows only once those are whole."""
         problem, features = self.problem, self.features._replace(overlap=self.plan.overlap)
         if tiling.on_hopper and problem.dtype != torch.float32:
             features = scores.on_hopper(problem, features, self.bias if tiling.bias_tiles else None)
-        elif tiling != self.plan.forward:
+        elif not self.is_forward(tiling):
             features = features._replace(guard_rows=problem.custom is not None)
-        if tiling == self.plan.forward:
+        if self.is_forward(tiling):
             features = features._replace(max_score=problem.max_score, tangents="tout" in self.strides)
         return features if tiling.splits == 1 else features._replace(split=True, sinks=False)
 
@@ -71,21 +74,20 @@ class Operands:
         second = "max_score" if self.problem.max_score else "tlse" if "tout" in self.strides else None
         return (LSE, Pointer(second, torch.float32, 4)) if second else LSE
 
-    def split_results(self, tiling: Tiling) -> tuple[int, dict[str, int]]:
-        """The rows in each split's results, and the columns of each result."""
-        problem, plan = self.problem, self.plan
+    def split_columns(self, tiling: Tiling) -> dict[str, int]:
+        """Of each result that a split leaves."""
+        plan = self.plan
         if tiling.by_keys:
-            columns = {"dk_splits": plan.width, "dv_splits": plan.v_width}
-            return problem.entries * problem.kv_heads * problem.kv_size, columns
-        columns = {"dq_splits": plan.width}
-        if tiling is plan.forward:
-            columns = {"out_splits": plan.v_width, "lse_splits": 2}
-        return problem.entries * problem.heads * problem.q_size, columns
+            return {"dk_splits": plan.width, "dv_splits": plan.v_width}
+        return {"out_splits": plan.v_width, "lse_splits": 2} if self.is_forward(tiling) else {"dq_splits": plan.width}
 
     def split(self, tiling: Tiling) -> Split:
-        count, columns = self.split_results(tiling)
-        first, second = (Pointer(name, torch.float32) for name in [*columns, None][:2])
-        return Split(tiling.splits, tiling.teams, tiling.rounds, count, first, second)
+        problem = self.problem
+        heads, size = (problem.kv_heads, problem.kv_size) if tiling.by_keys else (problem.heads, problem.q_size)
+        size = tiling.remainder * tiling.block or size
+        results = (Pointer(name, torch.float32) for name in [*self.split_columns(tiling), None][:2])
+        counts = tiling.splits, tiling.teams, tiling.rounds, int(tiling.remainder > 0)
+        return Split(*counts, size, problem.entries * heads * size, *results)
 
     def work(self, tiling: Tiling) -> tuple[Batch, Order, float]:
         problem, options = self.problem, self.problem.options
@@ -100,7 +102,7 @@ class Operands:
         sizes = (problem.sequences, problem.heads, problem.heads // problem.kv_heads, problem.q_size, problem.kv_size)
         batch = Batch(*sizes, Long(low), Long(high), align_ends, *pointers, *[*given, score_args])
         split = self.split(tiling) if tiling.splits > 1 else ()
-        return batch, Order(tiling.batch_heads, tiling.tiles, tiling.tail, split), problem.scale
+        return batch, Order(tiling.batch_heads, tiling.first, tiling.tiles, tiling.tail, split), problem.scale
 
     def buffer(self, name: str) -> str:
         return self.copies.get(name, name)

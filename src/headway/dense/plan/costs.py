@@ -25,6 +25,10 @@ _IN_ROUNDS = 0.98
 _COUNTER = 1.5
 # A small kernel that begins while the one before it ends, as the paged call's first does.
 _SMALL_KERNEL = 2.0
+# Each split of a remainder is a program of its own, which must set up its rings and wait for its first tiles.
+_OWN_START = 2.0
+# The share of a work tile's time by which the last SM ends after the mean, where only the device knows the lengths.
+_RAGGED_END = 0.65
 
 
 class _Work(NamedTuple):
@@ -79,6 +83,12 @@ def _reaches(problem: Problem, own: int, other: int, block: int, by_keys: bool) 
     return [max(0.0, min(other, first + block + high) - max(0.0, first + low)) for first in firsts]
 
 
+def is_ragged(problem: Problem, by_keys: bool) -> bool:
+    """Whether lengths make work tiles differ. In one sequence, only that of the side which they own does."""
+    own = problem.has("kv_lengths" if by_keys else "q_lengths")
+    return problem.packed or own or (problem.has("q_lengths", "kv_lengths") and problem.sequences > 1)
+
+
 def _mixes(tiling: Tiling, card: Card, tiles: int, work_tiles: int) -> bool:
     """Whether every SM gets its share of the heads' last tiles, which may be partly empty."""
     in_turn = tiling.programs < tiling.work_tiles and not tiling.dynamic_schedule
@@ -89,11 +99,12 @@ def _work(problem: Problem, card: Card, tiling: Tiling) -> _Work:
     by_keys, order = tiling.by_keys, -1 if tiling.by_keys else 1
     (own, other), (block, step) = _lengths(problem)[::order], (tiling.rows, tiling.keys)[::order]
     heads, group = (problem.kv_heads, problem.heads // problem.kv_heads) if by_keys else (problem.heads, 1)
-    tiles, ragged = max(1, cdiv(own, block)), problem.packed or problem.has("q_lengths", "kv_lengths")
+    tiles, ragged = max(1, cdiv(own, block)), is_ragged(problem, by_keys)
     steps = [math.ceil(reach / step) for reach in _reaches(problem, own, other, block, by_keys)]
     usual, splits = sum(steps) / len(steps), tiling.splits // tiling.teams
     usual = max(1, usual * _share_seen(problem) + 0.125 * ragged)  # which ends part way through a tile
-    usual, most = (n * group / tiling.teams * step / 64 for n in (usual / splits, cdiv(max(steps), splits)))
+    longest = math.ceil(max(steps) * (1 if ragged else _share_seen(problem)))
+    usual, most = (n * group / tiling.teams * step / 64 for n in (usual / splits, cdiv(longest, splits)))
     strips = block / 64
     work_tiles = max(1, _sequences(problem) * heads) * tiles * tiling.splits
     if KERNELS[tiling.kernel].gives in (OUT, DQ) and not card.by_warps:  # which pass over empty strips
@@ -101,12 +112,30 @@ def _work(problem: Problem, card: Card, tiling: Tiling) -> _Work:
     return _Work(work_tiles, strips, usual, most, ragged, len(set(steps)) > 1)
 
 
+def _tile_times(work: _Work, groups: float, rates: Rates) -> list[float]:
+    """Of a usual work tile and of the longest, with so many warpgroups on the SM."""
+    pace = work.strips * math.hypot(groups, rates.crowd) / groups
+    return [pace * (rates.strip + blocks * rates.block) for blocks in (work.usual, work.most)]
+
+
+def _with_remainder(problem: Problem, card: Card, tiling: Tiling, rates: Rates) -> float:
+    """The splits first fill the SMs that the whole tiles' last wave leaves idle."""
+    whole, split = tiling.parts
+    of_whole, of_split = _work(problem, card, whole), _work(problem, card, split)
+    usual, most = _tile_times(of_whole, of_whole.strips, rates)
+    piece = _tile_times(of_split, of_split.strips, rates)[0] + _OWN_START
+    if of_whole.ragged:
+        mean = whole.work_tiles / card.sms * usual
+        return max(most, mean + _RAGGED_END * usual, mean + (split.work_tiles / card.sms + _RAGGED_END) * piece)
+    waves = cdiv(whole.work_tiles, card.sms)
+    left = split.work_tiles - (waves * card.sms - whole.work_tiles) * (usual / piece)
+    return waves * usual + math.ceil(max(0.0, left) / card.sms) * piece
+
+
 def _computing(work: _Work, card: Card, tiling: Tiling, rates: Rates) -> float:
     waves = cdiv(work.work_tiles, card.sms)
     together = min(waves, tiling.residents)
-    groups = together if KERNELS[tiling.kernel].short else work.strips
-    pace = work.strips * math.hypot(groups, rates.crowd) / groups
-    usual, most = (pace * (rates.strip + blocks * rates.block) for blocks in (work.usual, work.most))
+    usual, most = _tile_times(work, together if KERNELS[tiling.kernel].short else work.strips, rates)
     if tiling.rounds > 1:  # the first splits are larger than the mean, and the last much smaller
         most, late = most * tiling.rounds / 2, 0.65 * tiling.rounds / 2 ** (tiling.rounds - 1)
     elif waves <= tiling.residents:  # all start at once, and those on an SM even each other out
@@ -114,7 +143,7 @@ def _computing(work: _Work, card: Card, tiling: Tiling, rates: Rates) -> float:
     elif not (work.ragged or work.sloped):
         return (waves + 0.35 * (-waves % together)) * (usual + most) / 2  # the last are not spread evenly
     else:  # it is less if the longest can be started first
-        late = 0.65 if work.ragged else 0.27
+        late = _RAGGED_END if work.ragged else 0.27
     straggler = late * usual * min(together, 2.5)
     return max(most * math.pow(together, 0.84), work.work_tiles / card.sms * usual + straggler)
 
@@ -170,8 +199,11 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     block *= 1 if tiling.anchored else rates.rescaling
     block *= rates.padded if problem.dim < held[0] else 1
     rates = rates._replace(block=block)
-    computing, bandwidth, besides = _computing(work, card, tiling, rates), _BYTES_FOR_EACH_SM * card.sms, rates.launch
-    besides += _stacking(problem, tiling, bandwidth)
+    bandwidth = _BYTES_FOR_EACH_SM * card.sms
+    computing = (
+        _with_remainder(problem, card, tiling, rates) if tiling.remainder else _computing(work, card, tiling, rates)
+    )
+    besides = rates.launch + _stacking(problem, tiling, bandwidth)
     if tiling.dynamic_schedule and kernel.gives == OUT:
         besides += _COUNTER
     if kernel.sums_dq:
@@ -179,7 +211,8 @@ def duration(problem: Problem, card: Card, tiling: Tiling, width: int, v_width: 
     if tiling.splits > 1:
         columns = v_width if kernel.gives == OUT else width
         values = problem.kv_heads * keys * (width + v_width) if tiling.by_keys else problem.heads * rows * columns
-        besides += 0.5 + 0.16 * tiling.splits + _sequences(problem) * values * (4.4 + 5.8 * tiling.splits) / bandwidth
+        joined = _sequences(problem) * values * tiling.share_split * (4.4 + 5.8 * tiling.splits)
+        besides += 0.5 + 0.16 * tiling.splits + joined / bandwidth
     # The larger of the two, and more where they are close and cannot wholly overlap.
     moving = max(_bytes(problem, tiling), _streamed_again(problem, card, tiling, work, width)) / bandwidth
     both = math.pow(math.pow(computing, 3.25) + math.pow(moving, 3.25), 1 / 3.25)

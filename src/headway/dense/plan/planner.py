@@ -12,7 +12,8 @@ from headway.call.custom.source import needs_small_tiles
 from headway.call.problem import FP8, HALVES, MAX_LENGTH, MAX_ROWS, Problem
 from headway.call.stacking import always_stacks, may_stack, stacked
 from headway.dense.kernels import KERNELS, Kernel, portable_bias_tiling, shapes_for
-from headway.dense.plan.costs import duration, outgrows_l2
+from headway.dense.plan.costs import duration, is_ragged, outgrows_l2
+from headway.dense.plan.memory import splits_fit
 from headway.dense.tilings import (
     DBIAS,
     DKDV,
@@ -34,7 +35,7 @@ from headway.dense.tilings import (
 from headway.runtime.card import Card
 from headway.runtime.sizes import cdiv
 
-_MAX_SPLITS, _FEWEST_ROUNDS, _MOST_ROUNDS = 64, 4, 6
+_MAX_SPLITS, _FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_IN_REMAINDER = 64, 4, 6, 16
 # The model is rough, and a split or a second kernel costs memory or more to compile. So it must win by this factor.
 _DOUBT = 1.02
 # Stacked heads may compile two more kernels, and their copies' time is an estimate. Beyond so many queries, the empty
@@ -135,9 +136,11 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
     return _split(problem, card, each, 1, 1)
 
 
-def _split(problem: Problem, card: Card, whole: Tiling, splits: int, rounds: int) -> Tiling:
-    """The tiling with so many splits of each tile, and the schedule that suits them."""
-    kernel, options, work_tiles = KERNELS[whole.kernel], problem.options, whole.work_tiles * splits
+def _split(problem: Problem, card: Card, whole: Tiling, splits: int, rounds: int, remainder: int = 0) -> Tiling:
+    """The tiling with so many splits of each tile, or of those of a `remainder`, and the schedule that suits them."""
+    kernel, options = KERNELS[whole.kernel], problem.options
+    remainder *= splits > 1 and remainder < whole.tiles
+    work_tiles = whole.batch_heads * (whole.tiles - remainder if remainder else whole.tiles * splits)
     teams = math.gcd(splits, problem.heads // problem.kv_heads) if whole.by_keys else 1
     uneven = rounds > 1 or options.left is not None or options.right is not None or problem.ragged
     waves = _MANY_WAVES if kernel.gives >= OUT and not uneven else 1  # the backward's counters cost nothing
@@ -145,7 +148,8 @@ def _split(problem: Problem, card: Card, whole: Tiling, splits: int, rounds: int
     dynamic = kernel.persistent and work_tiles > card.sms * waves
     tiling = whole._replace(programs=programs, dynamic_schedule=dynamic, splits=splits, teams=teams, rounds=rounds)
     pairs = _pairs(problem, card, tiling)
-    return tiling._replace(pairs=pairs, paired_heads=(tiling.batch_heads - tiling.tail) * (dynamic and pairs > 0))
+    paired_heads = (tiling.batch_heads - tiling.tail) * (dynamic and pairs > 0)
+    return tiling._replace(pairs=pairs, paired_heads=paired_heads, remainder=remainder)
 
 
 def _pairs(problem: Problem, card: Card, tiling: Tiling) -> int:
@@ -163,6 +167,27 @@ def _pairs(problem: Problem, card: Card, tiling: Tiling) -> int:
 def _shapes(problem: Problem, card: Card, backend: str) -> list[Shape]:
     """Those that are weighed, and that `plan=` may name. The kernel for the bias's gradient has no rival."""
     return [shape for shape in shapes_for(problem, card, backend) if KERNELS[shape.kernel].gives != DBIAS]
+
+
+def _takes_a_remainder(problem: Problem, whole: Tiling) -> bool:
+    """Its rows must be the first of each head, in the results too."""
+    return KERNELS[whole.kernel].persistent and not (problem.packed or whole.stacked)
+
+
+def _remainders(problem: Problem, card: Card, whole: Tiling, most: int) -> list[tuple[int, int, int]]:
+    """Ways to split only what whole waves leave over, in at `most` so many parts.
+
+    Lengths leave the SMs half a tile apart, which half a wave of tiles fills. Under a band, the short tiles do that.
+    """
+    sloped = problem.options.left is not None or problem.options.right is not None
+    if sloped or whole.work_tiles < card.sms or not _takes_a_remainder(problem, whole):
+        return []
+    left_over = whole.tiles - whole.work_tiles // card.sms * card.sms // whole.batch_heads
+    remainder = cdiv(card.sms // 2, whole.batch_heads) if is_ragged(problem, whole.by_keys) else left_over
+    if not 0 < remainder < whole.tiles:
+        return []
+    counts = {2, 3, 4, min(_MOST_IN_REMAINDER, card.sms // (remainder * whole.batch_heads))}
+    return [(n, 1, remainder) for n in sorted(counts) if 1 < n <= most]
 
 
 def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
@@ -185,7 +210,7 @@ def _with_splits(problem: Problem, card: Card, shape: Shape) -> list[Tiling]:
         each = cdiv(room, 2 * max(1, whole.work_tiles))
         rounds = min(_MOST_ROUNDS, min(_MAX_SPLITS, 2 * most) // each, (steps // each).bit_length() - 2)
         ways += [(each * rounds, rounds)] * (rounds >= _FEWEST_ROUNDS)
-    return [whole] + [_split(problem, card, whole, *way) for way in ways]
+    return [whole] + [_split(problem, card, whole, *way) for way in (*ways, *_remainders(problem, card, whole, steps))]
 
 
 def _offers(problem: Problem, card: Card, backend: str, stack: bool) -> list[tuple[Problem, Shape]]:
@@ -206,7 +231,7 @@ def _pinned(problem: Problem, card: Card, backend: str) -> list[Tiling]:
     for name in problem.options.plan.split("+"):
         kernel = KERNELS.get(name.partition(":")[0])
         own = name.replace(f"{STACKED}/", "/") if kernel and kernel.gives == OUT and not may_stack(problem) else name
-        match = re.fullmatch(r"(.*)/([0-9]{1,4})(?:x([1-8]))?", own)
+        match = re.fullmatch(r"(.*)/([0-9]{1,4})(?:x([1-8])|@([0-9]{1,9}))?", own)
         rounds = int((match and match[3]) or 1)
         if match is None or match[1] not in known or not 1 <= int(match[2]) * rounds <= _MAX_SPLITS:
             choices = ", ".join(f"{each}/N" for each in known)
@@ -217,8 +242,12 @@ def _pinned(problem: Problem, card: Card, backend: str) -> list[Tiling]:
             raise ValueError(f"plan names {name!r}, but that kernel takes no splits")
         if rounds > 1 and whole.by_keys:
             raise ValueError(f"plan names {name!r}, but only a kernel that splits the keys takes rounds")
-        pinned.append(tiling := _split(form, card, whole, int(match[2]) * rounds, rounds))
-        if tiling.work_tiles * (tiling.keys if tiling.by_keys else tiling.rows) > MAX_ROWS:
+        if match[4] and not _takes_a_remainder(form, whole):
+            raise ValueError(
+                f"plan names {name!r}, but a remainder needs a persistent kernel, neither packed nor stacked"
+            )
+        pinned.append(tiling := _split(form, card, whole, int(match[2]) * rounds, rounds, int(match[4] or 0)))
+        if tiling.work_tiles * tiling.block > MAX_ROWS:
             raise ValueError(f"plan names {name!r}, whose parts would have more than {MAX_ROWS} rows")
     results = [result for tiling in pinned for result in KERNELS[tiling.kernel].gives]
     if len(set(results)) != len(results):
@@ -236,6 +265,7 @@ def _choose(problem: Problem, card: Card, backend: str, gives: frozenset[str]) -
     rank = max((KERNELS[shape.kernel].rank for shape in fitting), default=0)
     fitting = [shape for shape in fitting if KERNELS[shape.kernel].rank == rank][: 1 if rank == 2 else None]
     every = [tiling for shape in fitting for tiling in _with_splits(problem, card, shape)]
+    every = [tiling for tiling in every if splits_fit(problem, tiling, *widths(problem, backend))]
     return (min(every, key=functools.partial(_cost, problem, card, backend)),) if every else ()
 
 
@@ -282,7 +312,8 @@ def _bias_tiling(problem: Problem, card: Card, whole: Tiling) -> Tiling:
 def _kernels(problem: Problem, card: Card, backend: str, passed_over: tuple[tuple[str, str], ...]) -> Plan:
     def exact(tiling: Tiling) -> Tiling:
         form = stacked(problem) if tiling.stacked else problem
-        return _split(form, card, whole_tiling(form, card, Shape(*tiling[:6])), tiling.splits, tiling.rounds)
+        whole = whole_tiling(form, card, Shape(*tiling[:6]))
+        return _split(form, card, whole, tiling.splits, tiling.rounds, tiling.remainder)
 
     forward, *backward = map(exact, _quickest(_rounded(problem), card, backend))
     of_bias = None

@@ -22,7 +22,7 @@ from headway.blocks.chunks import (
 from headway.blocks.dropout import score_gradient
 from headway.blocks.hopper import fence_async_shared, tma_store_wait, warpgroup_mma_wait
 from headway.blocks.masking import key_range, tile_at
-from headway.blocks.overlap import follow
+from headway.blocks.overlap import outlast
 from headway.blocks.pipeline import (
     accumulator_layout,
     allocate_ring,
@@ -39,7 +39,7 @@ from headway.blocks.rows import backward_statistics, load_row_statistics, scores
 from headway.blocks.score_mod import times_gain
 from headway.blocks.softmax import weights
 from headway.blocks.tiles import flat_row, locate
-from headway.dense.common.splits import origin_of, share
+from headway.dense.common.splits import begin, origin_of, share
 from headway.dense.hopper.bias_tiles import allocate_bias
 from headway.dense.hopper.row_tiles import (
     EXACT,
@@ -203,7 +203,7 @@ def hopper_dq(
         allocate_ring(P.stages, 1, 2),
     )
     fence_async_shared()
-    follow(F.overlap)
+    begin(order, F)
     dq = order.split.first if F.split else dq
     gl.warp_specialize(
         [
@@ -214,4 +214,5 @@ def hopper_dq(
         [4, 4],
         [232, 232],
     )
+    outlast(F.split and F.overlap)
     keep_barriers(shared)

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from headway.blocks.chunks import allocate_chunks, bytes_of, in_chunks, load_chunks, slot_in
 from headway.blocks.hopper import barrier, fence_async_shared, mbarrier
 from headway.blocks.masking import crosses_band, plan_range, slot_of, tile_at
-from headway.blocks.overlap import follow
+from headway.blocks.overlap import outlast
 from headway.blocks.pipeline import (
     allocate_barriers,
     allocate_ring,
@@ -30,7 +30,7 @@ from headway.blocks.pipeline import (
 from headway.blocks.rows import load_row_statistics
 from headway.blocks.tiles import flat_row, locate, row_span
 from headway.blocks.views import entry_of
-from headway.dense.common.splits import heads_of, origin_of, share
+from headway.dense.common.splits import begin, heads_of, origin_of, share
 from headway.dense.hopper.backward.mainloop import own_keys
 from headway.dense.hopper.backward.order import partner_of, step_of, walk_of, work_tile_for
 from headway.dense.hopper.backward.statistics import allocate_statistics, keep_statistics
@@ -257,7 +257,7 @@ def hopper_backward(
         allocate_handover(ROWS) if WIDE else (),
     )
     fence_async_shared()
-    follow(F.overlap)
+    begin(order, F)
     if F.split:
         results = order.split.first, order.split.second, SUMS
     else:
@@ -274,4 +274,5 @@ def hopper_backward(
         [4, 4],
         [240, 240],
     )
+    outlast(F.split and F.overlap)
     keep_barriers(shared)

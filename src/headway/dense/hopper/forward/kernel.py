@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from headway.blocks.chunks import allocate_chunks, bytes_of, in_chunks, load_chunks, slot_in, tile_in
 from headway.blocks.hopper import fence_async_shared, tma_load, tma_store_wait
 from headway.blocks.masking import key_range, tile_at
-from headway.blocks.overlap import follow
+from headway.blocks.overlap import outlast
 from headway.blocks.pipeline import (
     accumulator_layout,
     allocate_ring,
@@ -28,7 +28,7 @@ from headway.blocks.pipeline import (
 )
 from headway.blocks.rows import descale, finish_rows
 from headway.blocks.tiles import locate
-from headway.dense.common.splits import origin_of, share, store_lse
+from headway.dense.common.splits import begin, origin_of, share, store_lse
 from headway.dense.hopper.bias_tiles import allocate_bias
 from headway.dense.hopper.forward.group import Shared, owned_by, sum_rows
 from headway.dense.hopper.forward.repeats import send_work_tiles
@@ -181,7 +181,7 @@ def hopper_forward(
         allocate_ring(P.stages, 1, P.groups),
     )
     fence_async_shared()
-    follow(F.overlap)
+    begin(order, F)
     out = order.split.first if F.split else out
     sources = Sources(inputs, () if BIAS is None else BIAS, TAKEN, dynamic_schedule, batch, order)
     # The loader comes first, since only that partition reads the kernel's many arguments without holding them.
@@ -196,4 +196,5 @@ def hopper_forward(
         [4, 4, 4, 4][: P.groups],
         [[232, 232], [160, 160, 160], [112, 112, 112, 112]][P.groups - 2],
     )
+    outlast(F.split and F.overlap)
     keep_barriers(shared)
