@@ -226,12 +226,12 @@ class Hopper(Machine):
                 tile.store(value)
 
     def arrive_after_copies(self, arrived):
-        copies, self.copies = self.copies, []
+        copies, self.copies, threads = self.copies, [], 32 * self.warps
 
         def land():
             for tile, value in copies:
                 tile.store(value)
-            self._settle(arrived, 128, 0)
+            self._settle(arrived, threads, 0)
 
         self.loads.append(land)
 
@@ -289,15 +289,18 @@ class Hopper(Machine):
 
         alone, self.scheduler = self.scheduler, greenlet.getcurrent()
         running = [greenlet.greenlet(lambda f=f, args=args: f(*args)) for f, args in partitions]
+        own = self.warps
+        warps_of = dict(zip(running, (own, *warps), strict=True))
         while running:
             before = (self.changes, len(running))
             for partition in running:
+                self.warps = warps_of[partition]
                 partition.switch()
             running = [partition for partition in running if not partition.dead]
             if self.loads and (self.changes == before[0] or self.delays.random() < 0.2):
                 self.loads.pop(self.delays.randrange(len(self.loads)))()
             assert (self.changes, len(running)) != before, "every partition waits for another: a GPU would hang"
-        self.scheduler = alone
+        self.scheduler, self.warps = alone, own
 
 
 def install(monkeypatch, seed=0, card=CARD, model=Hopper):

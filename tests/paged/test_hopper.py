@@ -74,7 +74,9 @@ def test_an_fp8_cache_with_descales_of_either_sign(backend, split_finely, dtype,
 
 
 @pytest.mark.parametrize(
-    ("dtype", "dim", "v_dim", "page_size"), [(E4M3, 128, 128, 16), (E5M2, 48, 32, 128), (E4M3, 256, 256, 48)], ids=str
+    ("dtype", "dim", "v_dim", "page_size"),
+    [(E4M3, 128, 128, 16), (E5M2, 48, 32, 128), (E4M3, 256, 256, 48), (E5M2, 64, 32, 16)],
+    ids=str,
 )
 def test_fp8_queries_take_the_fp8_tensor_cores(backend, split_finely, dtype, dim, v_dim, page_size):
     split_finely(8)

@@ -37,7 +37,7 @@ def test_items_are_split_among_any_number_of_runs(split, runs):
 def test_an_even_batch_needs_no_list(split, monkeypatch, counts, padding):
     split(5)
     if not GPU:
-        monkeypatch.delattr("headway.decode.paged.kernels.items.list_items")
+        monkeypatch.delattr("headway.decode.paged.kernels.items._list")
     case = draw([70, 150, 9, 33][: len(counts)], queries=[max(1, *counts)] * len(counts))
     case.counts, case.margins = counts, (0, padding)
     case.check("triton", max_seqlen_q=max(counts), sinks=normal(4))

@@ -90,24 +90,23 @@ def test_packed_decodes_take_no_more_launches_than_others():
 
 
 KERNELS = {
-    "bf16": (H100, {}),
+    "bf16": (H100, {"dim": 64}),
     "fp8": (H100, {"cache": torch.float8_e4m3fn, "page_size": 1}),
     "many queries": (H100, {"queries": 2048, "page_size": None}),
     "every option": (A100, {"options": True, "dim": 64}),
     "mixed": (H100, {"batch": 64, "tokens": 2048}),
     "mixed fp8": (A100, {"batch": 64, "tokens": 2048, "cache": torch.float8_e4m3fn}),
     "decodes": (H100, {"batch": 16, "tokens": 16, "hint": 1}),
+    "narrow decodes": (H100, {"batch": 16, "tokens": 16, "hint": 1, "dim": 64}),
+    "wide decodes": (H100, {"dim": 256}),
+    "decodes on a small card": (RTX_3090, {}),
+    "wide decodes on a small card": (RTX_3090, {"dim": 256}),
     "drafts": (H100, {"tokens": 16, "hint": 4, "drafts": 4, "options": True}),
     "invariant": (H100, {"tokens": 4, "invariant": True}),
     "head size 512": (RTX_3090, {"dim": 512}),
 }
-# In bytes. No kernel spills under Triton 3.6. The mixed ones take every register, and the merge of decodes is held to
-# 96, so that it fits beside their kernel.
-SPILLS = {
-    "3.7": {"decodes: merge": 12},
-    "3.8": {"mixed fp8": 80, "decodes": 4, "decodes: merge": 68},
-    "3.9": {"mixed": 16, "mixed fp8": 12},
-}
+# In bytes. No kernel spills under Triton 3.6 or 3.7. These take every register.
+SPILLS = {"3.8": {"mixed fp8": 80}, "3.9": {"mixed": 16, "mixed fp8": 12, "drafts": 8}}
 
 
 def launches():
@@ -122,8 +121,9 @@ def launches():
         ptx = build(decode.variant, card.arch).asm["ptx"]
         stored = call.tensor("k_cache").dtype.itemsize * 2 * call.dim * plan_for(call, card).cut.keys
         copies = len(re.findall(r"cp\.async\.cg\.shared\.global[^;]*\], (?:0x10|16)\b", ptx))
-        assert copies * 16 * 128 == 3 * stored, f"{name}: K and V are not copied 16 bytes at a time, two tiles ahead"
-        assert re.search(r"cp\.async\.wait_group\s+[1-9]", ptx), f"{name}: no copy stays in flight"
+        if not decode.kernel.is_gluon():  # which leaves none of this to the compiler
+            assert copies * 16 * 128 == 3 * stored, f"{name}: K and V are not copied by 16 bytes, two tiles ahead"
+            assert re.search(r"cp\.async\.wait_group\s+[1-9]", ptx), f"{name}: no copy stays in flight"
         yield name, decode, card.arch
         if name in ("bf16", "every option", "mixed", "decodes"):
             ptx = build(merge[0].variant, card.arch).asm["ptx"]
@@ -158,7 +158,8 @@ FOR_PROMPTS = {
 # In bytes. Triton 3.8 spills more than the other releases.
 PROMPT_SPILLS = {"hopper: hopper_paged": 8, "ampere: ampere_paged": 48, "ampere 64: ampere_paged": 68}
 PROMPT_SPILLS |= {"ampere drafts: ampere_paged": 76, "hopper fp8 q 256: hopper_paged": 192}
-UNDER_3_8 = {"hopper fp8 q: hopper_paged": 4, "ampere: ampere_paged": 120, "ampere 64: ampere_paged": 128}
+PROMPT_SPILLS |= {"hopper fp8 q: hopper_paged": 24}  # as the partitions start, and outside their loops over keys
+UNDER_3_8 = {"hopper fp8 q: hopper_paged": 8, "ampere: ampere_paged": 120, "ampere 64: ampere_paged": 128}
 UNDER_3_8 |= {"ampere drafts: ampere_paged": 144, "hopper fp8 q 256: hopper_paged": 160}
 
 

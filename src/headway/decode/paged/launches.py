@@ -15,7 +15,7 @@ from headway.decode.paged.kernels.decode import paged_decode
 from headway.decode.paged.kernels.items import FIELDS, list_batch
 from headway.decode.paged.kernels.merge import paged_merge
 from headway.decode.paged.operands import Format, format_of, table_of, values_of
-from headway.decode.paged.plan import Cut, Plan
+from headway.decode.paged.plan import Cut, Plan, has_prompts
 from headway.decode.paged.problem import Problem
 from headway.runtime.arguments import Long, Pointer
 from headway.runtime.launch import Launch
@@ -157,10 +157,11 @@ def _main(problem: Problem, plan: Plan, args: tuple[Any, ...], form: Form) -> La
     if plan.on_ampere:
         from headway.decode.paged.kernels.ampere import ampere_paged
 
-        anchored = is_steady(problem) and problem.dtype == torch.bfloat16
+        anchored = is_steady(problem) and problem.dtype == torch.bfloat16 and has_prompts(problem)
         args += (How(form, plan.cut, anchored), mods, features_of(problem))
-        warps = 4 if plan.cut.halves else plan.cut.rows // 16
-        return Launch(ampere_paged, device, grid, args, num_warps=warps, maxnreg=255, enable_fp_fusion=fuses(problem))
+        options = {"maxnreg": 255, "enable_fp_fusion": fuses(problem), "launch_pdl": plan.cut.overlap}
+        warps = 4 if plan.cut.halves else max(4, plan.cut.rows // 16)
+        return Launch(ampere_paged, device, grid, args, num_warps=warps, **options)
     args += (form, plan.cut, mods, Features(packed=False, left=True, scaled=True, paged=True))
     # With fp8 and no limit, ptxas may spill to make room for a third program, which the plan never starts.
     registers = {"maxnreg": 255} if problem.tensor("k_cache").dtype in FP8 else {}

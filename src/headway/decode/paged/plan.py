@@ -116,10 +116,14 @@ def _tiles(problem: Problem, card: Card) -> tuple[Cut, int]:
     return Cut(rows, keys, stages, quartered=quartered), resident
 
 
-def _for_prompts(problem: Problem, card: Card) -> tuple[Cut, int] | None:
-    """The same for the kernel for `mma.sync`, if that serves. Decodes alone do not need it."""
+def _by_warps(problem: Problem, card: Card) -> tuple[Cut, int] | None:
+    """The same for the kernel for `mma.sync`, if that serves. Hopper takes it only for decodes.
+
+    Narrow heads have too many scores for every warp to weigh them all, as it does for decodes.
+    """
     tensors, width = [problem.tensor(name) for name in ("q", "k_cache", "v_cache")], width_of(problem.dim)
-    if not (card.by_warps and is_known_triton() and has_prompts(problem)):
+    decodes = most_rows(problem) <= 16 and width >= 128 and (card.by_warps or card.arch == 90)
+    if not (is_known_triton() and (decodes or (card.by_warps and has_prompts(problem)))):
         return None
     if problem.dtype not in HALVES or not all(x.dtype == problem.dtype and x.in_vectors for x in tensors):
         return None
@@ -127,6 +131,10 @@ def _for_prompts(problem: Problem, card: Card) -> tuple[Cut, int] | None:
         return None
     if width != width_of(problem.v_dim) or not 32 <= width <= 256:
         return None
+    if decodes:  # each warp needs eight keys
+        keys = max(32, (8192 if card.roomy else 4096) // width)
+        resident = 2 if card.roomy or width < 256 else 1
+        return Cut(16, keys, 3 if card.shared_bytes > 200 << 10 else 2), resident
     if width <= 64:
         return Cut(128, 64, 2, halves=True), 2
     if width == 128 and 64 < most_rows(problem) <= 128:  # as two tiles, drafts would read their keys twice
@@ -154,7 +162,7 @@ def _splits(programs: int, slots: int, longest: int) -> bool:
 
 
 def plan_for(problem: Problem, card: Card) -> Plan:
-    of_ampere = _for_prompts(problem, card)
+    of_ampere = _by_warps(problem, card)
     cut, resident = of_ampere or _tiles(problem, card)
     count, slots, longest = problem.q_size * problem.group, card.sms * resident, cdiv(problem.capacity, cut.keys)
     strips, items = problem.kv_heads * cdiv(count, cut.rows), problem.sequences
@@ -166,8 +174,9 @@ def plan_for(problem: Problem, card: Card) -> Plan:
     split = runs > 1 and items * longest <= MOST and _splits(items * strips, slots, longest)
     split = split and not (of_ampere and _is_swamped(problem, cut, slots))
     runs = even_runs(runs, items) if split else items
-    # A merging thread reads 32 values at once: from many splits of a row if sequences are few, else from several rows.
-    pieces = 4096 // width_of(problem.v_dim)
+    # A merging thread reads up to 32 values at once: from many splits of a row if sequences are few, else from several
+    # rows. More pieces of narrow heads would spill.
+    pieces = 4096 // max(128, width_of(problem.v_dim))
     depth = min(pieces, 32 if runs > 8 * items else 8 if most_rows(problem) <= 4 else 4)
     merging = min(cut.rows, count), min(cut.rows, pieces // depth), depth
     cut = cut._replace(split=split, overlap=card.arch >= 90, aligned=problem.batch_invariant or bool(of_ampere))

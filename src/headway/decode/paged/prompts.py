@@ -30,7 +30,8 @@ _MOST_WORK_TILES = 2**28
 class How(NamedTuple):
     """What the kernel is compiled for. An fp8 cache's tiles wait in so many `raw_stages` to be converted.
 
-    A head of q is held in `width` columns. Keys that are `boxed` come by TMA.
+    A head of q is held in `width` columns. Keys that are `boxed` come by TMA, and in many boxes from the same places in
+    K and V if those are `alike`. The loader has so many warps as `loaders`.
     """
 
     form: launches.Form
@@ -39,6 +40,8 @@ class How(NamedTuple):
     raw_stages: int
     width: int
     boxed: bool
+    alike: bool
+    loaders: int
     registers: tuple[int, ...]
 
 
@@ -107,13 +110,13 @@ def _tiles(problem: Problem, card: Card) -> tuple[int, int, int]:
 
 
 def _registers(problem: Problem) -> tuple[int, ...]:
-    """Of each group, and of any that converts. The loader has the rest, which it needs most beside narrow fp8 heads."""
+    """Of the loader, which needs most beside narrow fp8 heads, of each group, and of any that converts."""
     width, v_width = widths(problem, "hopper")
     if not _is_fp8(problem):
-        return 224, 224
+        return 56, 224, 224
     if problem.dtype in FP8 and max(width, v_width) <= 64 and not mods_of(problem).functions:
-        return 168, 168, 64
-    return (208, 208, 40) if v_width > 128 else (192, 192, 64)
+        return 112, 168, 168, 64
+    return (56, 208, 208, 40) if v_width > 128 else (64, 192, 192, 64)
 
 
 def _slots(problem: Problem, card: Card) -> int:
@@ -162,7 +165,12 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     if problem.dtype == torch.float16 or _is_fp8(problem):  # anchored weights need room to grow
         features = features._replace(lift=8 if anchored else 15)
     hold_q = width <= 128 and problem.dtype not in FP8
-    how = How(form, cut, Pipeline(2, 2, stages, anchored, hold_q), raw_stages, width, box > 0, _registers(problem))
+    # Each of the loader's warps runs all its instructions, which for many boxes crowd out the groups'.
+    many = 0 < 4 * box < keys
+    loaders, (of_loader, *of_groups) = 1 if many else 4, _registers(problem)
+    registers = tuple(of_groups) if loaders == 4 else (*of_groups[1:], of_loader)  # the first partition has the rest
+    loading = box > 0, many and k_steps == v_steps, loaders
+    how = How(form, cut, Pipeline(2, 2, stages, anchored, hold_q), raw_stages, width, *loading, registers)
     tensors = k, v, (k_steps, v_steps), launches.values_in(problem, "q")
     args = (*tensors, batch, queues, launches.scoring_of(problem), results, how, mods_of(problem), features)
     options = {"maxnreg": 128 if _is_fp8(problem) else 168, "enable_fp_fusion": launches.fuses(problem)}

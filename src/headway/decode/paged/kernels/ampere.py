@@ -1,4 +1,4 @@
-"""Paged attention for cards with `mma.sync`, for calls with prompts. It has the portable kernel's runs and merge."""
+"""Paged attention by `mma.sync`, for decodes and on older cards for prompts. Runs and merge are the portable ones."""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from headway.blocks.anchors import add_weights, anchored_weights, close_rows, join_threads, no_peaks, no_sums
 from headway.blocks.chunks import by_row, slot_in, strip_of, tile_in, times_rows
 from headway.blocks.hopper import barrier, commit_copies, wait_for_copies
+from headway.blocks.overlap import follow
 from headway.blocks.pipeline import opaque, opaque_zero
 from headway.blocks.score_mod import Place, modify
 from headway.blocks.softmax import softmax_step
@@ -16,11 +17,12 @@ from headway.blocks.tiles import mask_between
 from headway.decode.paged.kernels.gather import are_missing, copy_rows, gather, look_up, rows_of
 from headway.decode.paged.kernels.results import split_rows, store_result, store_split
 from headway.decode.paged.kernels.schedule import (
+    find_run,
     find_span,
     find_strip,
     is_light,
     keys_seen,
-    run_among,
+    prefetch_tables,
 )
 from headway.decode.paged.kernels.tiles import locate_rows
 from headway.dense.ampere.tiles import (
@@ -82,13 +84,15 @@ def _attend(
 ):
     """An item's first `ROWS` over its keys from `begin` to `end`: sums of values, maxima and sums of weights.
 
-    Also whether an anchored row has gone out of range.
+    Also whether an anchored row has gone out of range. With too few rows to divide, the warps divide each product's
+    columns instead, and every warp finds all the weights: then only the scores pass between them.
     """
     FORM: gl.constexpr = HOW.form
     CUT: gl.constexpr = HOW.cut
     KEYS: gl.constexpr = CUT.keys
     AHEAD: gl.constexpr = CUT.stages - 1
     LAYOUT: gl.constexpr = result_layout(gl.num_warps(), gl.num_warps())
+    PRODUCT: gl.constexpr = result_layout(min(ROWS // 16, gl.num_warps()), gl.num_warps())
     Q, batch, scoring = call.tensors[0], call.batch, call.scoring
     q, k, v = call.shared
     item, scale = span.item, scoring.mods.scale
@@ -100,10 +104,10 @@ def _attend(
     state = look_up(batch, span, keys, end, FORM, F), keys * 0
     for i in gl.static_range(AHEAD):
         state = _fetch_keys(call, span, state, begin + i * KEYS, end, i, FORM, F)
-    if ROWS // gl.num_warps() * FORM.v_width <= 2048:  # there are registers to hold q
+    if max(16, ROWS // gl.num_warps()) * FORM.v_width <= 2048:  # there are registers to hold q
         wait_for_copies(AHEAD - 1)
         barrier()
-        q = (q[0].load(operand_layout(0, LAYOUT)),)
+        q = (q[0].load(operand_layout(0, PRODUCT)),)
 
     lanes, columns = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))
     queries, heads = _queries(span, lanes, call)
@@ -111,14 +115,14 @@ def _attend(
     last = gl.minimum((item.first_row + ROWS - 1) // batch.group, span.queries - 1)
     all_from = keys_seen(batch, span.offset + last, span.length)[0]
     all_to = keys_seen(batch, span.offset + first, span.length)[1]
-    acc, totals, peaks = zeros(ROWS, FORM.v_width, LAYOUT), no_sums(ROWS, LAYOUT), no_peaks(ROWS, LAYOUT)
+    acc, totals, peaks = zeros(ROWS, FORM.v_width, PRODUCT), no_sums(ROWS, LAYOUT), no_peaks(ROWS, LAYOUT)
     row_max = gl.full([ROWS], 0.0 if ANCHORED else float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
     for n in range(ceil_div(gl.maximum(end - begin, 0), KEYS)):
         base = begin + n * KEYS
         wait_for_copies(AHEAD - 1)
         barrier()
         state = _fetch_keys(call, span, state, base + AHEAD * KEYS, end, n + AHEAD, FORM, F)
-        s = dots(q, slot_in(k, n), LAYOUT)
+        s = gl.convert_layout(dots(q, slot_in(k, n), PRODUCT), LAYOUT)
         if F.scaled:
             at = Place(span, heads[:, None], queries[:, None], base, columns[None, :], ())
             s = modify(s * scale, at, scoring, True, MODS, F)[0]
@@ -133,8 +137,8 @@ def _attend(
             p, row_max, rescale = softmax_step(s, row_max, scale, F.scaled, True, F.lift)
             own = gl.convert_layout(gl.sum(gl.sum(p.reshape(ROWS, KEYS // 8, 4, 2), 3), 1), totals.type.layout)
             acc, totals = times_rows(acc, rescale), times_rows((totals,), rescale)[0] + own
-        p = gl.convert_layout(p.to(k[0].dtype), operand_layout(0, LAYOUT), assert_trivial=True)
-        acc = add_product(acc, p, slot_in(v, n), LAYOUT)
+        p = gl.convert_layout(p.to(k[0].dtype), operand_layout(0, PRODUCT), assert_trivial=True)
+        acc = add_product(acc, p, slot_in(v, n), PRODUCT)
     wait_for_copies(0)
     barrier()
 
@@ -145,9 +149,10 @@ def _attend(
         acc, again = times_rows(acc, row_sum / divisor), gl.max((out_of_range & live).to(gl.int32), 0) > 0
     else:
         row_sum, again = join_threads(totals, row_max) * 2.0**-F.lift, False
-    row_sum = gl.where(spoilt, float("nan"), row_sum)
+    row_sum = gl.where(live, gl.where(spoilt, float("nan"), row_sum), 0.0)
     row_max = gl.where(live, row_max if F.scaled else row_max * scale, float("-inf"))
-    return acc, row_max, gl.where(live, row_sum, 0.0), again
+    row_max, row_sum = [gl.convert_layout(x, gl.SliceLayout(1, PRODUCT)) for x in (row_max, row_sum)]
+    return acc, row_max, row_sum, again
 
 
 @gluon.jit
@@ -177,22 +182,25 @@ def _serve(call, results, span, tiles, ROWS: gl.constexpr, HOW: gl.constexpr, MO
 
 @gluon.jit
 def ampere_paged(Q, K, V, batch, scoring, results, HOW: gl.constexpr, MODS: gl.constexpr, F: gl.constexpr):
-    """Each warp has its own rows. A light item, such as a decode, takes half of them. `HOW` is a `launches.How`."""
+    """A light item, such as a decode among prompts, may take half of the rows. `HOW` is a `launches.How`."""
     FORM: gl.constexpr = HOW.form
     CUT: gl.constexpr = HOW.cut
     dtype: gl.constexpr = Q.data.dtype.element_ty
     q = tile_in(allocate_heads(dtype, 1, CUT.rows, FORM.v_width), 0)
     k = allocate_heads(dtype, CUT.stages, CUT.keys, FORM.v_width)
     v = allocate_heads(dtype, CUT.stages, CUT.keys, FORM.v_width)
-    strip = find_strip(batch, FORM, CUT)
+    if CUT.overlap:
+        prefetch_tables(batch, gl.arange(0, 128, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), FORM, CUT)
+    follow(CUT.overlap)
     lanes = gl.arange(0, CUT.lanes, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    run = run_among(batch, strip, lanes, FORM, CUT)
+    strip = find_strip(batch, lanes, FORM, CUT)
+    run = find_run(batch, strip, lanes, FORM, CUT)
     call = Call((Q, K, V), batch, scoring, strip.kv_head, (q, k, v))
     # A run that begins inside an item leaves that for last. All programs then begin at a first key, and those that
     # serve one prompt read its keys together, from L2.
     index, left, saved = run.sequence, run.count, run.count * 0
     if CUT.split:
-        if run.tile > 0:
+        if (run.tile > 0) & (left > 0):  # a spare run has no item to look up
             index, saved = index + 1, gl.minimum(find_span(batch, strip, index, FORM, CUT).tiles - run.tile, left)
     while left > 0:
         is_last = left == saved

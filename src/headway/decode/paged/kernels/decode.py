@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from headway.blocks.overlap import follow, prefetch
+from headway.blocks.overlap import follow
 from headway.blocks.products import add_product, add_terms, no_sums, product, times
 from headway.blocks.score_mod import Place, modify
 from headway.blocks.softmax import softmax_step
@@ -18,6 +18,7 @@ from headway.decode.paged.kernels.schedule import (
     keys_seen,
     pages_of,
     places_on,
+    prefetch_tables,
     reach_of_drafts,
     read,
 )
@@ -121,20 +122,6 @@ def _attend(fixed, span, first, stop, FORM: tl.constexpr, CUT: tl.constexpr, MOD
 
 
 @triton.jit
-def _prefetch_tables(batch, FORM: tl.constexpr, CUT: tl.constexpr):
-    """The bounds, the lengths, and each sequence's first pages. Each is else read only once the one before has come."""
-    lanes = tl.program_id(0) + tl.arange(0, 128) * tl.num_programs(0)
-    sequences = batch.items[2] if FORM.packed else batch.size
-    if CUT.lists:
-        prefetch(batch.items[1].data + lanes * 8 * batch.items[1].sequence_stride, lanes * 8 <= sequences)
-    prefetch(batch.kv_lengths.data + lanes * 8 * batch.kv_lengths.sequence_stride, lanes * 8 < sequences)
-    if FORM.page_size > 0:
-        table, sequence, page = batch.block_table, lanes // 64, lanes % 64 * 8
-        wanted = (sequence < sequences) & (page < batch.capacity // FORM.page_size)
-        prefetch(table.data + sequence * table.sequence_stride + page * table.item_stride, wanted)
-
-
-@triton.jit
 def paged_decode(
     Q, K, V, batch, scoring, results, FORM: tl.constexpr, CUT: tl.constexpr, MODS: tl.constexpr, F: tl.constexpr
 ):
@@ -143,10 +130,10 @@ def paged_decode(
     The next tiles of K and V are in flight while it works on one, and the page ids of those after them.
     """
     if CUT.overlap:
-        _prefetch_tables(batch, FORM, CUT)
+        prefetch_tables(batch, tl.arange(0, 128), FORM, CUT)
     follow(CUT.overlap)
-    strip = find_strip(batch, FORM, CUT)
-    run = find_run(batch, strip, FORM, CUT)
+    strip = find_strip(batch, tl.arange(0, CUT.lanes), FORM, CUT)
+    run = find_run(batch, strip, tl.arange(0, CUT.lanes), FORM, CUT)
     index, first, left = run.sequence, run.tile, run.count
     while left > 0:
         span = find_span(batch, strip, index, FORM, CUT)

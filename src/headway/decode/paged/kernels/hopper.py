@@ -185,7 +185,7 @@ def hopper_paged(
         (allocate_tiles(results.out.data.dtype.element_ty, P.groups, 64, min(V_WIDTH, 128)),),
         allocate_words(gl.int32, 2 * P.groups, 64),
         allocate_ring(2, 1, P.groups + (1 if FP8 else 0)),
-        allocate_ring(1, 128, P.groups),
+        allocate_ring(1, 32 * HOW.loaders, P.groups),
         allocate_ring(P.stages, 1 if FP8 and not FP8_Q else SENDERS, P.groups),
         allocate_ring(P.stages, 1 if FP8 else SENDERS, P.groups),
     )
@@ -201,14 +201,18 @@ def hopper_paged(
     caches = (Bounded(K, steps[0]), Bounded(V, steps[1])) if HOW.boxed else (K, V)
     sources = Sources(Q, caches[0], caches[1], batch, queues, scoring, tiles, verdicts, verdict_ring)
     outputs = Outputs(results, batch.kv_heads * F.group, batch.queries, verdicts, verdict_ring)
+    # The loader comes first, where it need not hold the kernel's many arguments. But that partition has four warps.
+    FIRST: gl.constexpr = 0 if HOW.loaders == 4 else 1
+    STOP_AT: gl.constexpr = FIRST + (4 if FP8 else 3)
     gl.warp_specialize(
         [
             (_load, (sources, shared, HOW, F)),
             (_group, (outputs, shared, options, gl.constexpr(0), HOW, MODS, F)),
             (_group, (outputs, shared, options, gl.constexpr(1), HOW, MODS, F)),
-            (convert_tiles, (tiles, shared, KIND)),
-        ][: 4 if FP8 else 3],
-        [4, 4, 4][: 3 if FP8 else 2],
+            (convert_tiles, (tiles, shared, KIND)) if FP8 else (_load, (sources, shared, HOW, F)),
+            (_load, (sources, shared, HOW, F)),
+        ][FIRST:STOP_AT],
+        [HOW.loaders, 4, 4, 4 if FP8 else HOW.loaders, HOW.loaders][FIRST + 1 : STOP_AT],
         HOW.registers,
     )
     keep_barriers((shared, verdict_ring, tiles if FP8 else ()))

@@ -7,6 +7,8 @@ and the tile's first row. The list has room for the most items that there can be
 
 A batch of decodes is usually *even*: the sequences divide q equally, each fits a tile, and only the last ones may be
 empty, as a CUDA graph's padding is. Item `i` is then the `i`th share of q, and needs no list.
+
+What takes `lanes`, which is a range of any size, creates no other tensor, and so serves Gluon too.
 """
 
 from typing import Any, NamedTuple
@@ -45,10 +47,11 @@ def _larger(a, b):
 
 
 @triton.jit
-def list_items(bounds, records, sequences, tokens, group, tile_rows, count):
+def _list(bounds, records, sequences, tokens, group, tile_rows, count, lanes):
     """One program passes over the bounds. Late rows see most, and come first."""
-    lanes, reached, passed = tl.arange(0, _LANES), 0, 0
-    for first in range(0, sequences + 2, _LANES):
+    LANES: tl.constexpr = lanes.shape[0]
+    reached, passed = 0, 0
+    for first in range(0, sequences + 2, LANES):
         segments = first + lanes
         given_begin, begin = _edges(bounds, sequences, tokens, segments)
         given_end, end = _edges(bounds, sequences, tokens, segments + 1)
@@ -58,14 +61,19 @@ def list_items(bounds, records, sequences, tokens, group, tile_rows, count):
         owners = tl.where((begin == given_begin) & (end == given_end), owners, UNSOUND)
         tiles = ceil_div((end - begin) * group, tile_rows)
         last = records + (passed + tl.cumsum(tiles, 0) - 1).to(tl.int64) * FIELDS
-        field = tl.arange(0, FIELDS)[None, :]
-        fields = tl.where(field == 0, owners[:, None], tl.where(field == 1, begin[:, None], (end - begin)[:, None]))
         for tile in range(tl.max(tiles, 0)):
-            values = tl.where(field == 3, tile * tile_rows, fields)
-            tl.store(last[:, None] - tile * FIELDS + field, values, (tile < tiles)[:, None])
+            fields = owners, begin, end - begin, tile * tile_rows + lanes * 0
+            for field in tl.static_range(FIELDS):
+                tl.store(last - tile * FIELDS + field, fields[field], tile < tiles)
         reached, passed = tl.max(end, 0), passed + tl.sum(tiles, 0)
-    for first in range(passed, count, _LANES // FIELDS):
-        tl.store(records + tl.cast(first, tl.int64) * FIELDS + lanes, 0, first + lanes // FIELDS < count)
+    for first in range(passed, count, LANES):
+        for field in tl.static_range(FIELDS):
+            tl.store(records + (first + lanes).to(tl.int64) * FIELDS + field, lanes * 0, first + lanes < count)
+
+
+@triton.jit
+def list_items(bounds, records, sequences, tokens, group, tile_rows, count):
+    _list(bounds, records, sequences, tokens, group, tile_rows, count, tl.arange(0, _LANES))
 
 
 @triton.jit
@@ -83,22 +91,24 @@ def read_items(records, items):
 
 
 @triton.jit
-def share_or_list(batch, ROWS: tl.constexpr):
+def share_or_list(batch, lanes, ROWS: tl.constexpr):
     """In place of a kernel that lists the items. Unless the batch is even, this program lists them for itself.
 
     All programs write the same words to the one list, each word once, so none needs to wait for another.
     """
-    _, bounds, sequences = batch.items
+    LANES: tl.constexpr = lanes.shape[0]
+    records, bounds, sequences = batch.items
     end = tl.load(bounds.data + sequences.to(tl.int64) * bounds.sequence_stride)
-    tokens, wrong = ceil_div(batch.queries, sequences), tl.zeros([_LANES // 2], tl.int1)
-    for first in range(0, sequences, _LANES // 2):
-        lanes = first + tl.arange(0, _LANES // 2)
-        given = tl.load(bounds.data + lanes.to(tl.int64) * bounds.sequence_stride, lanes < sequences)
-        wrong |= (lanes < sequences) & (given != tl.minimum(lanes * tokens, end))
+    tokens, wrong = ceil_div(batch.queries, sequences), lanes < 0
+    for first in range(0, sequences, LANES):
+        some = first + lanes
+        given = tl.load(bounds.data + some.to(tl.int64) * bounds.sequence_stride, some < sequences)
+        wrong |= (some < sequences) & (given != tl.minimum(some * tokens, end))
     even = (tokens * sequences == batch.queries) & (tokens * batch.group <= ROWS) & (tl.max(wrong.to(tl.int32), 0) == 0)
     even &= (end >= 0) & (end <= batch.queries) & (end.to(tl.uint32) % tokens.to(tl.uint32) == 0)
     if not even:
-        list_batch(batch, ROWS, False)
+        _list(bounds, records, sequences, batch.queries, batch.group, ROWS, batch.size, lanes)
+        tl.debug_barrier()
     return Shares(even, tokens, end.to(tl.int32))
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.chunks import tile_in
 from headway.blocks.hopper import arrive_after_copies
 from headway.blocks.pipeline import claim, in_strips, opaque, opaque_zero, post, slot, wait_until_free
 from headway.blocks.split_kv import in_cache, page_entries
@@ -64,20 +63,22 @@ def next_piece(sources, work_tile):
 
 @gluon.jit
 def _send_queries(Q, shared, work, n, FORM: gl.constexpr, F: gl.constexpr):
+    ROWS: gl.constexpr = 16 * gl.num_warps()  # at a time, as the registers allow
     wait_until_free(shared.q_ring, n)
     for strip in range(gl.minimum(gl.cdiv(work.q.length * F.group - work.first, 64), shared.q[0].shape[0])):
-        # Opaque, or the compiler would find every address ahead of the loops, and spill them.
-        rows = (opaque(work.first + 64 * strip) + rows_of(64, shared.q[0])).to(gl.uint32)
-        queries = (rows // F.group).to(gl.int32)
-        lines = locate_rows(Q, work.entry, work.q.start + queries, work.head + (rows % F.group).to(gl.int32))
-        copy_rows(tile_in(shared.q, strip), lines, queries < work.q.length, FORM.q.dim)
+        for first in gl.static_range(0, 64, ROWS):
+            # Opaque, or the compiler would find every address ahead of the loops, and spill them.
+            rows = (opaque(work.first + 64 * strip + first) + rows_of(ROWS, shared.q[0])).to(gl.uint32)
+            queries = (rows // F.group).to(gl.int32)
+            lines = locate_rows(Q, work.entry, work.q.start + queries, work.head + (rows % F.group).to(gl.int32))
+            copy_rows((shared.q[0].index(strip).slice(first, ROWS),), lines, queries < work.q.length, FORM.q.dim)
     arrive_after_copies(slot(shared.q_ring.full, n))
 
 
 @gluon.jit
 def _lanes():
     """Every warp has them all, so that picking one's value needs no barrier."""
-    return gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
+    return gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -113,29 +114,40 @@ def _pick(places, box):
 def _send_tile(tensor, places, first_box, ring, tiles, n, F: gl.constexpr):
     BOX: gl.constexpr = tensor.descriptor.block_shape[2]
     COUNT: gl.constexpr = tiles.shape[1] // BOX
-    if COUNT > 4:  # unrolled, so many boxes outgrow the uniform registers, and the loader falls behind
-        arrived = claim(ring, n, COUNT * tensor.descriptor.block_type.nbytes)
-        boxes, first = in_strips(slot(tiles, n), BOX), _pick(places, first_box)
-        for i in range(0, COUNT + opaque_zero(n), 2):
-            second, later = _pick(places, first_box + i + 1), _pick(places, first_box + i + 2)
-            load_between(tensor, first, arrived, boxes.index(i), F.left)
-            load_between(tensor, second, arrived, boxes.index(i + 1), F.left)
-            first = later
-    else:
-        picked = ()  # type: tuple[Any, ...]
-        for i in gl.static_range(COUNT):
-            picked += (_pick(places, first_box + i),)
-        arrived = claim(ring, n, COUNT * tensor.descriptor.block_type.nbytes)
-        for i in gl.static_range(COUNT):
-            load_between(tensor, picked[i], arrived, slot(tiles, n).slice(i * BOX, BOX), F.left)
+    picked = ()  # type: tuple[Any, ...]
+    for i in gl.static_range(COUNT):
+        picked += (_pick(places, first_box + i),)
+    arrived = claim(ring, n, COUNT * tensor.descriptor.block_type.nbytes)
+    for i in gl.static_range(COUNT):
+        load_between(tensor, picked[i], arrived, slot(tiles, n).slice(i * BOX, BOX), F.left)
 
 
 @gluon.jit
-def _send_tiles(sources, shared, work, span, steps, n, tiles, FORM: gl.constexpr, F: gl.constexpr):
+def _send_both(sources, places, first_box, n, F: gl.constexpr):
+    """A tile each of K and V, in many boxes. If there is one list of `places`, it serves both.
+
+    Unrolled, so many boxes outgrow the uniform registers, and the loader falls behind.
+    """
+    BOX: gl.constexpr = sources.k.descriptor.block_shape[2]
+    COUNT: gl.constexpr = sources.tiles.k.shape[1] // BOX
+    tiles, picked = sources.tiles, [_pick(x, first_box) for x in places]
+    k_arrived = claim(tiles.k_ring, n, COUNT * sources.k.descriptor.block_type.nbytes)
+    v_arrived = claim(tiles.v_ring, n, COUNT * sources.v.descriptor.block_type.nbytes)
+    k, v = in_strips(slot(tiles.k, n), BOX), in_strips(slot(tiles.v, n), BOX)
+    for i in range(COUNT + opaque_zero(n)):
+        later = [_pick(x, first_box + i + 1) for x in places]
+        load_between(sources.k, picked[0], k_arrived, k.index(i), F.left)
+        load_between(sources.v, picked[-1], v_arrived, v.index(i), F.left)
+        picked = later
+
+
+@gluon.jit
+def _send_tiles(sources, shared, work, span, steps, n, tiles, HOW: gl.constexpr, F: gl.constexpr):
     """Work tile `n`'s range of `steps`, of which there is at least one, after so many `tiles`. Gives what is missing.
 
     Its queries go after the first keys, since the SM's next loads would wait for those copies.
     """
+    FORM: gl.constexpr = HOW.form
     KEYS: gl.constexpr = sources.tiles.k.shape[1]
     BOX: gl.constexpr = sources.k.descriptor.block_shape[2]
     AT_ONCE: gl.constexpr = 32 * BOX // KEYS  # the tiles whose boxes fill a warp's lanes
@@ -145,10 +157,14 @@ def _send_tiles(sources, shared, work, span, steps, n, tiles, FORM: gl.constexpr
         in_k, in_v, absent = _boxes(sources, span, work.head // F.group, origin * KEYS, pages, BOX, FORM)
         pages, missing = _look_up(sources.batch, span, (origin + AT_ONCE) * KEYS, BOX, FORM), missing | absent
         for i in range(gl.minimum(stop - origin, AT_ONCE)):
-            _send_tile(sources.k, in_k, i * (KEYS // BOX), sources.tiles.k_ring, sources.tiles.k, tiles, F)
+            if KEYS // BOX > 4:
+                _send_both(sources, (in_k,) if HOW.alike else (in_k, in_v), i * (KEYS // BOX), tiles, F)
+            else:
+                _send_tile(sources.k, in_k, i * (KEYS // BOX), sources.tiles.k_ring, sources.tiles.k, tiles, F)
             if origin + i == first:
                 _send_queries(sources.q, shared, work, n, FORM, F)
-            _send_tile(sources.v, in_v, i * (KEYS // BOX), sources.tiles.v_ring, sources.tiles.v, tiles, F)
+            if KEYS // BOX <= 4:
+                _send_tile(sources.v, in_v, i * (KEYS // BOX), sources.tiles.v_ring, sources.tiles.v, tiles, F)
             tiles += 1
     return missing
 
@@ -213,7 +229,7 @@ def send_piece(sources, shared, work_tile, mode, n, tiles, HOW: gl.constexpr, F:
     if not HOW.boxed:
         missing = _gather_tiles(sources, shared, work, span, (first, stop), n, tiles, FORM, F)
     else:
-        missing = _send_tiles(sources, shared, work, span, (first, stop), n, tiles, FORM, F)
+        missing = _send_tiles(sources, shared, work, span, (first, stop), n, tiles, HOW, F)
     spoilt = gl.sum((missing | span.unsound).to(gl.int32), 0)
     post(sources.verdict_ring, sources.verdicts, n, (spoilt, _bits(v_descale)))
     return (tiles + stop - first) % CYCLE

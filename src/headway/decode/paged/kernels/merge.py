@@ -44,8 +44,8 @@ def paged_merge(batch, results, FORM: tl.constexpr, CUT: tl.constexpr, ROWS: tl.
     With `overlap` a program finds its rows while the decoding kernel runs, and a first round, with every row masked,
     brings its code into cache.
     """
-    strip = find_strip(batch, FORM, CUT)
-    run = find_run(batch, strip, FORM, CUT)
+    strip = find_strip(batch, tl.arange(0, CUT.lanes), FORM, CUT)
+    run = find_run(batch, strip, tl.arange(0, CUT.lanes), FORM, CUT)
     earlier = ceil_div(run.tile, run.quota)
     own = ((earlier - 1) * tl.num_programs(1) + tl.program_id(1)) * ROWS
     if (run.count > 0) & (run.tile > 0) & (own < results.split_rows):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from headway.blocks.overlap import prefetch
 from headway.blocks.split_kv import Run, balanced_run, ceil_div, in_cache, page_entries
 from headway.decode.paged.kernels.items import UNSOUND, find_items, read_items, share_or_list
 
@@ -61,11 +62,25 @@ def read(table, sequences, items):
 
 
 @triton.jit
-def find_strip(batch, FORM: tl.constexpr, CUT: tl.constexpr):
+def prefetch_tables(batch, threads, FORM: tl.constexpr, CUT: tl.constexpr):
+    """The bounds, the lengths, and each sequence's first pages. Each is else read only once the one before has come."""
+    lanes = tl.program_id(0) + threads * tl.num_programs(0)
+    sequences = batch.items[2] if FORM.packed else batch.size
+    if CUT.lists:
+        prefetch(batch.items[1].data + lanes * 8 * batch.items[1].sequence_stride, lanes * 8 <= sequences)
+    prefetch(batch.kv_lengths.data + lanes * 8 * batch.kv_lengths.sequence_stride, lanes * 8 < sequences)
+    if FORM.page_size > 0:
+        table, sequence, page = batch.block_table, lanes // 64, lanes % 64 * 8
+        wanted = (sequence < sequences) & (page < batch.capacity // FORM.page_size)
+        prefetch(table.data + sequence * table.sequence_stride + page * table.item_stride, wanted)
+
+
+@triton.jit
+def find_strip(batch, lanes, FORM: tl.constexpr, CUT: tl.constexpr):
     """Neighbouring programs take the heads of the same keys, which lie together. Late rows see most, and go first."""
     row_tiles = 1 if FORM.packed else ceil_div(batch.queries * batch.group, CUT.rows)
     row_tile = row_tiles - 1 - tl.program_id(0) // batch.kv_heads % row_tiles
-    shares = share_or_list(batch, CUT.rows) if CUT.lists else ()
+    shares = share_or_list(batch, lanes, CUT.rows) if CUT.lists else ()
     return Strip(tl.program_id(0) % batch.kv_heads, row_tile * CUT.rows, row_tiles * batch.kv_heads, shares)
 
 
@@ -147,12 +162,7 @@ def _tiles_of(batch, strip, items, FORM: tl.constexpr, CUT: tl.constexpr):
 
 
 @triton.jit
-def find_run(batch, strip, FORM: tl.constexpr, CUT: tl.constexpr):
-    return run_among(batch, strip, tl.arange(0, CUT.lanes), FORM, CUT)
-
-
-@triton.jit
-def run_among(batch, strip, lanes, FORM: tl.constexpr, CUT: tl.constexpr):
+def find_run(batch, strip, lanes, FORM: tl.constexpr, CUT: tl.constexpr):
     """A strip's programs divide its tiles equally. Without `CUT.split`, a run is one whole item."""
     number = tl.program_id(0) // strip.count
     if CUT.split:
