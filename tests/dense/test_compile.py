@@ -36,9 +36,10 @@ SPILLS |= {"main stacked ampere_forward:64x64:stacked/1 ampere_forward 128": 16}
 SPILLS |= {"main hopper_backward 64": 16, "main hopper_backward 128": 28}
 SPILLS_UNDER = {
     "3.7": {"short rows hopper_short_q_backward 128": 4, "short rows hopper_short_forward 128": 36},
-    "3.8": {"main hopper_backward 64": 40},
+    "3.8": {"main hopper_backward 64": 40, "main remainder sum_splits 128": 24},
     "3.9": {"main hopper_forward 256": 8, "short keys hopper_short_kv_backward 32": 12, "main portable_dkdv 128": 64},
 }
+SPILLS_UNDER["3.9"] |= {"main hopper_forward 32": 8}
 
 
 def meta(*shape, dtype=torch.float32):
