@@ -25,7 +25,7 @@ from tests.paged.harness import draw
 from tests.paged.test_plans import problem
 
 
-def paged_variants(launches):
+def kernels_of(launches):
     return {x.variant if torch.cuda.is_available() else compiled_for(x) for x in launches}
 
 
@@ -34,19 +34,20 @@ def paged_variants(launches):
 @pytest.mark.parametrize("kind", [{}, {"dim": 64, "cache": torch.float8_e4m3fn}, {"dim": 512}, {"invariant": True}])
 def test_one_paged_call_foresees_every_size(card, packed, kind):
     dice, small = random.Random(0), problem(batch=1, length=16, tokens=int(packed), **kind)
-    foreseen, needed = paged_variants(paged.resized(small, card)), set()
+    foreseen, needed = kernels_of(paged.resized(small, card)), set()
     for _ in range(150):
         batch, queries, pages = (int(2 ** dice.uniform(0, bits)) for bits in (9, dice.choice([0, 5, 11]), 14))
         sizes = {"queries": queries}
         if packed:
             sizes = {"tokens": dice.randint(1, batch * queries), "hint": dice.choice([None, queries])}
         call = problem(batch=batch, length=16 * pages, **sizes, **kind)
-        needed |= paged_variants(paged.steps_on(call, card).launches)
+        needed |= kernels_of(paged.steps_on(call, card).launches)
     assert needed <= foreseen and len(foreseen) <= 29
 
 
-def dense_call(card, batch, rows, keys, dim, packed=False, **options):
-    q, k = (torch.empty(batch, n, 12, dim, dtype=torch.bfloat16, device="meta") for n in (rows, keys))
+def dense_call(card, batch, rows, keys, dim, packed=False, kv_heads=12, **options):
+    shapes = (batch, rows, 12, dim), (batch, keys, kv_heads, dim)
+    q, k = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
     packing = None
     if packed:
         bounds = torch.empty(batch + 1, dtype=torch.int32, device="meta")
@@ -55,19 +56,25 @@ def dense_call(card, batch, rows, keys, dim, packed=False, **options):
     return Operands(call, plan(call, card), {name: padded_strides(call, name) for name in ("q", "k", "v", "out")})
 
 
+@pytest.mark.parametrize(("card", "dim"), [(H100, 64), (H100, 80), (H100, 128), (H100, 256), (A100, 64)])
+@pytest.mark.parametrize("kind", [{}, {"kv_heads": 3}, {"packed": True}, {"packed": True, "causal": True}])
+@pytest.mark.parametrize("cross", [False, True])
+def test_one_dense_call_foresees_every_size(card, dim, kind, cross):
+    dice = random.Random(0)
+    foreseen = kernels_of(dense.resized(dense_call(card, 1, 16, 16 + cross, dim, **kind), card))
+    for _ in range(100):
+        batch, rows, keys = (int(2 ** dice.uniform(0, bits)) for bits in (7, 15, 15))
+        call = dense_call(card, batch, rows, keys if cross else rows, dim, **kind)
+        assert kernels_of(sequence.forward(call)) <= foreseen, call.plan.forward
+    assert len(foreseen) <= 32
+
+
 def variants(launches):
     return {x.variant for x in launches}
 
 
 def dense_launches():
     """This runs where the kernels are compiled, and so can tell their variants."""
-    dice = random.Random(0)
-    for card, dim, packed in [(H100, 64, True), (H100, 128, True), (H100, 64, False), (A100, 64, True)]:
-        first = dense_call(card, 1, 16, 16, dim, packed)
-        foreseen = variants(dense.resized(first, lambda x, card=card: plan(x, card)))
-        for _ in range(100):
-            batch, length = int(2 ** dice.uniform(0, 8)), int(2 ** dice.uniform(0, 14))
-            assert variants(sequence.forward(dense_call(card, batch, length, length, dim, packed))) <= foreseen
     for options in ({}, {"causal": True, "softcap": 3.0}):
         call = dense_call(H100, 2, 4096, 4096, 128, **options)
         strides = {f"d{name}": (1 << 24, 128, 1 << 20, 1) for name in call.strides} | call.strides
@@ -82,7 +89,7 @@ def dense_launches():
 
 
 @pytest.mark.parametrize("triton", TRITONS)
-def test_a_dense_call_foresees_its_other_sizes_and_its_backward(triton):
+def test_a_dense_call_foresees_its_backward(triton):
     assert compile_all(dense_launches, triton)
 
 

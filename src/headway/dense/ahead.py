@@ -1,17 +1,17 @@
 """The launches that a forward makes likely, so that their kernels can be compiled beside its own."""
 
 import itertools
-from collections.abc import Callable
 
-from headway.call.problem import FP8, MAX_LENGTH, Problem
+from headway.call.problem import FP8, MAX_LENGTH
 from headway.call.strides import padded_strides
 from headway.dense import sequence
 from headway.dense.launch.operands import Operands
-from headway.dense.tilings import Plan
+from headway.dense.plan.planner import with_each_forward
+from headway.runtime.card import Card
 from headway.runtime.launch import Launch
 
-# Tiles of 192 rows win at lengths that no power of two stands for.
-_BATCHES, _LENGTHS = (1, 4, 16, 64, 256), (*(1 << bit for bit in range(4, 16)), 160)
+# Between them these sizes are offered every tile, and every way to split it.
+_BATCHES, _LENGTHS = (1, 16, 256), (1, *(5 << bit for bit in range(2, 16, 2)))
 
 
 def backward(call: Operands) -> list[Launch]:
@@ -24,8 +24,8 @@ def backward(call: Operands) -> list[Launch]:
     return sequence.backward(Operands(problem, call.plan, strides, call.bias), ["dsinks"] * problem.has("sinks"))
 
 
-def resized(call: Operands, plan_for: Callable[[Problem], Plan]) -> list[Launch]:
-    """The forwards of the plans that win somewhere on a grid of batches and lengths.
+def resized(call: Operands, card: Card | None) -> list[Launch]:
+    """The forwards that the planner could choose at other batches and lengths.
 
     Queries and keys that are equally many stay so. A mask or a bias has the sizes of its own call, and no others.
     """
@@ -46,9 +46,12 @@ def resized(call: Operands, plan_for: Callable[[Problem], Plan]) -> list[Launch]
             each = each._replace(entries=1, q_size=batch * rows, kv_size=batch * keys, options=hints)
         if each.entries * each.heads * max(each.q_size, each.kv_size) > MAX_LENGTH:
             continue
-        if tiling := (chosen := plan_for(each)).forward:
-            if tiling.stacked:  # in this layout it needs the copies, as some strides of the other do
-                each = each._replace(options=options._replace(layout="bshd"))
-            kind = tiling[:6], tiling.stacked, tiling.splits > 1, sequence.combining_depth(tiling, chosen.v_width)
-            calls[kind] = Operands(each, chosen, {x: padded_strides(each, x) for x in call.strides})
-    return [launch for each in calls.values() for launch in sequence.forward(each)]
+        for chosen in with_each_forward(each, card):
+            tiling = chosen.forward
+            assert tiling is not None
+            # In this layout stacked heads need the copies, as some strides of the other do.
+            laid = each._replace(options=each.options._replace(layout="bshd")) if tiling.stacked else each
+            joined = tiling.splits > 1 and (tiling.remainder > 0, sequence.combining_depth(tiling, chosen.v_width))
+            calls[tiling[:6], tiling.stacked, chosen.stacked, joined] = laid, chosen
+    operands = (Operands(x, chosen, {n: padded_strides(x, n) for n in call.strides}) for x, chosen in calls.values())
+    return [launch for each in operands for launch in sequence.forward(each)]

@@ -83,8 +83,8 @@ def _chain(call: Operands, others: tuple[str, ...], names: tuple[str, ...]) -> C
     }
     if "dout" in call.strides or "tout" in call.strides:
         return Chain(_launches(call, others), names, scratch=scratch)
-    later = functools.partial(ahead.resized, call, plan_for), functools.partial(ahead.backward, call)
-    return Chain(_launches(call, others), names, *later, scratch)
+    resized = functools.partial(ahead.resized, call, card_of(call.problem.device))
+    return Chain(_launches(call, others), names, resized, functools.partial(ahead.backward, call), scratch)
 
 
 def _kernels(call: Operands, names: tuple[str, ...]) -> _Run:

@@ -41,6 +41,8 @@ _DOUBT = 1.02
 # Stacked heads may compile two more kernels, and their copies' time is an estimate. Beyond so many queries, the empty
 # part of each head's last tile is too small a share to repay those.
 _STACKING_DOUBT, _FEW_QUERIES = 1.1, 512
+# A tile of keys that visits at most so many rows is soon done, and would wait for the next one to load.
+_SHORT_RANGE = 512
 # SMs differ a little in speed. Beyond so many equal work tiles to each, that costs more than a dynamic schedule does.
 _MANY_WAVES = 8
 # A long packed sequence may come last. With so many heads together, there is work for the other SMs until it is done.
@@ -98,7 +100,7 @@ def _folds(problem: Problem, kernel: Kernel, width: int, v_width: int) -> bool:
     """
     if kernel.folds is None or not problem.given <= kernel.folds or width != v_width:
         return False
-    long = bool(problem.options.plan) or problem.q_size * problem.heads // problem.kv_heads > _FEW_QUERIES
+    long = bool(problem.options.plan) or problem.q_size * problem.heads // problem.kv_heads > _SHORT_RANGE
     return width == 32 or (kernel.sums_dq and (width == 128 or (width == 64 and long)))
 
 
@@ -259,13 +261,18 @@ def _cost(problem: Problem, card: Card, backend: str, tiling: Tiling) -> float:
     return duration(problem, card, tiling, *widths(problem, backend)) * (_DOUBT if tiling.splits > 1 else 1)
 
 
-def _choose(problem: Problem, card: Card, backend: str, gives: frozenset[str]) -> tuple[Tiling, ...]:
-    """The quickest of the kernels that give just that, if any does. One that is made for the card is quicker."""
+def _weighed(problem: Problem, card: Card, backend: str, gives: frozenset[str]) -> list[Tiling]:
+    """The tilings of the kernels that give just that. One that is made for the card has no rivals."""
     fitting = [shape for shape in _shapes(problem, card, backend) if KERNELS[shape.kernel].gives == gives]
     rank = max((KERNELS[shape.kernel].rank for shape in fitting), default=0)
     fitting = [shape for shape in fitting if KERNELS[shape.kernel].rank == rank][: 1 if rank == 2 else None]
     every = [tiling for shape in fitting for tiling in _with_splits(problem, card, shape)]
-    every = [tiling for tiling in every if splits_fit(problem, tiling, *widths(problem, backend))]
+    return [tiling for tiling in every if splits_fit(problem, tiling, *widths(problem, backend))]
+
+
+def _choose(problem: Problem, card: Card, backend: str, gives: frozenset[str]) -> tuple[Tiling, ...]:
+    """The quickest, if there is any."""
+    every = _weighed(problem, card, backend, gives)
     return (min(every, key=functools.partial(_cost, problem, card, backend)),) if every else ()
 
 
@@ -355,6 +362,15 @@ def tangent_plan(problem: Problem, card: Card | None, chosen: Plan) -> Plan:
     tiling = whole_tiling(own, card, shapes[0])
     backend = "hopper" if tiling.on_hopper else "triton"
     return Plan(backend, (), tiling, (), *widths(own, backend), overlap=card.arch >= 90, stacked=chosen.stacked)
+
+
+def with_each_forward(problem: Problem, card: Card | None) -> list[Plan]:
+    """The plan, once for each forward that it was chosen among."""
+    if card is None or (chosen := plan(problem, card)).forward is None:
+        return []
+    own = stacked(problem) if chosen.stacked else problem
+    forms = [own, stacked(own)] if own.q_size <= _FEW_QUERIES and may_stack(own) else [own]
+    return [chosen._replace(forward=x) for form in forms for x in _weighed(form, card, chosen.backend, OUT)]
 
 
 def with_candidates(chosen: Plan, problem: Problem, card: Card | None) -> Plan:
