@@ -84,7 +84,7 @@ F32, F64 = torch.float32, torch.float64
         ({"out": zeros(3, 1, 19).unfold(-1, 4, 1).mT}, ValueError, "out must not have axes that overlap"),
         ({"layout": "thd"}, ValueError, "layout must be"),
         ({"backend": "cuda"}, ValueError, "backend must be"),
-        ({"backend": "hopper"}, ValueError, "backend='hopper' cannot serve"),
+        ({"backend": "hopper", "out_dtype": F64}, ValueError, "backend='hopper' cannot serve"),
         ({"backend": "triton", "out_dtype": F64}, ValueError, "backend='triton' cannot serve.*float64"),
     ],
 )
