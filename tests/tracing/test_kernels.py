@@ -72,7 +72,7 @@ def test_dense(shape, kv_shape, options, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["triton", pytest.param("hopper", marks=pytest.mark.gpu)])
 def test_nan_reaches_just_the_listed_tiles(backend):
-    """A masked score's weight is 0, and 0 times NaN is NaN. So NaN in column `t` of tile `t` shows who visits it."""
+    """A masked score's weight is 0, and 0 times NaN is NaN. So a tile of NaN shows who visits it."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if backend == "hopper" and not HOPPER:
         pytest.skip("needs sm_90")
@@ -80,19 +80,22 @@ def test_nan_reaches_just_the_listed_tiles(backend):
     q, k, v, dout = (randn(1, length, 1, 64, device=device) for _ in range(4))
     options = {"window": window, "backend": backend}
     out, lse = headway.functional.forward(q, k, v, **options)
-    for pass_name, x in (("forward", v.clone()), ("dkdv", dout.clone())):
+    for pass_name, clean in (("forward", v), ("dkdv", dout)):
         trace = headway.trace(q, k, v, pass_name=pass_name, card=INTERPRETER if interpreting() else None, **options)
         visits = [(t.q, t.k) if pass_name == "forward" else (t.k, t.q) for p in trace.programs for t in p.tiles]
-        expected, tiles = torch.zeros(length, 64, dtype=torch.bool), sorted({other for _, other in visits})
+        tiles = sorted({other for _, other in visits})
+        expected = torch.zeros(len(tiles), length, dtype=torch.bool)
         for own, other in visits:
-            x[0, slice(*other), 0, tiles.index(other)] = torch.nan
-            expected[slice(*own), tiles.index(other)] = True
-        if pass_name == "forward":
-            result = headway.attention(q, k, x, **options)
-        else:
-            result = headway.functional.backward(x, q, k, v, out, lse, **options)[2]
-        assert torch.equal(result[0, :, 0].isnan().cpu(), expected)
-        assert not expected[:, : len(tiles)].all()
+            expected[tiles.index(other), slice(*own)] = True
+        for tile, visitors in zip(tiles, expected, strict=True):
+            x = clean.clone()
+            x[0, slice(*tile)] = torch.nan
+            if pass_name == "forward":
+                result = headway.attention(q, k, x, **options)
+            else:
+                result = headway.functional.backward(x, q, k, v, out, lse, **options)[2]
+            assert torch.equal(result[0, :, 0].isnan().cpu(), visitors[:, None].expand(-1, 64))
+        assert not expected.all()
 
 
 @needs_interpreter
