@@ -19,6 +19,9 @@ def allocating(change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     def changed(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *args, **kwargs: x if (x := allocate(*args, **kwargs)).requires_grad else change(x)
 
+    # The first block under a default device lists the functions that it steers, for good. It must find the real ones.
+    with torch.device("cpu"):
+        torch.empty(0)
     with contextlib.ExitStack() as stack:
         for owner, name in ((torch, "empty"), (torch, "empty_like"), (tensors, "empty_on_current_gpu")):
             stack.enter_context(mock.patch.object(owner, name, changed(getattr(owner, name))))
