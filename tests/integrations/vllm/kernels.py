@@ -6,7 +6,7 @@ from headway.decode.paged import ops
 from headway.runtime.ahead import blocks
 from headway.runtime.card import H100
 from tests.integrations.vllm import engines
-from tests.test_ahead import paged_variants
+from tests.test_ahead import kernels_of
 
 
 def count(folder, prompts, **settings):
@@ -16,9 +16,9 @@ def count(folder, prompts, **settings):
     def note(*arguments):
         problem = describe(*arguments)
         if blocks.open:
-            foreseen.update(paged_variants(ops.resized(problem, H100)))
+            foreseen.update(kernels_of(ops.resized(problem, H100)))
         else:
-            needed.update(paged_variants(ops.steps_on(problem, H100).launches))
+            needed.update(kernels_of(ops.steps_on(problem, H100).launches))
         return problem
 
     ops._prepare.cache_clear()
