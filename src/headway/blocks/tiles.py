@@ -92,7 +92,8 @@ class Order(NamedTuple):
 
     Heads go one by one, so that what they read stays in L2, and each begins with its longest tile. The last `tail`
     heads go together instead, so that the grid ends on the shortest tiles of them all. If tiles are `split`, the
-    grid is repeated for each split. Otherwise that is `()`.
+    grid is repeated for each split. Otherwise that is `()`. Only a persistent kernel may begin past tile 0, so `first`
+    is a tuple, which for the others is empty.
     """
 
     batch_heads: Any
@@ -219,7 +220,8 @@ def locate(work_tile, order, batch, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr, 
     i = entry
     if F.packed:
         i, tile = _find_packed(cu_seqlens, batch.count, size, tile, BLOCK)
-    return tile_of(sequence_at(batch, entry, i, F), head, (order.first + tile) * BLOCK, split_index)
+    work = sequence_at(batch, entry, i, F)
+    return tile_of(work, head, (order.first[0] + tile if len(order.first) > 0 else tile) * BLOCK, split_index)
 
 
 @triton.jit

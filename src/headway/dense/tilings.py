@@ -56,6 +56,7 @@ class Tiling(NamedTuple):
     rounds: int = 1
     folded: bool = False
     on_hopper: bool = False
+    persistent: bool = False
     width: int = 0
     v_width: int = 0
     pairs: int = 0

@@ -14,7 +14,7 @@ from headway.blocks.overlap import follow
 from headway.blocks.pipeline import opaque
 from headway.blocks.rows import finish_rows
 from headway.blocks.softmax import softmax_step
-from headway.blocks.tiles import Order, locate
+from headway.blocks.tiles import locate
 from headway.dense.ampere.tiles import (
     add_product,
     allocate_heads,
@@ -70,9 +70,7 @@ def _run(
     dtype: gl.constexpr = Q.base.dtype.element_ty
     q = tile_in(allocate_heads(dtype, 1, ROWS, P.width), 0)
     k, v = allocate_heads(dtype, STAGES, KEYS, P.width), allocate_heads(dtype, STAGES, KEYS, P.v_width)
-    # This kernel takes no remainder, and a first tile that is not a constant would make it spill more.
-    from_start = Order(order.batch_heads, 0, order.tiles, order.tail, order.split)
-    work, args = locate(work_tile, from_start, batch, ROWS, False, F), batch.score_args
+    work, args = locate(work_tile, order, batch, ROWS, False, F), batch.score_args
     fetch_rows(Q, work, work.q, work.head, work.first, q, W.dim)
     block_range = share(key_range(work, work.first, args, ROWS, KEYS, F), work, order, F)
     kv_head, count = work.head // batch.group, block_range.steps.end - block_range.steps.start

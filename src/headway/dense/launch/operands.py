@@ -101,8 +101,8 @@ class Operands:
         align_ends = int(options.offset is None and not given[2])
         sizes = (problem.sequences, problem.heads, problem.heads // problem.kv_heads, problem.q_size, problem.kv_size)
         batch = Batch(*sizes, Long(low), Long(high), align_ends, *pointers, *[*given, score_args])
-        split = self.split(tiling) if tiling.splits > 1 else ()
-        return batch, Order(tiling.batch_heads, tiling.first, tiling.tiles, tiling.tail, split), problem.scale
+        first, split = (tiling.first,) * tiling.persistent, self.split(tiling) if tiling.splits > 1 else ()
+        return batch, Order(tiling.batch_heads, first, tiling.tiles, tiling.tail, split), problem.scale
 
     def buffer(self, name: str) -> str:
         return self.copies.get(name, name)

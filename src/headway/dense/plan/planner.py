@@ -118,7 +118,7 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
     kernel = KERNELS[shape.kernel]
     if kernel.gives == DBIAS:
         each = over_bias(problem, shape)._replace(on_hopper=kernel.on_hopper, bias_tiles=kernel.on_hopper)
-        return each._replace(programs=min(each.programs, card.sms)) if kernel.persistent else each
+        return each._replace(programs=min(each.programs, card.sms), persistent=True) if kernel.persistent else each
     each = over_heads(problem, shape, kernel.by_keys)
     # Under a causal mask tiles differ in length. The tail has enough of them to outlast the longest, but its heads
     # must share L2, of which the backward needs more.
@@ -133,6 +133,7 @@ def whole_tiling(problem: Problem, card: Card, shape: Shape) -> Tiling:
         bias_tiles=kernel.persistent and tiles_bias(problem),
         folded=_folds(problem, kernel, width, v_width),
         on_hopper=kernel.on_hopper,
+        persistent=kernel.persistent,
         stacked=problem.period > 0,
     )
     return _split(problem, card, each, 1, 1)
@@ -173,7 +174,7 @@ def _shapes(problem: Problem, card: Card, backend: str) -> list[Shape]:
 
 def _takes_a_remainder(problem: Problem, whole: Tiling) -> bool:
     """Its rows must be the first of each head, in the results too."""
-    return KERNELS[whole.kernel].persistent and not (problem.packed or whole.stacked)
+    return whole.persistent and not (problem.packed or whole.stacked)
 
 
 def _remainders(problem: Problem, card: Card, whole: Tiling, most: int) -> list[tuple[int, int, int]]:
