@@ -1,9 +1,9 @@
 import pytest
+import torch
 
 from headway.dense import passes
 from headway.dense.kernels import KERNELS
 from headway.dense.plan import planner
-from tests.dense.harness import GPU
 
 
 def forget_plans():
@@ -18,7 +18,7 @@ def modelled_hopper(request, monkeypatch):
     The planner would give most of them short kernels. It is swayed to the persistent ones, unless a test is `short`.
     """
     backend = getattr(getattr(request.node, "callspec", None), "params", {}).get("backend")
-    if not GPU and backend == "hopper":
+    if not torch.cuda.is_available() and backend == "hopper":
         from tests.dense import hopper_model
 
         hopper_model.install(monkeypatch)
