@@ -47,6 +47,16 @@ def _larger(a, b):
 
 
 @triton.jit
+def _first_above(rising, values):
+    """For each value, the first lane of `rising` that is larger, or else the last."""
+    found, step = values * 0, tl.cast(rising.shape[0] // 2, tl.int32)
+    while step > 0:
+        found += tl.where(tl.gather(rising, found + step - 1, 0) <= values, step, 0)
+        step >>= 1
+    return found
+
+
+@triton.jit
 def _list(bounds, records, sequences, tokens, group, tile_rows, count, lanes):
     """One program passes over the bounds. Late rows see most, and come first."""
     LANES: tl.constexpr = lanes.shape[0]
@@ -60,12 +70,14 @@ def _list(bounds, records, sequences, tokens, group, tile_rows, count, lanes):
         owners = tl.where((segments > 0) & (segments <= sequences), segments - 1, OUTSIDE)
         owners = tl.where((begin == given_begin) & (end == given_end), owners, UNSOUND)
         tiles = ceil_div((end - begin) * group, tile_rows)
-        last = records + (passed + tl.cumsum(tiles, 0) - 1).to(tl.int64) * FIELDS
-        for tile in range(tl.max(tiles, 0)):
-            fields = owners, begin, end - begin, tile * tile_rows + lanes * 0
-            for field in tl.static_range(FIELDS):
-                tl.store(last - tile * FIELDS + field, fields[field], tile < tiles)
-        reached, passed = tl.max(end, 0), passed + tl.sum(tiles, 0)
+        stops, total = tl.cumsum(tiles, 0), tl.sum(tiles, 0)
+        for some in range(0, total, LANES):  # a lane for each item, since one prompt may have hundreds
+            items = some + lanes
+            own, cells = _first_above(stops, items), records + (passed + items).to(tl.int64) * FIELDS
+            for field in tl.static_range(FIELDS - 1):
+                tl.store(cells + field, tl.gather((owners, begin, end - begin)[field], own, 0), items < total)
+            tl.store(cells + FIELDS - 1, (tl.gather(stops, own, 0) - 1 - items) * tile_rows, items < total)
+        reached, passed = tl.max(end, 0), passed + total
     for first in range(passed, count, LANES):
         for field in tl.static_range(FIELDS):
             tl.store(records + (first + lanes).to(tl.int64) * FIELDS + field, lanes * 0, first + lanes < count)
