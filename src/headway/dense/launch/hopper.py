@@ -177,7 +177,8 @@ def float32(call: Operands, tiling: Tiling, job: str) -> Launch:
         views[4:] = split.second if tiling.by_keys else split.first, split.first
     statistics = (call.lse_of(tiling.splits), Pointer(None, torch.float32)) if job == "out" else (LSE, DELTA)
     sizes = tiling.rows if tiling.by_keys else tiling.keys, tiling.stages, call.widths
-    args = (*(tuple(views[i : i + 2]) for i in (0, 2, 4)), *statistics, *call.work(tiling), job, *sizes)
+    beside = int(tiling in call.plan.backward[1:])
+    args = (*(tuple(views[i : i + 2]) for i in (0, 2, 4)), *statistics, *call.work(tiling), beside, job, *sizes)
     return _launch(call, hopper_float32, tiling, *args)
 
 

@@ -13,15 +13,27 @@ from headway.blocks.softmax import softmax_step, weights
 from headway.blocks.tiles import flat_row
 from headway.dense.common.scores import finish_by_key, finish_by_row
 from headway.dense.common.splits import heads_of, origin_of, store_lse
-from headway.dense.hopper.float32.pieces import dots, product, settled
+from headway.dense.hopper.float32.pieces import dots, in_registers, product, settled
 from headway.dense.hopper.float32.steps import indices, keep, range_of, store, tile_of
 from headway.dense.hopper.handover import hand_over, take_over
 
 
 @gluon.jit
-def _dots(shared, n, KEPT: gl.constexpr, STREAMED: gl.constexpr, MIRRORED: gl.constexpr):
-    """One of the kept tiles with one of step `n`'s."""
-    return dots(tile_in(shared.kept, KEPT + opaque_zero(n)), slot_in(shared.streamed, 2 * n + STREAMED), MIRRORED)
+def _hold(shared, KEPT: gl.constexpr, BESIDE_SUMS: gl.constexpr):
+    """One of the kept tiles in registers, or just its index where wide sums leave no room for it."""
+    NARROW: gl.constexpr = shared.kept[0].shape[2] <= 64
+    if NARROW or not BESIDE_SUMS:
+        return in_registers(tile_in(shared.kept, KEPT), shared.streamed[0].shape[1], NARROW)
+    else:
+        return gl.to_tensor(KEPT)
+
+
+@gluon.jit
+def _dots(held, shared, n, STREAMED: gl.constexpr, MIRRORED: gl.constexpr):
+    """A tile from `_hold` with one of step `n`'s."""
+    if not isinstance(held, gl.tuple):
+        held = in_registers(tile_in(shared.kept, held + opaque_zero(n)), shared.streamed[0].shape[1], False)
+    return dots(held, slot_in(shared.streamed, 2 * n + STREAMED), MIRRORED)
 
 
 @gluon.jit
@@ -30,6 +42,7 @@ def attend(kept, results, shared, call, ME: gl.constexpr, W: gl.constexpr, MODS:
     STEP: gl.constexpr = shared.streamed[0].shape[1]
     work, args, first = call.work, call.batch.score_args, call.work.first + 64 * ME
     keep(tile_in(shared.kept, ME), kept[ME], work, work.q, first, W.dim)
+    q = _hold(shared, ME, True)
     rows, columns = indices(STEP)
     rows += first
     zeros = gl.zeros_like(rows).to(gl.float32)
@@ -39,7 +52,7 @@ def attend(kept, results, shared, call, ME: gl.constexpr, W: gl.constexpr, MODS:
     for n in range(count):
         tile = tile_of(block_range, n, STEP, "out", F)
         wait_for(shared.ring.full, n)
-        products = _dots(shared, n, ME, 0, False)
+        products = _dots(q, shared, n, 0, False)
         s, _, at = finish_by_row(products, work, rows, columns, block_range, tile, call.scale, args, None, MODS, F)
         p, row_max, rescale = softmax_step(s, row_max, call.scale, True, True)
         row_sum = add_terms(times(row_sum, rescale), gl.sum(p, 1), True)
@@ -59,6 +72,7 @@ def sum_dkdv(kept, results, shared, call, ME: gl.constexpr, W: gl.constexpr, MOD
     STEP: gl.constexpr = shared.streamed[0].shape[1]
     work, args, scale = call.work, call.batch.score_args, call.scale
     keep(tile_in(shared.kept, ME), kept[ME], work, work.kv, work.first, W.v_dim if ME else W.dim)
+    held = _hold(shared, ME, True)
     own, others = indices(STEP)
     total, recent = zeros_for(shared.kept[:2])
     n, ones = gl.to_tensor(0), gl.zeros_like(own).to(gl.float32) + 1
@@ -69,7 +83,7 @@ def sum_dkdv(kept, results, shared, call, ME: gl.constexpr, W: gl.constexpr, MOD
             tile = tile_of(block_range, i, STEP, "dkdv", F)
             at = Place(work, head, (tile * STEP + others)[None, :], work.first, own[:, None], ())
             wait_for(shared.ring.full, n)
-            products = _dots(shared, n, ME, ME, True)
+            products = _dots(held, shared, n, ME, True)
             statistic = slot(shared.statistics, 2 * n + ME).load(others.type.layout)[None, :]
             if ME == 0:
                 s = finish_by_key(products, work, head, own, others, block_range, tile, scale, args, None, MODS, F)
@@ -99,13 +113,14 @@ def sum_dq(kept, results, shared, call, ME: gl.constexpr, W: gl.constexpr, MODS:
         for i in gl.static_range(2):
             keep(tile_in(shared.kept, i), kept[i], work, work.q, work.first, W.v_dim if i else W.dim)
         level, delta = backward_statistics(lse[:, None], delta[:, None], F)
+        q, dout = _hold(shared, 0, False), _hold(shared, 1, False)
         for n in range(count):
             tile = tile_of(block_range, n, STEP, "dq", F)
             wait_for(shared.ring.full, n)
-            products = _dots(shared, n, 0, 0, False)
+            products = _dots(q, shared, n, 0, False)
             s, gain, at = finish_by_row(products, work, rows, columns, block_range, tile, scale, args, None, MODS, F)
             p = times_gain(weights(s, level, scale, True), gain, F)
-            hand_over(score_gradient(p, _dots(shared, n, 1, 1, False), delta, at, args, F), shared.handover, n)
+            hand_over(score_gradient(p, _dots(dout, shared, n, 1, False), delta, at, args, F), shared.handover, n)
             release(shared.ring, n)
     else:
         total, recent = zeros_for(shared.kept[:2])

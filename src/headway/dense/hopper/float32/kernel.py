@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.blocks.hopper import barrier, fence_async_shared
-from headway.blocks.overlap import follow
+from headway.blocks.overlap import follow_unless, outlast
 from headway.blocks.pipeline import allocate_ring, allocate_words, keep_barriers
 from headway.blocks.tiles import locate
 from headway.dense.hopper.float32.groups import attend, sum_dkdv, sum_dq
@@ -38,6 +38,7 @@ def hopper_float32(
     batch,
     order,
     scale,
+    beside,
     JOB: gl.constexpr,
     STEP: gl.constexpr,
     STAGES: gl.constexpr,
@@ -45,7 +46,10 @@ def hopper_float32(
     MODS: gl.constexpr,
     F: gl.constexpr,
 ):
-    """`JOB` is "out", "dkdv" or "dq". `kept`, `streamed` and `results` are pairs of tensors. `STEP` is keys or rows."""
+    """`JOB` is "out", "dkdv" or "dq". `kept`, `streamed` and `results` are pairs of tensors. `STEP` is keys or rows.
+
+    A backward's second kernel runs `beside` its first, on the SMs that the last wave of that leaves free.
+    """
     shared = Shared(
         allocate_pieces(2, 64, W.width),
         allocate_pieces(2 * STAGES, STEP, W.width),
@@ -55,7 +59,7 @@ def hopper_float32(
     )
     fence_async_shared()
     barrier()
-    follow(F.overlap)
+    follow_unless(beside, F.overlap)
     work = locate(gl.program_id(0), order, batch, 128 if JOB == "out" else 64, JOB == "dkdv", F)
     call = Call(work, batch, order, scale, LSE, DELTA)
     gl.warp_specialize(
@@ -67,4 +71,5 @@ def hopper_float32(
         [4, 4],
         [208, 208],
     )
+    outlast(F.overlap)
     keep_barriers(shared)
