@@ -31,7 +31,17 @@ def kernels_of(launches):
 
 @pytest.mark.parametrize("card", [H100, A100, RTX_3090])
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("kind", [{}, {"dim": 64, "cache": torch.float8_e4m3fn}, {"dim": 512}, {"invariant": True}])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {},
+        {"dim": 64, "cache": torch.float8_e4m3fn},
+        {"dim": 64, "page_size": None},
+        {"page_size": None},
+        {"dim": 512},
+        {"invariant": True},
+    ],
+)
 def test_one_paged_call_foresees_every_size(card, packed, kind):
     dice, small = random.Random(0), problem(batch=1, length=16, tokens=int(packed), **kind)
     foreseen, needed = kernels_of(paged.resized(small, card)), set()

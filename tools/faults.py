@@ -133,7 +133,7 @@ FAULTS = {
     "paged-sign": Fault("decode/paged/kernels/hopper.py", "if scale < 0:", "if scale < -1e30:", "paged/test_hopper.py"),
     "paged-window": Fault("decode/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
     "mixed-bounds": Fault("decode/paged/kernels/items.py", "_larger), reached)", "_larger), 0)", _MIXED),
-    "mixed-count": Fault("decode/paged/kernels/items.py", "passed + tl.sum(tiles, 0)", "tl.sum(tiles, 0)", _MIXED),
+    "mixed-count": Fault("decode/paged/kernels/items.py", "passed + total", "total", _MIXED),
     "mixed-even": Fault("decode/paged/kernels/items.py", "batch.group <= ROWS", "batch.group <= 2 * ROWS", _MIXED),
     "mixed-room": Fault("decode/paged/plan.py", "problem.sequences + 2)", "problem.sequences)", _MIXED),
     "draft-reach": Fault("decode/paged/kernels/schedule.py", "tl.maximum(end, last)", "end", "paged/test_drafts.py"),

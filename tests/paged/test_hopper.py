@@ -36,6 +36,13 @@ def split_finely(monkeypatch):
     ops._prepare.cache_clear()
 
 
+@pytest.fixture
+def three_groups(monkeypatch):
+    """Wherever a call with more rows would have them."""
+    groups = prompts._groups
+    monkeypatch.setattr(prompts, "_groups", lambda problem, card: groups(problem._replace(batch_invariant=True), card))
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "page_size"),
@@ -51,6 +58,17 @@ def test_prompts_and_decodes(backend, dtype, heads, kv_heads, page_size):
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
 def test_head_sizes_and_a_padded_batch(backend, dim, v_dim, layout):
     draw([300, 41], queries=37, kv_heads=1, dim=dim, v_dim=v_dim, dtype=BF16).check(backend, layout=layout)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "page_size", "options"),
+    [(BF16, 64, 16, {}), (FP16, 40, 128, {"window": (200, 0)}), (BF16, 32, None, {"causal": False})],
+    ids=str,
+)
+def test_three_groups_with_splits(backend, split_finely, three_groups, dtype, dim, page_size, options):
+    split_finely(8)
+    case = draw([370, 1700, 9, 900], page_size, [150, 1, 0, 50], heads=3, kv_heads=1, dim=dim, dtype=dtype)
+    case.check(backend, sinks=normal(3), **options)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -75,12 +93,12 @@ def test_an_fp8_cache_with_descales_of_either_sign(backend, split_finely, dtype,
 
 @pytest.mark.parametrize(
     ("dtype", "dim", "v_dim", "page_size"),
-    [(E4M3, 128, 128, 16), (E5M2, 48, 32, 128), (E4M3, 256, 256, 48), (E5M2, 64, 32, 16)],
+    [(E4M3, 128, 128, 16), (E5M2, 48, 32, 128), (E4M3, 256, 256, 48), (E5M2, 64, 32, 16), (E4M3, 64, 64, 5)],
     ids=str,
 )
-def test_fp8_queries_take_the_fp8_tensor_cores(backend, split_finely, dtype, dim, v_dim, page_size):
+def test_fp8_queries_take_the_fp8_tensor_cores(backend, split_finely, three_groups, dtype, dim, v_dim, page_size):
     split_finely(8)
-    case = draw([170, 1700, 9], page_size, [70, 1, 4], dim=dim, v_dim=v_dim, dtype=dtype)
+    case = draw([170, 1700, 9], page_size, [110, 1, 4], dim=dim, v_dim=v_dim, dtype=dtype)
     (q, bounds), factors = case.packed(), torch.tensor([[0.5, -1.5], [-0.7, 1], [0, 2]], device=DEVICE)
     tensors, descales = (q, case.k_cache, case.v_cache, case.lengths), (factors, factors[0, :1], normal(3, 2))
     placed = {"block_table": case.table, "cu_seqlens_q": bounds, "backend": backend}

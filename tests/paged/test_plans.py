@@ -148,6 +148,7 @@ FOR_PROMPTS = {
     "hopper fp8 q": (H100, {"q": torch.float8_e4m3fn}),
     "hopper fp8 q 64": (H100, {"q": torch.float8_e4m3fn, "dim": 64}),
     "hopper fp8 q 256": (H100, {"q": torch.float8_e4m3fn, "dim": 256}),
+    "hopper 64": (H100, {"dim": 64}),
     "hopper invariant": (H100, {"invariant": True}),
     "hopper 256 with options": (H100, {"dim": 256, "options": True}),
     "ampere": (A100, {}),
@@ -156,11 +157,32 @@ FOR_PROMPTS = {
     "ampere 256 with options": (RTX_3090, {"dim": 256, "options": True, "q": torch.float16}),
 }
 # In bytes. Triton 3.8 spills more than the other releases.
-PROMPT_SPILLS = {"hopper: hopper_paged": 8, "ampere: ampere_paged": 48, "ampere 64: ampere_paged": 68}
+PROMPT_SPILLS = {"ampere: ampere_paged": 48, "ampere 64: ampere_paged": 68}
 PROMPT_SPILLS |= {"ampere drafts: ampere_paged": 76, "hopper fp8 q 256: hopper_paged": 192}
 PROMPT_SPILLS |= {"hopper fp8 q: hopper_paged": 24}  # as the partitions start, and outside their loops over keys
 UNDER_3_8 = {"hopper fp8 q: hopper_paged": 8, "ampere: ampere_paged": 120, "ampere 64: ampere_paged": 128}
+THREE_GROUPS = {"hopper 64: hopper_paged": 44, "hopper fp8 q 64: hopper_paged": 56}  # outside the loops over keys
 UNDER_3_8 |= {"ampere drafts: ampere_paged": 144, "hopper fp8 q 256: hopper_paged": 160}
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows", "keys"),
+    [
+        ({"dim": 64}, 192, 64),
+        ({"dim": 64, "tokens": 512}, 128, 64),
+        ({"dim": 64, "tokens": 1, "invariant": True}, 192, 64),
+        ({"dim": 64, "page_size": 128}, 192, 64),
+        ({"dim": 64, "page_size": 128, "batch": 64}, 128, 128),
+        ({"dim": 64, "page_size": 1}, 128, 64),
+        ({"page_size": 128}, 128, 128),
+        ({"page_size": 128, "batch": 64}, 128, 64),
+        ({"page_size": 128, "batch": 64, "invariant": True}, 128, 128),
+    ],
+    ids=str,
+)
+def test_the_tiles_for_prompts_follow_the_mix(shape, rows, keys):
+    cut = steps_on(problem(**{"tokens": 2048} | shape), H100).launches[0].args[-1]
+    assert (cut.rows, cut.keys) == (rows, keys)
 
 
 def prompt_launches():
@@ -173,7 +195,7 @@ def prompt_launches():
 
 @pytest.mark.parametrize("triton", TRITONS)
 def test_the_kernels_for_prompts_compile_and_fit(triton):
-    known = UNDER_3_8 if release_of(triton) == "3.8" else PROMPT_SPILLS
+    known = THREE_GROUPS | (UNDER_3_8 if release_of(triton) == "3.8" else PROMPT_SPILLS)
     for name, cost in compile_all(prompt_launches, triton).items():
         card, shape = FOR_PROMPTS[name.partition(":")[0]]
         assert cost.shared_bytes <= card.shared_bytes and not cost.serialised_wgmma, (name, cost)

@@ -49,6 +49,9 @@ def _one_long_walk(kind, seed):
     if kind == "remainder":  # whose splits end long before its whole tiles do
         q, k, v, dout = draw(1, 256, 16384, heads=1, dim=128, seed=seed)
         options["plan"] = "hopper_forward:128x64/16@1+hopper_dq:128x64/16@1"
+    if kind == "float32":  # whose dQ runs beside its dK and dV, and ends long before them
+        q, k, v, dout = draw(1, 16384, 64, heads=1, dim=128, dtype=torch.float32, seed=seed)
+        options["plan"] = "hopper_float32_dkdv:32x64/1+hopper_float32_dq:64x32/1"
     if kind == "fp8":
         q, k, v = (x.to(torch.float8_e4m3fn) for x in (q, k, v))
         return lambda: (headway.attention(q, k, v, plan="hopper_forward:128x128/1"),)
@@ -65,7 +68,7 @@ def _one_long_walk(kind, seed):
 
 
 @pytest.mark.skipif(not HOPPER, reason="needs sm_90")
-@pytest.mark.parametrize("kind", ["fp8", "bias", "split", "remainder"])
+@pytest.mark.parametrize("kind", ["fp8", "bias", "split", "remainder", "float32"])
 def test_a_call_leaves_alone_the_scratch_of_the_one_before(kind, poisoned_empty):
     """Its first kernel may begin early, and gets the same memory. Calls on equal inputs would hide a clash."""
     poisoned_empty.close()  # whose kernels would come between the calls

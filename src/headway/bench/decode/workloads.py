@@ -144,6 +144,7 @@ def _serving() -> list[Workload]:
         *(replace(w, name=f"{w.name}_page{size}", page_size=size) for w in batches for size in (16, 128)),
         *(replace(w, name=f"{w.name}_{x}", scored=False, **kinds[x]) for x in kinds for w in (chat, long_decodes)),
         *prompts,
+        *(replace(w, name=f"{w.name}_page128", page_size=128) for w in prompts),
     ]
 
 

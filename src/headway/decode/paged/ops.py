@@ -58,7 +58,7 @@ def resized(problem: Problem, card: Card) -> list[Launch]:
     found: dict[Any, list[Launch]] = {}
     for each in plan.other_sizes(problem):
         own = plan_for(each, card)
-        if (key := (own.cut, own.merge_depth, plan.has_prompts(each))) not in found:
+        if (key := (own.cut, own.merge_depth, plan.has_prompts(each), prompts.sized_by(each, card))) not in found:
             found[key] = steps_on(each, card).launches
     return [launch for each in found.values() for launch in each]
 

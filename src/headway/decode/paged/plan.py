@@ -189,7 +189,7 @@ def plan_for(problem: Problem, card: Card) -> Plan:
 
 def other_sizes(problem: Problem) -> Iterator[Problem]:
     """Between them, these need every kernel that any batch, number of queries and width of table can."""
-    for batch, queries, capacity in itertools.product((1, 2, 8, 33), [2**n for n in range(9)], (1, 2**20)):
+    for batch, queries, capacity in itertools.product((1, 2, 8, 33, 2048), [2**n for n in range(9)], (1, 2**20)):
         sizes = (1, batch * queries) if problem.packed else (batch, queries)
         options = problem.options._replace(max_seqlen_q=queries)
         yield problem._replace(entries=sizes[0], q_size=sizes[1], sequences=batch, kv_size=capacity, options=options)

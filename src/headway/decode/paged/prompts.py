@@ -21,7 +21,7 @@ from headway.runtime.launch import Launch
 from headway.runtime.sizes import cdiv, padded
 from headway.runtime.tensors import Blank
 
-_ROWS, _SLOTS_FOR_EACH_SM = 128, 6
+_SLOTS_FOR_EACH_SM = 6
 # Smaller boxes take the loader longer than their keys take to arrive.
 _LEAST_BOX = 16
 _MOST_WORK_TILES = 2**28
@@ -31,7 +31,8 @@ class How(NamedTuple):
     """What the kernel is compiled for. An fp8 cache's tiles wait in so many `raw_stages` to be converted.
 
     A head of q is held in `width` columns. Keys that are `boxed` come by TMA, and in many boxes from the same places in
-    K and V if those are `alike`. The loader has so many warps as `loaders`.
+    K and V if those are `alike`. The loader has so many warps as `loaders`. `warps` and `registers` are those of each
+    partition but the first, which has the rest.
     """
 
     form: launches.Form
@@ -42,7 +43,13 @@ class How(NamedTuple):
     boxed: bool
     alike: bool
     loaders: int
+    warps: tuple[int, ...]
     registers: tuple[int, ...]
+
+
+class Partition(NamedTuple):
+    warps: int
+    registers: int
 
 
 def _box(problem: Problem) -> int:
@@ -95,28 +102,61 @@ def _is_fp8(problem: Problem) -> bool:
     return problem.tensor("k_cache").dtype in FP8
 
 
+def _is_light(problem: Problem) -> bool:
+    """Whether the average sequence has at most 128 rows, so that memory is likely to bound the call."""
+    return not problem.batch_invariant and problem.entries * problem.q_size * problem.group <= 128 * problem.sequences
+
+
+def _groups(problem: Problem, card: Card) -> int:
+    """Narrow heads wait for their exponentials, and a third group fills the gaps, if there are rows for two waves.
+
+    It leaves room for three more warps, which can neither gather keys nor widen both K and V.
+    """
+    narrow = max(problem.dim, problem.v_dim) <= 64 and not mods_of(problem).functions
+    if not (narrow and _box(problem) and problem.tensor("k_cache").dtype == problem.dtype):
+        return 2
+    enough = problem.batch_invariant or problem.entries * problem.q_size * problem.heads >= 2 * 192 * card.sms
+    return 3 if enough and not (_box(problem) >= 64 and _is_light(problem)) else 2
+
+
 def _tiles(problem: Problem, card: Card) -> tuple[int, int, int]:
-    """The keys in a tile, the stages, and the raw ones. With small boxes the loader is slow, and needs more stages."""
+    """The keys in a tile, the stages, and the raw ones. Smaller tiles leave room for more stages, which a loader of
+    small boxes needs, and so does a call that is bound by memory."""
     width, v_width = widths(problem, "hopper")
     narrow = max(width, v_width) <= 128 and not needs_small_tiles(problem)
+    if _groups(problem, card) == 3:
+        return 64, 6, 6 * _is_fp8(problem)
     if problem.dtype in FP8:
         stages = (4, 4) if max(width, v_width) <= 64 else (3, 2) if max(width, v_width) <= 128 else (2, 2)
         return 128 if narrow else 64, *stages
     if _is_fp8(problem):
         return 64, 3, 4
-    keys = 128 if narrow and _box(problem) >= 64 else 64
-    room = card.shared_bytes - 2048 - 2 * _ROWS * (width + min(v_width, 128))
+    starved = _box(problem) < 64 or (max(width, v_width) > 64 and _is_light(problem))
+    keys = 128 if narrow and not starved else 64
+    room = card.shared_bytes - 2048 - 2 * 128 * (width + min(v_width, 128))
     return keys, min(4, room // (2 * keys * (width + v_width))), 0
 
 
-def _registers(problem: Problem) -> tuple[int, ...]:
-    """Of the loader, which needs most beside narrow fp8 heads, of each group, and of any that converts."""
-    width, v_width = widths(problem, "hopper")
+def _partitions(problem: Problem, groups: int, many_boxes: bool) -> tuple[Partition, list[Partition]]:
+    """The loader, and then the groups and any converter.
+
+    Each of the loader's warps runs all its instructions, which for many boxes crowd out the groups'.
+    """
+    loaders = 1 if many_boxes else 4
+    if groups == 3:
+        return Partition(1, 56), [Partition(4, 152)] * 3 + [Partition(2, 56)] * _is_fp8(problem)
     if not _is_fp8(problem):
-        return 56, 224, 224
+        return Partition(loaders, 56), [Partition(4, 224)] * 2
+    width, v_width = widths(problem, "hopper")
+    loader, group, converter = (56, 208, 40) if v_width > 128 else (64, 192, 64)
     if problem.dtype in FP8 and max(width, v_width) <= 64 and not mods_of(problem).functions:
-        return 112, 168, 168, 64
-    return (56, 208, 208, 40) if v_width > 128 else (64, 192, 192, 64)
+        loader, group = 112, 168
+    return Partition(loaders, loader), [Partition(4, group)] * 2 + [Partition(4, converter)]
+
+
+def sized_by(problem: Problem, card: Card) -> tuple[int, ...]:
+    """All that a call's sizes decide about the kernel."""
+    return _groups(problem, card), *_tiles(problem, card)
 
 
 def _slots(problem: Problem, card: Card) -> int:
@@ -141,18 +181,17 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     from headway.dense.hopper.forward.group import Pipeline
 
     device, (width, v_width) = problem.device, widths(problem, "hopper")
-    keys, stages, raw_stages = _tiles(problem, card)
+    (keys, stages, raw_stages), groups = _tiles(problem, card), _groups(problem, card)
+    rows = 64 * groups
     items = (
-        most_items(problem, _ROWS)
-        if problem.packed
-        else problem.sequences * cdiv(problem.q_size * problem.group, _ROWS)
+        most_items(problem, rows) if problem.packed else problem.sequences * cdiv(problem.q_size * problem.group, rows)
     )
     slots = _slots(problem, card)
-    cut = Cut(_ROWS, keys, 0, split=slots > 1, overlap=True, aligned=True)
+    cut = Cut(rows, keys, 0, split=slots > 1, overlap=True, aligned=True)
     batch, form = launches.batch_of(problem, items), launches.form_of(problem, True)._replace(v_width=v_width)
-    results = launches.results_of(problem, cut.split, _ROWS, slots * problem.kv_heads)
+    results = launches.results_of(problem, cut.split, rows, slots * problem.kv_heads)
     queues, brief = Queues(Pointer("pieces", torch.int32), items + slots, slots), launches.MergeForm.of(form)
-    words = COUNTERS.value + 2 * FIELDS.value * (items + slots) + slots // 2
+    words = COUNTERS.value + 2 * FIELDS.value * (items + slots) + slots // 2 + card.sms
     scratch = launches.items_for(problem, items) | {"pieces": Blank.of((words,), torch.int32, device)}
 
     box = min(_box(problem), keys)
@@ -165,20 +204,23 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     if problem.dtype == torch.float16 or _is_fp8(problem):  # anchored weights need room to grow
         features = features._replace(lift=8 if anchored else 15)
     hold_q = width <= 128 and problem.dtype not in FP8
-    # Each of the loader's warps runs all its instructions, which for many boxes crowd out the groups'.
     many = 0 < 4 * box < keys
-    loaders, (of_loader, *of_groups) = 1 if many else 4, _registers(problem)
-    registers = tuple(of_groups) if loaders == 4 else (*of_groups[1:], of_loader)  # the first partition has the rest
-    loading = box > 0, many and k_steps == v_steps, loaders
-    how = How(form, cut, Pipeline(2, 2, stages, anchored, hold_q), raw_stages, width, *loading, registers)
+    loader, others = _partitions(problem, groups, many)
+    # The loader comes first, where it need not hold the kernel's many arguments. But that partition has four warps.
+    warps, registers = zip(*(others if loader.warps == 4 else [*others[1:], loader]), strict=True)
+    loading, pipeline = (
+        (box > 0, many and k_steps == v_steps, loader.warps),
+        Pipeline(groups, groups, stages, anchored, hold_q),
+    )
+    how = How(form, cut, pipeline, raw_stages, width, *loading, warps, registers)
     tensors = k, v, (k_steps, v_steps), launches.values_in(problem, "q")
     args = (*tensors, batch, queues, launches.scoring_of(problem), results, how, mods_of(problem), features)
-    options = {"maxnreg": 128 if _is_fp8(problem) else 168, "enable_fp_fusion": launches.fuses(problem)}
+    options = {"maxnreg": 512 // cdiv(4 + sum(warps), 4) // 8 * 8, "enable_fp_fusion": launches.fuses(problem)}
     small = {"num_warps": 8, "num_stages": 1, "launch_pdl": True}
     steps = [Launch(queue_pieces, device, (1,), (batch, queues, card.sms, brief, cut), **small)]
     steps.append(Launch(hopper_paged, device, (card.sms,), args, launch_pdl=True, **options))
     if cut.split:
-        scratch["scratch"] = Blank.of((slots * problem.kv_heads * _ROWS * (v_width + 2),), torch.float32, device)
+        scratch["scratch"] = Blank.of((slots * problem.kv_heads * rows * (v_width + 2),), torch.float32, device)
         merging = (batch, queues, results, brief, cut, 2048 // max(128, v_width), 4)
         steps.append(Launch(merge_pieces, device, (4 * card.sms,), merging, **small))
     return launches.Steps(steps, scratch)

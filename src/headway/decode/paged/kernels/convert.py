@@ -1,6 +1,6 @@
-"""The warpgroup of the paged Hopper kernel that widens an fp8 cache's tiles, which rounds nothing.
+"""The warps of the paged Hopper kernel that widen an fp8 cache's tiles, which rounds nothing.
 
-It stands between the loader, which fills rings of bytes, and the rings that the groups read. K becomes what q is, and
+They stand between the loader, which fills rings of bytes, and the rings that the groups read. K becomes what q is, and
 so needs nothing under an fp8 q. V always becomes float16, which takes a quarter of the instructions of bfloat16. The
 fp8 tensor cores would need it transposed, and their short sums leave no registers to overlap the exponentials.
 """
@@ -41,20 +41,20 @@ def _widening(kind, dtype):
 
 
 @gluon.constexpr_function
-def _layout(columns):
+def _layout(columns, warps):
     """Each thread has 16 codes, and a quarter of a warp lies down eight rows, so that neither side has conflicts."""
     along = min(4, columns // 16)
-    return gl.BlockedLayout([1, 16], [32 // along, along], [4, 1], [0, 1])
+    return gl.BlockedLayout([1, 16], [32 // along, along], [warps, 1], [0, 1])
 
 
 @gluon.jit
 def _widen(raw, raw_ring, tiles, ring, n, KIND: gl.constexpr):
     WIDENING: gl.constexpr = _widening(KIND, tiles.dtype)
-    KEYS: gl.constexpr = min(raw.shape[1], 8192 // raw.shape[2])  # at a time, as the registers allow
+    KEYS: gl.constexpr = min(raw.shape[1], 2048 * gl.num_warps() // raw.shape[2])  # at a time, as the registers allow
     wait_for(raw_ring.full, n)
     wait_until_free(ring, n)
     for first in gl.static_range(0, gl.constexpr(raw.shape[1]), KEYS):
-        codes = slot(raw, n).slice(first, KEYS).load(_layout(raw.shape[2]))
+        codes = slot(raw, n).slice(first, KEYS).load(_layout(raw.shape[2], gl.num_warps()))
         values = gl.inline_asm_elementwise(WIDENING, "=r,=r,r", [codes], tiles.dtype, True, 4)
         slot(tiles, n).slice(first, KEYS).store(values)
     fence_async_shared()

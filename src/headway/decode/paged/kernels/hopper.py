@@ -1,8 +1,8 @@
 """Paged attention on Hopper, for calls with prompts among their sequences.
 
-It is the dense Hopper forward's main loop behind another `loader`. A work tile is 128 rows of one KV head, which are
-its query heads at each query, over some of their keys. A decode fills only a few rows of the first warpgroup, which is
-still quicker than its keys arrive.
+It is the dense Hopper forward's main loop behind another `loader`. A work tile is 64 rows of one KV head for each
+warpgroup, over some of their keys. The rows are its query heads at each query. A decode fills only a few rows of the
+first warpgroup, which is still quicker than its keys arrive.
 """
 
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from headway.blocks.tma import Bounded
 from headway.decode.paged.kernels.convert import Bytes, convert_tiles
 from headway.decode.paged.kernels.gather import layout_of
 from headway.decode.paged.kernels.loader import Sources, next_piece, send_piece
-from headway.decode.paged.kernels.pieces import LIGHT_PROGRAMS
+from headway.decode.paged.kernels.pieces import first_work_tiles
 from headway.decode.paged.kernels.results import locate_split
 from headway.decode.paged.kernels.schedule import read
 from headway.decode.paged.kernels.tiles import locate_rows
@@ -155,10 +155,10 @@ def _group(outputs, shared, scoring, ME: gl.constexpr, HOW: gl.constexpr, MODS: 
 
 @gluon.jit
 def _load(sources, shared, HOW: gl.constexpr, F: gl.constexpr):
-    size = sources.queues.room * sources.batch.kv_heads
-    light = gl.load(sources.queues.words + LIGHT_PROGRAMS)  # they are spread over the card
-    first = next_piece(sources, gl.where(gl.program_id(0) * light % gl.num_programs(0) < light, size, 0))
-    send_work_tiles(sources, shared, first, 2 * size, send_piece, next_piece, HOW, HOW.pipeline.anchored, F)
+    # By an atomic, like the later ones. After a plain load, ptxas spills in this loop.
+    first = gl.atomic_add(first_work_tiles(sources.queues) + gl.program_id(0), 0, sem="relaxed")
+    count = 2 * sources.queues.room * sources.batch.kv_heads
+    send_work_tiles(sources, shared, first, count, send_piece, next_piece, HOW, HOW.pipeline.anchored, F)
 
 
 @gluon.jit
@@ -201,18 +201,19 @@ def hopper_paged(
     caches = (Bounded(K, steps[0]), Bounded(V, steps[1])) if HOW.boxed else (K, V)
     sources = Sources(Q, caches[0], caches[1], batch, queues, scoring, tiles, verdicts, verdict_ring)
     outputs = Outputs(results, batch.kv_heads * F.group, batch.queries, verdicts, verdict_ring)
-    # The loader comes first, where it need not hold the kernel's many arguments. But that partition has four warps.
-    FIRST: gl.constexpr = 0 if HOW.loaders == 4 else 1
-    STOP_AT: gl.constexpr = FIRST + (4 if FP8 else 3)
+    FIRST: gl.constexpr = 0 if HOW.loaders == 4 or P.groups == 3 else 1
+    STOP_AT: gl.constexpr = FIRST + P.groups + (2 if FP8 else 1)
     gl.warp_specialize(
         [
-            (_load, (sources, shared, HOW, F)),
+            (_group, (outputs, shared, options, gl.constexpr(2), HOW, MODS, F))
+            if P.groups == 3
+            else (_load, (sources, shared, HOW, F)),
             (_group, (outputs, shared, options, gl.constexpr(0), HOW, MODS, F)),
             (_group, (outputs, shared, options, gl.constexpr(1), HOW, MODS, F)),
             (convert_tiles, (tiles, shared, KIND)) if FP8 else (_load, (sources, shared, HOW, F)),
             (_load, (sources, shared, HOW, F)),
         ][FIRST:STOP_AT],
-        [HOW.loaders, 4, 4, 4 if FP8 else HOW.loaders, HOW.loaders][FIRST + 1 : STOP_AT],
+        HOW.warps,
         HOW.registers,
     )
     keep_barriers((shared, verdict_ring, tiles if FP8 else ()))

@@ -5,7 +5,7 @@ end long after the others is split, and its pieces leave their sums in *slots* o
 
 Pieces wait in two queues. Prompts' items are bound by the tensor cores. A *light* one has all its sequence's rows, and
 is bound by memory. Some programs begin on each queue, so that both are busy at once, and turn to the other when theirs
-is empty.
+is empty. Each is dealt its first work tile, which spares it the wait for a counter.
 """
 
 from typing import Any, NamedTuple
@@ -17,9 +17,8 @@ from headway.blocks.overlap import follow
 from headway.decode.paged.kernels.items import list_batch, read_items
 from headway.decode.paged.kernels.schedule import Item, span_of
 
-# The counters: for each queue the work tiles that have been taken, for each its length, the split items, and the
-# programs that begin on the light queue.
-TAKEN, QUEUED, MERGES, LIGHT_PROGRAMS, COUNTERS = (tl.constexpr(n) for n in (0, 2, 4, 5, 8))
+# The counters: for each queue the work tiles that have been taken, for each its length, and the split items.
+TAKEN, QUEUED, MERGES, COUNTERS = (tl.constexpr(n) for n in (0, 2, 4, 8))
 FIELDS = tl.constexpr(8)
 _LANES, _MOST_PIECES = tl.constexpr(256), tl.constexpr(64)
 # An item may end late by this share of the whole time, or by so many keys, before splits are worth their traffic.
@@ -27,9 +26,8 @@ _LATE, _FEWEST_KEYS = tl.constexpr(1 / 32), tl.constexpr(384)
 
 
 class Queues(NamedTuple):
-    """`words` holds the counters, two queues with `room` for so many pieces each, and each split item's first piece.
-
-    There are so many `slots` for each KV head.
+    """`words` holds the counters, two queues with `room` for so many pieces each, each split item's first piece, and
+    each program's first work tile. There are so many `slots` for each KV head.
     """
 
     words: Any
@@ -51,6 +49,11 @@ class Piece(NamedTuple):
 @triton.jit
 def merge_list(queues):
     return queues.words + COUNTERS + 2 * FIELDS * queues.room.to(tl.int64)
+
+
+@triton.jit
+def first_work_tiles(queues):
+    return merge_list(queues) + queues.slots // 2
 
 
 @triton.jit
@@ -115,6 +118,20 @@ def _counts(tiles, light, rows, before, totals, per_program, CUT: tl.constexpr):
 
 
 @triton.jit
+def _deal(queues, lengths, totals, kv_heads, programs):
+    """Each program's first work tile, as `loader` numbers them. Gives how many begin on each queue, evenly spread."""
+    lights = tl.maximum((_light_share(totals) * programs + 0.5).to(tl.int32), programs - lengths[0])
+    lights, size = tl.minimum(lights, lengths[1]), queues.room * kv_heads
+    for first in range(0, programs, _LANES):
+        own = first + tl.arange(0, _LANES)
+        before = own * lights // programs
+        heavy = tl.where(own - before < lengths[0], own - before, 2 * size)
+        work_tiles = tl.where((own + 1) * lights // programs > before, size + before, heavy)
+        tl.store(first_work_tiles(queues) + own, work_tiles, own < programs)
+    return programs - lights, lights
+
+
+@triton.jit
 def queue_pieces(batch, queues, programs, FORM: tl.constexpr, CUT: tl.constexpr):
     """One program lists a packed call's items. It then passes over them twice: to add up the work, and to queue it."""
     follow(CUT.overlap)
@@ -151,7 +168,6 @@ def queue_pieces(batch, queues, programs, FORM: tl.constexpr, CUT: tl.constexpr)
             fields = (owners, item.token, item.room, item.first_row) + bounds
             for field in tl.static_range(FIELDS):
                 tl.store(cells + field, fields[field], i < counts)
-    at = tl.arange(0, COUNTERS)
-    lengths = tl.where(at == QUEUED, queued[0], tl.where(at == QUEUED + 1, queued[1], 0))
-    others = tl.where(at == LIGHT_PROGRAMS, (_light_share(totals) * programs + 0.5).to(tl.int32), lengths)
-    tl.store(queues.words + at, tl.where(at == MERGES, merges, others))
+    taken = _deal(queues, (queued[0] * batch.kv_heads, queued[1] * batch.kv_heads), totals, batch.kv_heads, programs)
+    for i in tl.static_range(MERGES + 1):
+        tl.store(queues.words + i, (taken + queued + (merges,))[i])
