@@ -108,6 +108,12 @@ def check_slots(compiled):
             assert awaited or int(slots.get(tile, stages)) >= stages, f"{compiled.name} overwrites {tile} in use"
 
 
+def check_depths(compiled):
+    """Triton's `mma.sync` puts columns in the wrong places if a product is shallower than its four threads' values."""
+    for depth, each in re.findall(r"tt\.dot .*? : tensor<\d+x(\d+)x.*?kWidth = (\d+)", compiled.asm["ttgir"]):
+        assert int(depth) >= 4 * int(each), f"{compiled.name} has a product {depth} deep, with {each} to a thread"
+
+
 def check_overlap(launch, compiled):
     """A kernel that may begin before the one ahead of it ends must wait for that one."""
     assert not launch.options.get("launch_pdl") or "griddepcontrol.wait" in compiled.asm["ptx"], compiled.name
@@ -132,5 +138,6 @@ if __name__ == "__main__":
                 check_votes(compiled)
             else:
                 check_slots(compiled)
+                check_depths(compiled)
             kernels[name] = resources(compiled, log.getvalue())
     print(json.dumps({"triton": triton.__file__, "kernels": kernels}))

@@ -36,12 +36,16 @@ def problem(format="plain", page_size=64, heads=16, batch=4, length=8192, invari
     return describe(q, cache, each, *places, scale, 1.0, 512, True, invariant, None, None, None, None, rough)
 
 
-def sparse(size=656, width=576, caches=1, dtype=torch.bfloat16):
-    """DeepSeek's sparse attention, over tokens of so many bytes."""
+def sparse(size=656, width=576, caches=1, dtype=torch.bfloat16, beside=None):
+    """DeepSeek's sparse attention, over tokens of so many bytes. `beside` is the format of a second cache."""
     cache = view(dtype, 99, 64, width) if size == 2 * width else view(torch.uint8, 99, 64, size)
     source = (cache,), view(torch.int32, 128, 2048), view(torch.int32, 128), None
     q, sinks = (view(dtype, 128, 64, width),), view(torch.float32, 64)
-    return describe_sparse(q, (source,) * caches, sinks, 128, 1.0, 512, keys_only=caches > 1)
+    sources = (source,) * caches
+    if beside:
+        parts, scale = storage(beside, 99, 64)
+        sources += ((parts, *source[1:3], scale),)
+    return describe_sparse(q, sources, sinks, 128, 1.0, 512, keys_only=caches > 1)
 
 
 def packed(tokens=128, heads=8, sequences=4, backend="triton"):
@@ -104,6 +108,7 @@ def launches():
     for name, call, card, kernels in [
         ("sparse fp8_blocks", sparse(), H100, 1),
         ("sparse fp8_v4 twice", sparse(584, 512, 2), RTX_3090, 2),
+        ("sparse fp8_blocks beside mxfp4", sparse(beside="mxfp4"), RTX_3090, 1),
         ("packed", packed(), A100, 1),
     ]:
         steps = decode_launches(call, plan_decode(call, card, "triton"))[-2:][:kernels]
@@ -131,7 +136,7 @@ def launches():
 # Known spills, in bytes. Under Triton 3.6 the Hopper ones are outside the loop over tiles. The portable kernel holds
 # all of q.
 SPILLS = {"narrow mxfp4": 64, "portable plain": 128, "portable fp8": 512}
-SPILLS |= {"sparse fp8_blocks": 160, "sparse fp8_v4 twice": 256, "packed": 128}
+SPILLS |= {"sparse fp8_blocks": 160, "sparse fp8_v4 twice": 256, "sparse fp8_blocks beside mxfp4": 124, "packed": 128}
 SPILLS |= {"wide in fp8": 220, "wide fp8": 16, "wide mxfp4 to fp16": 40, "wide by token fp8_blocks": 24}
 # Those of single Triton releases.
 SPILLS_UNDER = {

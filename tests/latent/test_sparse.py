@@ -43,7 +43,14 @@ def test_the_check_fails_on_zeros_and_on_an_index_that_is_off_by_one():
 @with_the_default
 @pytest.mark.parametrize(
     ("first", "second", "width"),
-    [("fp8_v4", "fp8_v4", 512), ("fp8", "fp8", 576), ("fp8", "plain", 512), ("fp8_blocks", "mxfp4", 576)],
+    [
+        ("fp8_v4", "fp8_v4", 512),
+        ("fp8", "fp8", 576),
+        ("fp8", "plain", 512),
+        ("fp8_blocks", "mxfp4", 576),
+        ("mxfp4", "fp8_blocks", 576),
+        ("fp8_v4", "mxfp4", 512),
+    ],
 )
 def test_a_second_cache_joins_the_softmax(backend, first, second, width):
     window = draw_source((4,), 40, first, width, counts=[40, 0, 32, 5])

@@ -65,7 +65,7 @@ def _judge(q: Tensor, keys: Tensor, seen: Tensor, out: Tensor, lse: Tensor, opti
 
 
 class Sparse(NamedTuple):
-    """`extra` is the page size of a second cache, if there is one."""
+    """`extra` is the page size of a second cache, if there is one, and `extra_format` its format."""
 
     dtype: torch.dtype
     format: str
@@ -74,12 +74,15 @@ class Sparse(NamedTuple):
     extra: int | None
     sinks: bool
     many: bool
+    extra_format: str | None
 
     @classmethod
     def draw(cls, dice: Dice, index: int) -> "Sparse":
         sizes = dice.choice([1, 6, 64]), dice.maybe(0.4 * (dice.backend != "hopper"), 2, 64)
         many = dice.chance(0.3) and dice.widest > 8
-        return cls(dice.choice(dice.halves), *_kind(dice, index), *sizes, dice.chance(0.5), many)
+        dtype, kind, sinks = dice.choice(dice.halves), _kind(dice, index), dice.chance(0.5)
+        others = [format for format, width in _KINDS if width == kind[1]]
+        return cls(dtype, *kind, *sizes, sinks, many, dice.choice(others) if sizes[1] else None)
 
     def run(self, dice: Dice) -> Iterator[Verdicts]:
         tokens, heads = dice.randint(65, 300) if self.many else dice.count(dice.widest), dice.count(4 * dice.widest)
@@ -88,7 +91,8 @@ class Sparse(NamedTuple):
         dice.tell(tokens=tokens, heads=heads, top_k=top_k)
         for _ in calls_for(heads):
             q = dice.normal(tokens, heads, self.width, dtype=self.dtype)
-            options, sizes = _options(dice, q, self.sinks), zip(top_k, (self.page_size, self.extra or 0), strict=False)
+            options, formats = _options(dice, q, self.sinks), (self.format, self.extra_format or "")
+            sizes = zip(top_k, (self.page_size, self.extra or 0), formats, strict=False)
             sources, keys, seen, appended = zip(*(self._listed(dice, tokens, *each) for each in sizes), strict=True)
             verdicts = {f"{name} {i}": verdict for i, each in enumerate(appended) for name, verdict in each.items()}
             (cache, indices, counts, scale), extra = sources[0], sources[1] if self.extra else None
@@ -96,11 +100,13 @@ class Sparse(NamedTuple):
             out, lse = headway.sparse_mla(dice.stored(q, dice.choice(ALIGNED)), cache, indices, **given, **options)
             yield verdicts | _judge(q, torch.cat(keys, 1), torch.cat(seen, 1), out, lse, options)
 
-    def _listed(self, dice: Dice, tokens: int, top_k: int, page_size: int) -> tuple[Any, Tensor, Tensor, Verdicts]:
+    def _listed(
+        self, dice: Dice, tokens: int, top_k: int, page_size: int, format: str
+    ) -> tuple[Any, Tensor, Tensor, Verdicts]:
         """A cache with its lists, each token's keys, and which count. Slot 0 is NaN, and later entries are junk."""
         latents = dice.normal(top_k // page_size + 2, page_size, self.width, dtype=self.dtype)
         latents[0, 0] = torch.nan
-        cache, scale, values, verdicts = _cache(dice, latents, self.format)
+        cache, scale, values, verdicts = _cache(dice, latents, format)
         slots = (dice.uniform_tensor(tokens, top_k) * (len(values) - 1)).long() % (len(values) - 1) + 1
         seen = dice.uniform_tensor(tokens, top_k) >= dice.choice([0, 0.1, 0.9])
         indices, counts = slots.where(seen, -1), None

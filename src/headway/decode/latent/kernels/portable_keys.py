@@ -15,6 +15,15 @@ def _from_e2m1(codes):
 
 
 @triton.jit
+def _nibbles(codes):
+    """A join takes the fewest registers. But after one, Triton 3.6 and 3.7 get a product over under 32 keys wrong."""
+    if codes.shape[0] >= 32:
+        return tl.join(codes & 15, codes >> 4)
+    else:
+        return codes[:, :, None] >> 4 * tl.arange(0, 2).to(tl.uint8)[None, None, :] & 15
+
+
+@triton.jit
 def _from_e8m0(codes):
     """A float32's exponent field, but that 0 is the subnormal 2 ** -127 and 255 is NaN."""
     codes = codes.to(tl.int32)
@@ -64,7 +73,7 @@ def _load_part(cache, part, pages, keys, START: tl.constexpr, WIDTH: tl.constexp
         blocks = START // 32 + tl.arange(0, WIDTH // 32)[None, :]
         rows, wanted = find_rows(cache, cache.scales, pages, keys, SPOILS, FORM)
         scales = _from_e8m0(tl.load(rows[:, None] + blocks, wanted[:, None], 0))
-        values = _from_e2m1(tl.join(codes & 15, codes >> 4)).reshape(keys.shape[0], WIDTH // 32, 32)
+        values = _from_e2m1(_nibbles(codes)).reshape(keys.shape[0], WIDTH // 32, 32)
         return (values * scales[:, :, None]).reshape(keys.shape[0], WIDTH)
     elif FORM.format == "fp8":
         return from_e4m3(codes, FORM.native_fp8)
