@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 import headway
 from headway.call.arguments import named_settings
 from headway.dense import ops
+from headway.dense.kernels import KERNELS
 from headway.runtime import build, launch
+from headway.runtime.stand_in import older_card
 from tests.compiling import ROOT
 from tests.dense.harness import (
     DEVICE,
@@ -194,9 +196,10 @@ def test_a_ring_sums_the_gradients_of_its_parts():
 def test_what_is_bitwise_repeatable(backend):
     problem = draw(4, 1500, heads=8, dim=128)
     first = run(backend, *problem, causal=True)
+    sums_dq = KERNELS[headway.explain(*problem[:3], causal=True, backend=backend).backward[0].kernel].sums_dq
     for _ in range(20):
         for name, x in run(backend, *problem, causal=True).items():
-            assert (backend, name) == ("hopper", "dq") or torch.equal(x, first[name]), name
+            assert (sums_dq and name == "dq") or torch.equal(x, first[name]), name
 
 
 @pytest.mark.gpu
@@ -276,6 +279,7 @@ def test_new_shapes_compile_nothing_under_one_plan(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(bool(older_card()), reason="that launcher would load the older card's binary")
 @every_kernel
 def test_the_public_launcher_serves_an_unknown_triton(backend, monkeypatch):
     monkeypatch.setattr(launch, "KNOWN_TRITONS", ())

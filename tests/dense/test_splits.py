@@ -131,15 +131,20 @@ def test_each_kernel_among_the_candidates(backend):
     ("plan", "error", "message"),
     [
         (3, TypeError, "plan must be what explain returned"),
-        ("fast", ValueError, r"plan names 'fast'.* can take: portable_forward:\d+x\d+/N"),
+        ("fast", ValueError, r"plan names 'fast'.* can take: .*portable_forward:\d+x\d+/N"),
         ("portable_dq:64x64/0", ValueError, "With N from 1 to 64"),
         ("portable_dq:64x64/33x2", ValueError, "With N from 1 to 64"),
-        ("portable_dq:64x64/1+portable_dq:64x64/2", ValueError, "two kernels for one job"),
     ],
 )
 def test_bad_plans(plan, error, message):
     with pytest.raises(error, match=message):
         headway.attention(*draw(1, 5)[:3], backend="triton", plan=plan)
+
+
+def test_a_plan_names_one_kernel_for_a_job():
+    forward = headway.explain(*draw(1, 5)[:3], backend="triton").forward
+    with pytest.raises(ValueError, match="two kernels for one job"):
+        headway.attention(*draw(1, 5)[:3], backend="triton", plan=f"{forward.name}+{forward._replace(splits=2).name}")
 
 
 def test_only_the_keys_are_split_in_rounds():

@@ -221,7 +221,7 @@ def test_a_pinned_name_holds_for_any_lengths():
 
 @pytest.mark.parametrize("name", ["hopper_forward:128x64:stacked/1", "portable_forward:64x64:stacked/1"])
 def test_a_trace_of_few_queries(name):
-    q, k, v, _ = draw(1, 20, 150, 8, 2, dim=128, dtype=torch.float16)
+    q, k, v, _ = (x.cpu() for x in draw(1, 20, 150, 8, 2, dim=128, dtype=torch.float16))  # so as on an H100
     trace = headway.trace(q, k, v, causal=True, plan=name)
     assert "heads 2, 80 rows x 150 keys" in str(trace) and trace.sheet(0).patches
     assert trace.totals.flops - trace.totals.wasted_flops == 4 * 128 * 8 * torch.ones(20, 150).tril(130).sum()

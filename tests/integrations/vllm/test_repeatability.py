@@ -33,8 +33,9 @@ def test_an_encoders_kernels(vllm, llama):
 
 
 def test_the_engine(vllm, start):
+    """vLLM's own invariant matrix products would round float32 to TF32."""
     try:
-        model = start("llama", variables={"VLLM_BATCH_INVARIANT": "1"})
+        model = start("llama", variables={"VLLM_BATCH_INVARIANT": "1", "TRITON_F32_DEFAULT": "ieee"})
         found = check(vllm, model, PROMPTS[::2], 2)
         assert found["calls"] and all(call["batch_invariant"] for call in found["calls"])
     finally:
