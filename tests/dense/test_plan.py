@@ -106,6 +106,11 @@ def test_a_causal_backward_pairs_its_tiles_where_a_groups_rows_outgrow_l2():
     assert pairs() == pairs(H100._replace(l2_bytes=1 << 30), causal=True) == 0
 
 
+def test_the_backward_for_mma_sync_takes_one_head_at_a_time_where_a_groups_rows_outgrow_l2():
+    (tiling,) = planned(A100._replace(sms=132), 2, 8192, heads=16, dim=256, group=8, causal=True).backward
+    assert (tiling.kernel, tiling.splits, tiling.teams) == ("ampere_backward", 8, 8)
+
+
 def test_long_rows_of_a_padded_narrow_head_are_not_fetched_again_for_every_64_queries():
     assert planned(H100, 8, dim=40, dtype=torch.float16).forward.rows > 64
 

@@ -163,6 +163,7 @@ def _streamed_again(problem: Problem, card: Card, tiling: Tiling, work: _Work, w
     fall out of step. Half of the rows are then in use under a causal mask, and all under a window. The share that
     misses is taken as a quarter of those bytes over L2's, which fits the times of ragged calls. Where one head has
     more causal tiles than the card has SMs, those that run together are of like length, and stay nearly in step.
+    Splitting the rows of a team spares the kernel for `mma.sync` nothing.
     """
     (rows, keys), team = _lengths(problem), problem.heads // problem.kv_heads // tiling.teams
     tiles, windowed = max(1, cdiv(keys, tiling.keys)), problem.options.left is not None
@@ -171,7 +172,8 @@ def _streamed_again(problem: Problem, card: Card, tiling: Tiling, work: _Work, w
     if tiles > card.sms and not windowed:
         return 0.0
     heads = team * min(work.work_tiles // tiling.splits, card.sms) / tiles
-    in_use = 8 * width * heads * rows / (tiling.splits // tiling.teams) * (1 if windowed else 0.5)
+    parts = tiling.splits // tiling.teams if tiling.on_hopper else 1
+    in_use = 8 * width * heads * rows / parts * (1 if windowed else 0.5)
     return min(1, in_use / card.l2_bytes / 4) * work.work_tiles * work.usual * 64 * 12 * width
 
 
