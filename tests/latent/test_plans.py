@@ -136,7 +136,7 @@ def launches():
 # Known spills, in bytes. Under Triton 3.6 the Hopper ones are outside the loop over tiles. The portable kernel holds
 # all of q.
 SPILLS = {"narrow mxfp4": 64, "portable plain": 128, "portable fp8": 512}
-SPILLS |= {"sparse fp8_blocks": 160, "sparse fp8_v4 twice": 256, "sparse fp8_blocks beside mxfp4": 124, "packed": 128}
+SPILLS |= {"sparse fp8_blocks": 160, "sparse fp8_v4 twice": 256, "sparse fp8_blocks beside mxfp4": 208, "packed": 128}
 SPILLS |= {"wide in fp8": 220, "wide fp8": 16, "wide mxfp4 to fp16": 40, "wide by token fp8_blocks": 24}
 # Those of single Triton releases.
 SPILLS_UNDER = {

@@ -19,7 +19,6 @@ from headway.blocks.pipeline import (
     as_operand,
     opaque,
     opaque_zero,
-    publish,
     round_in_pairs,
     slot,
     times_pairs,
@@ -74,12 +73,18 @@ def _add_scores(s, q, keys, ADDS: gl.constexpr, CUT: gl.constexpr):
 
 @gluon.jit
 def _start_scores(stages, held, q, n, FORM: gl.constexpr, CUT: gl.constexpr):
-    """Each piece is multiplied as it lands, which takes most of a tile's load off its time in the ring."""
+    """Each piece is multiplied as it lands, which takes most of a tile's load off its time in the ring.
+
+    In fp8 the ring is deep enough to wait for the whole tile, and a fence takes as long as a piece's product.
+    """
     HELD: gl.constexpr = len(held)
+    AT_ONCE: gl.constexpr = PIECES if CUT.in_fp8 else 1
     s = gl.zeros([64, 64], gl.float32, accumulator_layout(64, 8 if CUT.in_fp8 else 16))
     for i in gl.static_range(PIECES):
-        wait_for(stages.ring.full, PIECES * n + i)
-        fence_async_shared()
+        if i % AT_ONCE == 0:
+            for landed in gl.static_range(i, i + AT_ONCE):
+                wait_for(stages.ring.full, PIECES * n + landed)
+            fence_async_shared()
         if i < HELD:
             piece = held[i]
         else:
@@ -141,7 +146,10 @@ def weigh(
             else:  # every warp must be done with the rotary keys before the weights take their place
                 barrier()
             slot(stages.rescales, n).store(rescale)
-            publish(slot(stages.ropes, n), as_operand(pairs, slot(stages.ropes, n)))
+            slot(stages.ropes, n).store(as_operand(pairs, slot(stages.ropes, n)))
+            if not CUT.in_fp8:  # in fp8 the summing groups do it, since they have more time
+                fence_async_shared()
+            barrier()
             mbarrier.arrive(slot(stages.weighted, n))
             divisors = divisors * factor + thread_sums(times_pairs(gl.zeros_like(p) + 1, pairs, stages.ropes.dtype))
             row_max, n = new_max, n + 1

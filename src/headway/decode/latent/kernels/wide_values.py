@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from headway.blocks.hopper import (
     barrier,
+    fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -96,6 +97,7 @@ def _add_tile(sums, stages, n, count, HALF: gl.constexpr, FORM: gl.constexpr):
 def _add_words(sums, stages, n, HALF: gl.constexpr):
     """These sums are transposed, so that values can be unpacked in registers. Each place in a word has its own."""
     wait_for(stages.weighted, n)
+    fence_async_shared()
     sums, weights = _rescaled(sums, stages, n, 0), slot(stages.ropes, n).permute((1, 0))
     added = ()  # type: tuple[Any, ...]
     for i in gl.static_range(2):
