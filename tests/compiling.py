@@ -108,6 +108,35 @@ def check_slots(compiled):
             assert awaited or int(slots.get(tile, stages)) >= stages, f"{compiled.name} overwrites {tile} in use"
 
 
+def _written(instruction):
+    """The registers that one of SASS sets."""
+    found = re.match(r"(?:@\S+ )?(?!ST|RED)(\S+) (?:P\d, )?R(\d+)", instruction)
+    if not found:
+        return ()
+    count = 4 if re.search(r"\.128|LDSM.*\.4", found[1]) else 2 if re.search(r"\.64\b|WIDE|CS2R$", found[1]) else 1
+    count = int(found[1].split("x")[1]) // 2 if found[1].startswith("HGMMA") else count
+    return range(int(found[2]), int(found[2]) + count)
+
+
+def check_held(compiled):
+    """In a kernel whose loops hand no operand on to their next round, none that a loop holds may change within it.
+
+    ptxas may give such an operand the registers of a later product's.
+    """
+    from headway.runtime.resources import sass
+
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(.*?);", sass(compiled))}
+    loops = [(int(to[1], 16), at) for at, text in code.items() if (to := re.search(r"BRA.* 0x([0-9a-f]+)", text))]
+    for at, text in code.items():
+        around = [(end - start, start, end) for start, end in loops if start <= at <= end]
+        if around and (operand := re.search(r"HGMMA\S* R\d+, R(\d+),", text)):
+            _, start, end = min(around)
+            before, after = (
+                {x for i in range(*span, 16) for x in _written(code[i])} for span in ((start, at), (at, end))
+            )
+            assert not (after - before) & {int(operand[1]) + i for i in range(4)}, f"{compiled.name} overwrites {text}"
+
+
 def check_depths(compiled):
     """Triton's `mma.sync` puts columns in the wrong places if a product is shallower than its four threads' values."""
     for depth, each in re.findall(r"tt\.dot .*? : tensor<\d+x(\d+)x.*?kWidth = (\d+)", compiled.asm["ttgir"]):
@@ -136,6 +165,8 @@ if __name__ == "__main__":
             if launch.kernel.is_gluon():
                 check_barriers(compiled)
                 check_votes(compiled)
+                if compiled.name == "hopper_float32":
+                    check_held(compiled)
             else:
                 check_slots(compiled)
                 check_depths(compiled)

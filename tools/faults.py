@@ -134,6 +134,9 @@ FAULTS = {
     "paged-window": Fault("decode/paged/kernels/decode.py", ">= low[:, None]", "> low[:, None]", "paged"),
     "mixed-bounds": Fault("decode/paged/kernels/items.py", "_larger), reached)", "_larger), 0)", _MIXED),
     "mixed-count": Fault("decode/paged/kernels/items.py", "passed + total", "total", _MIXED),
+    "mixed-deal": Fault(
+        "decode/paged/kernels/pieces.py", "- lights, lights", "- lights, lights + 1", "paged/test_hopper.py"
+    ),
     "mixed-even": Fault("decode/paged/kernels/items.py", "batch.group <= ROWS", "batch.group <= 2 * ROWS", _MIXED),
     "mixed-room": Fault("decode/paged/plan.py", "problem.sequences + 2)", "problem.sequences)", _MIXED),
     "draft-reach": Fault("decode/paged/kernels/schedule.py", "tl.maximum(end, last)", "end", "paged/test_drafts.py"),

@@ -208,13 +208,13 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     loader, others = _partitions(problem, groups, many)
     # The loader comes first, where it need not hold the kernel's many arguments. But that partition has four warps.
     warps, registers = zip(*(others if loader.warps == 4 else [*others[1:], loader]), strict=True)
-    loading, pipeline = (
-        (box > 0, many and k_steps == v_steps, loader.warps),
-        Pipeline(groups, groups, stages, anchored, hold_q),
+    loading = box > 0, many and k_steps == v_steps, loader.warps
+    how = How(
+        form, cut, Pipeline(groups, groups, stages, anchored, hold_q), raw_stages, width, *loading, warps, registers
     )
-    how = How(form, cut, pipeline, raw_stages, width, *loading, warps, registers)
     tensors = k, v, (k_steps, v_steps), launches.values_in(problem, "q")
     args = (*tensors, batch, queues, launches.scoring_of(problem), results, how, mods_of(problem), features)
+    # A thread of each warpgroup starts with an equal share of 512 registers.
     options = {"maxnreg": 512 // cdiv(4 + sum(warps), 4) // 8 * 8, "enable_fp_fusion": launches.fuses(problem)}
     small = {"num_warps": 8, "num_stages": 1, "launch_pdl": True}
     steps = [Launch(queue_pieces, device, (1,), (batch, queues, card.sms, brief, cut), **small)]
