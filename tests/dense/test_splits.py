@@ -5,7 +5,9 @@ import torch
 
 import headway
 from headway.dense.kernels import kernel_in
+from headway.runtime.card import card_of
 from tests.dense.harness import (
+    DEVICE,
     assert_accurate,
     check_packed,
     draw,
@@ -127,11 +129,14 @@ def test_each_kernel_among_the_candidates(backend):
         assert_accurate(run(backend, *problem, plan=name), *problem)
 
 
+FIRST_FORWARD = "ampere_forward" if card_of(torch.device(DEVICE)).by_warps else "portable_forward"
+
+
 @pytest.mark.parametrize(
     ("plan", "error", "message"),
     [
         (3, TypeError, "plan must be what explain returned"),
-        ("fast", ValueError, r"plan names 'fast'.* can take: .*portable_forward:\d+x\d+/N"),
+        ("fast", ValueError, rf"plan names 'fast'.* can take: {FIRST_FORWARD}:\d+x\d+/N"),
         ("portable_dq:64x64/0", ValueError, "With N from 1 to 64"),
         ("portable_dq:64x64/33x2", ValueError, "With N from 1 to 64"),
     ],

@@ -92,11 +92,18 @@ def test_an_fp8_cache_with_descales_of_either_sign(backend, split_finely, dtype,
 
 
 @pytest.mark.parametrize(
-    ("dtype", "dim", "v_dim", "page_size"),
-    [(E4M3, 128, 128, 16), (E5M2, 48, 32, 128), (E4M3, 256, 256, 48), (E5M2, 64, 32, 16), (E4M3, 64, 64, 5)],
+    ("dtype", "dim", "v_dim", "page_size", "groups"),
+    [
+        (E4M3, 128, 128, 16, 2),
+        (E4M3, 256, 256, 48, 2),
+        (E4M3, 64, 64, 5, 2),
+        *((E5M2, *sizes, groups) for sizes in ((48, 32, 128), (64, 32, 16)) for groups in (2, 3)),
+    ],
     ids=str,
 )
-def test_fp8_queries_take_the_fp8_tensor_cores(backend, split_finely, three_groups, dtype, dim, v_dim, page_size):
+def test_fp8_queries_take_the_fp8_tensor_cores(backend, request, split_finely, dtype, dim, v_dim, page_size, groups):
+    if groups == 3:
+        request.getfixturevalue("three_groups")
     split_finely(8)
     case = draw([170, 1700, 9], page_size, [110, 1, 4], dim=dim, v_dim=v_dim, dtype=dtype)
     (q, bounds), factors = case.packed(), torch.tensor([[0.5, -1.5], [-0.7, 1], [0, 2]], device=DEVICE)

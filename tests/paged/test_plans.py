@@ -146,9 +146,10 @@ FOR_PROMPTS = {
     "hopper": (H100, {}),
     "hopper fp8": (H100, {"cache": torch.float8_e4m3fn}),
     "hopper fp8 q": (H100, {"q": torch.float8_e4m3fn}),
-    "hopper fp8 q 64": (H100, {"q": torch.float8_e4m3fn, "dim": 64}),
+    "hopper fp8 q 64": (H100, {"q": torch.float8_e4m3fn, "dim": 64, "tokens": 512}),
+    "hopper fp8 q 64 in three groups": (H100, {"q": torch.float8_e4m3fn, "dim": 64}),
     "hopper fp8 q 256": (H100, {"q": torch.float8_e4m3fn, "dim": 256}),
-    "hopper 64": (H100, {"dim": 64}),
+    "hopper 64 in three groups": (H100, {"dim": 64}),
     "hopper invariant": (H100, {"invariant": True}),
     "hopper 256 with options": (H100, {"dim": 256, "options": True}),
     "ampere": (A100, {}),
@@ -161,8 +162,9 @@ PROMPT_SPILLS = {"ampere: ampere_paged": 48, "ampere 64: ampere_paged": 68}
 PROMPT_SPILLS |= {"ampere drafts: ampere_paged": 76, "hopper fp8 q 256: hopper_paged": 192}
 PROMPT_SPILLS |= {"hopper fp8 q: hopper_paged": 24}  # as the partitions start, and outside their loops over keys
 UNDER_3_8 = {"hopper fp8 q: hopper_paged": 8, "ampere: ampere_paged": 120, "ampere 64: ampere_paged": 128}
-THREE_GROUPS = {"hopper 64: hopper_paged": 44, "hopper fp8 q 64: hopper_paged": 56}  # outside the loops over keys
 UNDER_3_8 |= {"ampere drafts: ampere_paged": 144, "hopper fp8 q 256: hopper_paged": 160}
+# These are outside the loops over keys.
+THREE_GROUPS = {"hopper 64 in three groups: hopper_paged": 44, "hopper fp8 q 64 in three groups: hopper_paged": 56}
 
 
 @pytest.mark.parametrize(
@@ -187,7 +189,7 @@ def test_the_tiles_for_prompts_follow_the_mix(shape, rows, keys):
 
 def prompt_launches():
     for name, (card, shape) in FOR_PROMPTS.items():
-        for launch in steps_on(problem(batch=64, tokens=2048, **shape), card).launches:
+        for launch in steps_on(problem(**{"batch": 64, "tokens": 2048} | shape), card).launches:
             assert launch.kernel.__name__ != "paged_decode"
             if launch.kernel.is_gluon() or name in ("hopper", "hopper invariant"):
                 yield f"{name}: {launch.kernel.__name__}", launch, card.arch
