@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from headway.blocks.chunks import by_row, slot_in, tile_in, zeros_for
+from headway.blocks.chunks import by_row, in_registers, slot_in, tile_in, zeros_for
 from headway.blocks.dropout import drop, drop_and_boost, score_gradient
 from headway.blocks.pipeline import accumulator_layout, opaque_zero, release, slot, wait_for
 from headway.blocks.products import add_terms, times
@@ -13,9 +13,16 @@ from headway.blocks.softmax import softmax_step, weights
 from headway.blocks.tiles import flat_row
 from headway.dense.common.scores import finish_by_key, finish_by_row
 from headway.dense.common.splits import heads_of, origin_of, store_lse
-from headway.dense.hopper.float32.pieces import dots, in_registers, product, settled
+from headway.dense.hopper.float32.pieces import dots, product, settled
 from headway.dense.hopper.float32.steps import indices, keep, range_of, store, tile_of
 from headway.dense.hopper.handover import hand_over, take_over
+
+
+@gluon.jit
+def _read(shared, kept, PIECES: gl.constexpr):
+    """A kept tile with its first `PIECES` in registers. The third serves only once, and may stay in shared memory."""
+    tile = tile_in(shared.kept, kept)
+    return in_registers(tile[:PIECES], shared.streamed[0].shape[1]) + tile[PIECES:]
 
 
 @gluon.jit
@@ -23,7 +30,7 @@ def _hold(shared, KEPT: gl.constexpr, BESIDE_SUMS: gl.constexpr):
     """One of the kept tiles in registers, or just its index where wide sums leave no room for it."""
     NARROW: gl.constexpr = shared.kept[0].shape[2] <= 64
     if NARROW or not BESIDE_SUMS:
-        return in_registers(tile_in(shared.kept, KEPT), shared.streamed[0].shape[1], NARROW)
+        return _read(shared, KEPT, 3 if NARROW else 2)
     else:
         return gl.to_tensor(KEPT)
 
@@ -32,7 +39,7 @@ def _hold(shared, KEPT: gl.constexpr, BESIDE_SUMS: gl.constexpr):
 def _dots(held, shared, n, STREAMED: gl.constexpr, MIRRORED: gl.constexpr):
     """A tile from `_hold` with one of step `n`'s."""
     if not isinstance(held, gl.tuple):
-        held = in_registers(tile_in(shared.kept, held + opaque_zero(n)), shared.streamed[0].shape[1], False)
+        held = _read(shared, held + opaque_zero(n), 2)
     return dots(held, slot_in(shared.streamed, 2 * n + STREAMED), MIRRORED)
 
 

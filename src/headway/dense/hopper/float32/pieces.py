@@ -71,15 +71,8 @@ def _start_last(a, b, first, MIRRORED: gl.constexpr):
 
 
 @gluon.jit
-def in_registers(tile, STEP: gl.constexpr, ALL: gl.constexpr):
-    """For products with `STEP` rows or keys. The third piece serves only once, and may stay in shared memory."""
-    LAYOUT: gl.constexpr = operand_layout(STEP)
-    return tile[0].load(LAYOUT), tile[1].load(LAYOUT), tile[2].load(LAYOUT) if ALL else tile[2]
-
-
-@gluon.jit
 def dots(a, b, MIRRORED: gl.constexpr):
-    """`a @ b.T`, for two tiles of pieces, of which `a` is `in_registers`."""
+    """`a @ b.T`, for two tiles of pieces, of which `a` has its first two or all three in registers."""
     b = b[0].permute((1, 0)), b[1].permute((1, 0)), b[2].permute((1, 0))
     return finish((_start_last(a, b, start_product(a[1], b[1]), MIRRORED),), a[:2])[0]
 
