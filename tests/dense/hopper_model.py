@@ -289,18 +289,19 @@ class Hopper(Machine):
 
         alone, self.scheduler = self.scheduler, greenlet.getcurrent()
         running = [greenlet.greenlet(lambda f=f, args=args: f(*args)) for f, args in partitions]
-        own = self.warps
-        warps_of = dict(zip(running, (own, *warps), strict=True))
+        own = self.warps, self.copies, self.groups
+        states = dict(zip(running, (own, *((count, [], []) for count in warps)), strict=True))
         while running:
             before = (self.changes, len(running))
             for partition in running:
-                self.warps = warps_of[partition]
+                self.warps, self.copies, self.groups = states[partition]
                 partition.switch()
+                states[partition] = self.warps, self.copies, self.groups
             running = [partition for partition in running if not partition.dead]
             if self.loads and (self.changes == before[0] or self.delays.random() < 0.2):
                 self.loads.pop(self.delays.randrange(len(self.loads)))()
             assert (self.changes, len(running)) != before, "every partition waits for another: a GPU would hang"
-        self.scheduler, self.warps = alone, own
+        self.scheduler, self.warps = alone, own[0]
 
 
 def install(monkeypatch, seed=0, card=CARD, model=Hopper):
