@@ -86,8 +86,10 @@ def check_votes(compiled):
     ptx = compiled.asm["ptx"]
     if "vote.sync.any.pred found" not in ptx:
         return
-    branches = [block for block in re.split(r"\$L__BB\w+", ptx) if re.search(r"shr\.[su]32 .*, 23;", block)]
-    assert branches, f"the branches of {compiled.name}, which take a weight's exponent, were not found"
+    # The latent kernel's branch finds new maxima and weights. The others take a weight's exponent.
+    sign = r"(?s)shfl\.sync.*ex2\.approx" if compiled.name == "decode_wide" else r"shr\.[su]32 .*, 23;"
+    branches = [block for block in re.split(r"\$L__BB\w+", ptx) if re.search(sign, block)]
+    assert branches, f"the branches of {compiled.name} were not found"
     assert not any(re.search(r"\bbar(rier)?\.|wgmma", block) for block in branches), compiled.name
 
 

@@ -49,8 +49,11 @@ FAULTS = {
         "decode/paged/kernels/ampere.py", "left, left - saved)", "left, left)", "paged/test_ampere.py"
     ),
     "wide-rescale": Fault(_LATENT + "wide_values.py", "x * factors for", "x for", "latent/test_hopper.py"),
-    "wide-place": Fault(_LATENT + "wide_values.py", "(words, place)", "(words, 0)", "latent/test_fp8_queries.py"),
-    "wide-divisor": Fault(_LATENT + "wide_scores.py", "!= results.out.dtype.element_ty:", "!= gl.int32:", _WIDE),
+    "wide-place": Fault(_LATENT + "wide_values.py", "(words, 1)", "(words, 0)", "latent/test_fp8_queries.py"),
+    "wide-divisor": Fault(_LATENT + "wide_scores.py", "== results.out.dtype.element_ty", "== gl.int32", _WIDE),
+    "wide-level": Fault(_LATENT + "wide_softmax.py", "gl.where(outgrown, ", "gl.where(largest == largest, ", _WIDE),
+    "box-marks": Fault(_LATENT + "wide_loader.py", "0, MISSING)", "0, 0)", "latent/test_boxes.py"),
+    "box-end": Fault(_LATENT + "wide_loader.py", "(row + count) * steps", "count * steps", "latent/test_boxes.py"),
     "packed-scale": Fault(_LATENT + "wide_packed.py", "for_scales, i, packed", "for_scales, 0, packed", _WIDE),
     "packed-early": Fault(_LATENT + "wide_packed.py", "wait_until_free(packed.ring, PIECES * n + i)", "pass", _WIDE),
     "packed-ropes": Fault(

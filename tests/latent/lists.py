@@ -79,10 +79,10 @@ class Sparse:
         given |= {"q": self.q, "cache": first.cache, "indices": first.indices, "return_lse": True, "backend": backend}
         return headway.sparse_mla(**given | options)
 
-    def wrong(self, out, lse):
-        return wrong_tokens(self.q, self.keys(), out, lse, sinks=self.sinks)
+    def wrong(self, out, lse, scale=SCALE):
+        return wrong_tokens(self.q, self.keys(), out, lse, sinks=self.sinks, scale=scale)
 
     def check(self, backend, **options):
         out, lse = self.attend(backend, **options)
-        assert not self.wrong(out, lse)
+        assert not self.wrong(out, lse, options.get("scale", SCALE))
         return out, lse

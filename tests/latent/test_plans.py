@@ -13,7 +13,8 @@ from headway.runtime.build import build
 from headway.runtime.card import A100, H100, RTX_3090
 from tests.compiling import TRITONS, compile_all, release_of
 
-STORED = {"plain": (torch.bfloat16, 576), "fp8": (torch.float8_e4m3fn, 576), "mxfp4": (torch.uint8, 288)}
+E4M3 = torch.float8_e4m3fn
+STORED = {"plain": (torch.bfloat16, 576), "fp8": (E4M3, 576), "mxfp4": (torch.uint8, 288)}
 
 
 def view(dtype, *shape):
@@ -32,7 +33,7 @@ def problem(format="plain", page_size=64, heads=16, batch=4, length=8192, invari
     cache, scale = storage(format, *((batch * length // page_size, page_size) if page_size else (batch * length,)))
     each = view(torch.int32, batch)
     places = (view(torch.int32, batch, length // page_size), None) if page_size else (None, each)
-    q, rough = (view(dtype, batch, 1, heads, 576),), dtype == torch.float8_e4m3fn
+    q, rough = (view(dtype, batch, 1, heads, 576),), dtype == E4M3
     return describe(q, cache, each, *places, scale, 1.0, 512, True, invariant, None, None, None, None, rough)
 
 
@@ -89,8 +90,11 @@ def launches():
         ("narrow fp8", "hopper", H100, 90, {"format": "fp8", "batch": 256}),
         ("narrow mxfp4", "hopper", H100, 90, {"format": "mxfp4", "page_size": None, "invariant": True}),
         ("wide plain", "hopper", H100, 90, {"heads": 128}),
+        ("wide plain alone", "hopper", H100, 90, {"heads": 64, "batch": 256, "page_size": None}),
+        ("wide plain gathered", "hopper", H100, 90, {"heads": 128, "page_size": 16}),
         ("wide fp8", "hopper", H100, 90, {"format": "fp8", "heads": 128}),
-        ("wide in fp8", "hopper", H100, 90, {"format": "fp8", "heads": 128, "dtype": torch.float8_e4m3fn}),
+        ("wide in fp8", "hopper", H100, 90, {"format": "fp8", "heads": 128, "dtype": E4M3}),
+        ("wide in fp8 gathered", "hopper", H100, 90, {"format": "fp8", "heads": 64, "page_size": 1, "dtype": E4M3}),
         ("wide mxfp4 to fp16", "hopper", H100, 90, {"format": "mxfp4", "heads": 128, "dtype": torch.float16}),
         ("portable plain", "triton", A100, 80, {}),
         ("portable fp8", "triton", RTX_3090, 80, {"format": "fp8"}),
@@ -103,7 +107,7 @@ def launches():
             ptx = build(decode.variant, arch).asm["ptx"]
             assert not re.search(r"ld\.global\.[bu](8|16)", ptx), f"{name}: the cache is read one value at a time"
         yield name, decode, arch
-        if "fp8" not in name:  # the merge does not depend on the format
+        if not re.search("fp8|gathered|alone", name):  # the merge depends on neither format nor loader
             yield f"{name} merge", merge, arch
     for name, call, card, kernels in [
         ("sparse fp8_blocks", sparse(), H100, 1),
@@ -137,12 +141,15 @@ def launches():
 # all of q.
 SPILLS = {"narrow mxfp4": 64, "portable plain": 128, "portable fp8": 512}
 SPILLS |= {"sparse fp8_blocks": 160, "sparse fp8_v4 twice": 256, "sparse fp8_blocks beside mxfp4": 208, "packed": 128}
-SPILLS |= {"wide in fp8": 220, "wide fp8": 16, "wide mxfp4 to fp16": 40, "wide by token fp8_blocks": 24}
+SPILLS |= {"wide fp8": 16, "wide in fp8 gathered": 8, "wide mxfp4 to fp16": 24, "wide by token fp8_blocks": 8}
 # Those of single Triton releases.
 SPILLS_UNDER = {
-    "3.6": {"narrow plain merge": 4, "wide plain merge": 4},
-    "3.8": {"narrow plain merge": 56, "wide plain merge": 56, "narrow mxfp4 merge": 60, "wide fp8": 56},
-    "3.9": {"wide fp8": 108, "wide mxfp4 to fp16": 60, "wide by token fp8_blocks": 88, "wide by token plain": 12},
+    "3.6": {"narrow plain merge": 4, "wide plain merge": 4, "wide plain alone": 8, "wide plain gathered": 4},
+    "3.8": {"narrow plain merge": 56, "wide plain merge": 56, "narrow mxfp4 merge": 60, "wide plain gathered": 4}
+    | {"wide fp8": 56, "wide in fp8": 12, "wide in fp8 gathered": 48},
+    "3.9": {"wide plain": 48, "wide plain alone": 28, "wide plain gathered": 80, "wide fp8": 180, "wide in fp8": 12}
+    | {"wide in fp8 gathered": 92, "wide mxfp4 to fp16": 88, "wide by token fp8_blocks": 44, "wide by token plain": 68}
+    | {"wide by token no rotary part": 56, "wide by token items": 60},
 }
 
 

@@ -1,4 +1,4 @@
-"""The wide kernel lets a row's maximum lag behind its scores, and unpacks tiles ahead of their turn."""
+"""The wide kernel lets a row's level lag behind its scores, and unpacks tiles ahead of their turn."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ import headway
 from headway.decode.latent.api import attend_to_lists
 from tests.dense.harness import on_hopper
 from tests.latent.harness import DEVICE, GPU, SCALE, draw, normal
+from tests.latent.lists import Sparse, draw_source
 
 pytestmark = on_hopper
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -98,3 +99,34 @@ def test_bf16_queries_fit_float16_wherever_their_largest_value_is(backend, colum
     case = draw([130], "fp8", heads=40, dtype=torch.bfloat16)
     case.q[..., column] = 2.0**30
     case.check(backend, scale=2.0**-30)
+
+
+@both_dtypes
+def test_a_row_keeps_its_bits_when_its_neighbours_scores_rise(backend, dtype):
+    latents, sizes = normal(512, 576, dtype=dtype), torch.full((64,), 0.7, device=DEVICE)
+    latents[:, 575] = torch.arange(512, device=DEVICE) / 200
+    calm, _ = decode_whole(backend, latents, sizes)
+    sizes[1::2] = 40
+    assert torch.equal(decode_whole(backend, latents, sizes)[0][:, :, ::2], calm[:, :, ::2])
+
+
+@pytest.mark.parametrize("scale", [0.0, -SCALE, 2.0**-140])
+@pytest.mark.parametrize("format", ["plain", "fp8"])
+def test_hidden_keys_stay_hidden_under_any_scale(backend, format, scale):
+    draw([130, 2], format, heads=16, queries=3, dtype=torch.bfloat16).check(backend, scale=scale)
+    Sparse(draw_source((3,), 150, format, 576)).check(backend, scale=scale)
+
+
+@both_dtypes
+def test_equal_scores_keep_equal_weights_after_small_ones(backend, dtype):
+    """Up to some level the weights are found in one way, and beyond it in another."""
+    latents = normal(512, 576, dtype=dtype)
+    latents[:, 575], latents[:64, 575] = 1000, 0.01
+    out, _ = decode_whole(backend, latents, torch.logspace(-1, 4.5, 64, device=DEVICE))
+    mean = latents[64:, :512].float().mean(0).expand(out.shape)
+    torch.testing.assert_close(out.float(), mean, rtol=torch.finfo(dtype).eps, atol=1e-5)
+
+
+@pytest.mark.parametrize("top_k", [128, 256, 1000])
+def test_the_parts_of_a_list_are_joined_with_its_sink(backend, top_k):
+    Sparse(draw_source((1,), top_k, "plain", 576), sinks=normal(4)).check(backend)

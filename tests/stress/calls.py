@@ -73,12 +73,12 @@ def _fp8(backend):
     return lambda: (headway.attention(q, k, v, causal=True, backend=backend),)
 
 
-def _latent(backend, format, heads):
-    return functools.partial(latent.draw([300 * SIZE, 0, 7, 70 * SIZE], format, heads=heads).decode, backend)
+def _latent(backend, format, heads, layout=64):
+    return functools.partial(latent.draw([300 * SIZE, 0, 7, 70 * SIZE], format, layout, heads).decode, backend)
 
 
-def _latent_in_fp8(backend):
-    case = latent.draw([300 * SIZE, 0, 7, 70 * SIZE], "fp8", heads=128, dtype=torch.bfloat16)
+def _latent_in_fp8(backend, layout=64):
+    case = latent.draw([300 * SIZE, 0, 7, 70 * SIZE], "fp8", layout, heads=128, dtype=torch.bfloat16)
     arguments = case.q.to(torch.float8_e4m3fn), case.cache, case.lengths
     return lambda: (headway.mla_decode(*arguments, scale=latent.SCALE, backend=backend, **case.options),)
 
@@ -173,6 +173,9 @@ ON_HOPPER |= {"mixed": _mixed, "invariant": functools.partial(_mixed, batch_inva
 ON_HOPPER |= {"mixed fp8": functools.partial(_mixed, cache_dtype=paged.E4M3), "latent mixed": _latent_mixed}
 ON_HOPPER["sparse, one cache"] = functools.partial(_sparse, format="fp8_blocks", width=576, top_ks=[200])
 ON_HOPPER |= {"latent fp8 queries": _latent_in_fp8, "mixed gathered": functools.partial(_mixed, page_size=5)}
+ON_HOPPER["latent alone"] = functools.partial(_latent, format="plain", heads=64)
+ON_HOPPER["latent gathered"] = functools.partial(_latent, format="plain", heads=128, layout=16)
+ON_HOPPER["latent fp8 queries, gathered"] = functools.partial(_latent_in_fp8, layout=16)
 ON_HOPPER["three groups"] = functools.partial(_mixed, queries=(1, 0, 3, 70 * SIZE), dim=64, batch_invariant=True)
 ON_HOPPER["three groups in fp8"] = _mixed_in_fp8
 CALLS = ON_HOPPER | {"paged": _paged, "uneven decodes": functools.partial(_mixed, queries=(1, 0, 3, 1), max_seqlen_q=3)}

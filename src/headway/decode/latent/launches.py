@@ -1,7 +1,7 @@
 """Turn a problem and its plan into kernel launches."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,11 +20,12 @@ from headway.decode.latent.kernels.arguments import (
 )
 from headway.decode.latent.kernels.portable import decode_portable
 from headway.decode.latent.kernels.portable_merge import merge_portable
-from headway.decode.latent.plan import Cut, Plan
+from headway.decode.latent.plan import Cut, Plan, page_and_row
 from headway.decode.latent.problem import Appending, Listed, Problem
 from headway.decode.latent.storage import Part, Storage
 from headway.decode.paged.kernels.arguments import Table
 from headway.decode.paged.kernels.items import FIELDS, list_items
+from headway.dense.launch.hopper import bounded
 from headway.runtime.arguments import Long, Pointer
 from headway.runtime.launch import Launch
 from headway.runtime.sizes import cdiv
@@ -49,7 +50,7 @@ class Form(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """How the portable kernels store their results: as `TokenResults`, if `by_token`."""
+    """How the kernels store their results: as `TokenResults`, if `by_token`."""
 
     by_token: bool
     sinks: bool
@@ -128,9 +129,23 @@ def _batch(problem: Problem, cut: Cut) -> Batch | Items | Lists:
 def _form(problem: Problem, plan: Plan, storage: Storage) -> Form:
     page_size = max(1, storage.page_size) if problem.addressing in ("table", "list") else 1
     block = storage.token.block if storage.token else BLOCK * (storage.format == "mxfp4")
-    stand_in = problem.rope > 0 and not storage.token and not problem.lists
+    stand_in = problem.rope > 0 and not storage.token and not problem.lists and not plan.cut.boxes
     sizes = page_size, problem.latent, problem.rope
     return Form(storage.format, problem.addressing, *sizes, plan.native_fp8, block, stand_in)
+
+
+def _boxes(problem: Problem, cut: Cut) -> tuple[Any, ...]:
+    """TMA's descriptors of the cache's two parts, as 16-bit words, and the steps that they share."""
+    if cut.boxes is None:
+        return (), (), ()
+    dtype, each = (torch.float16, 2) if cut.in_fp8 else (problem.dtype, 1)
+    (latents, steps), (ropes, _) = (
+        bounded(part.name, dtype, (*page_and_row(part, each), 0), (part.offset + width) // each, cut.keys, columns)
+        for part, width, columns in zip(
+            problem.storage.parts(512), (512, problem.rope), (128 * each, 64 // each), strict=True
+        )
+    )
+    return latents, ropes, steps
 
 
 def _listing(problem: Problem) -> tuple[Launch, ...]:
@@ -162,24 +177,25 @@ def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:
         results = TokenResults(*results[:5], logits, problem.line, Long(problem.tokens * problem.heads))
     form, extra, *_ = *(_form(problem, plan, each) for each in problem.storages), None
     grid, args = (programs,), (queries, _cache(storage, problem.latent, stand_in), batch, results, plan.runs, form, cut)
-    on_hopper, workers = plan.kernel != "portable", min(problem.rows, 8 * programs // plan.runs)
-    merging = (queries, batch, results, problem.latent, cut._replace(in_fp8=False), ending, on_hopper)
-    merge = Launch(merge_portable, device, (plan.runs, workers), merging, num_stages=1, launch_pdl=on_hopper)
-    if not on_hopper:
+    if plan.kernel == "portable":
+        merge_grid = plan.runs, min(problem.rows, 8 * programs // plan.runs)
+        merge = Launch(
+            merge_portable, device, merge_grid, (queries, batch, results, problem.latent, cut, ending), num_stages=1
+        )
         return *_listing(problem), Launch(decode_portable, device, grid, (*args, ending, extra), num_stages=2), merge
     # Gluon is imported only here, where `can_build` guards against a Triton that lacks it.
     from headway.decode.latent.kernels.merge import merge_hopper
     from headway.decode.latent.kernels.narrow import decode_narrow
     from headway.decode.latent.kernels.wide import decode_wide
 
-    kernel, last = (decode_narrow, plan.pipeline) if plan.kernel == "narrow" else (decode_wide, ending)
-    if not ending.by_token:
-        merge_grid, merge_args = (
-            (plan.runs, cdiv(problem.rows, 16)),
-            (queries, batch, results, cut._replace(rows=0, in_fp8=False)),
-        )
-        merge = Launch(merge_hopper, device, merge_grid, merge_args, num_warps=8, maxnreg=56, launch_pdl=True)
-    return *_listing(problem), Launch(kernel, device, grid, (*args, last), num_warps=4, maxnreg=plan.registers), merge
+    kernel, last = (
+        (decode_narrow, (plan.pipeline,)) if plan.kernel == "narrow" else (decode_wide, (ending, *_boxes(problem, cut)))
+    )
+    merging = queries, batch, results, cut._replace(rows=0, in_fp8=False, boxes=None), ending
+    registers = 80 if ending.by_token else 56  # with 56, a program of the merge fits beside one of the narrow kernel
+    merge_grid = plan.runs, cdiv(problem.rows, 16)
+    merge = Launch(merge_hopper, device, merge_grid, merging, num_warps=8, maxnreg=registers, launch_pdl=True)
+    return *_listing(problem), Launch(kernel, device, grid, (*args, *last), num_warps=4, maxnreg=plan.registers), merge
 
 
 def append_launch(problem: Appending) -> Launch:

@@ -1,12 +1,13 @@
 """From a problem and a card to a kernel, its tiles and its grid. The split itself is made on the device."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import torch
 
 from headway.decode.latent.problem import Appending, Problem
-from headway.decode.latent.storage import Storage
+from headway.decode.latent.storage import Part, Storage
 from headway.runtime.card import Card
 from headway.runtime.sizes import even_runs
 
@@ -21,7 +22,9 @@ class Cut(NamedTuple):
     With `splits` 0, the runs share the batch's tiles equally, and a program reads `lanes` lengths at a time: more than
     once only if there are `many`. Otherwise each sequence has `splits` runs to itself, of at least `least_tiles` tiles.
     What counts as a sequence is the `unit`: a "sequence", an "item" of a packed call, or a token with its "lists".
-    The wide kernel takes q as fp8 if it is `in_fp8`. For any other plan, such a q is widened first.
+    The wide kernel takes q as fp8 if it is `in_fp8`. For any other plan, such a q is widened first. It loads by TMA
+    if its tiles are `boxes`. Their keys are then read by one program "alone", are "shared" by several tiles of rows,
+    or, for items, may be "either".
     """
 
     rows: int
@@ -32,6 +35,7 @@ class Cut(NamedTuple):
     least_tiles: int = 0
     unit: str = "sequence"
     in_fp8: bool = False
+    boxes: str | None = None
 
 
 class Pipeline(NamedTuple):
@@ -143,6 +147,32 @@ def in_items(problem: Problem, backend: str) -> Problem:
     return dataclasses.replace(problem, batch=items, queries=each)
 
 
+def page_and_row(part: Part, each: int) -> tuple[int, int]:
+    """The strides of a cache's pages and rows, in words of `each` values. In a packed cache they are the same."""
+    return part.strides[0] // each, part.strides[-1] // each
+
+
+def _has_boxes(problem: Problem) -> bool:
+    """Whether each tile lies within one page, and one pair of coordinates finds it in both parts of the cache."""
+    storage = problem.storage
+    if problem.lists or (problem.addressing == "table" and storage.page_size % 64) or storage.pages == 0:
+        return False
+    (page, row), (rope_page, rope_row) = (page_and_row(part, 1) for part in storage.parts(problem.latent))
+    if row == 0 or rope_row == 0 or page * rope_row != rope_page * row:
+        return False
+    return (storage.pages * page + (storage.page_size + 64) * row) // math.gcd(page, row) < 1 << 30
+
+
+def _wide_cut(problem: Problem, unit: str) -> Cut:
+    in_fp8 = problem.fp8_q and problem.output_only and problem.rope > 0  # the products are too coarse for the LSE
+    cut = Cut(WIDE_ROWS, 64, unit=unit, in_fp8=in_fp8)
+    if not (in_fp8 or problem.storage.format == "plain") or not _has_boxes(problem):
+        return cut
+    if in_fp8:  # whose ring is long enough for all cases
+        return cut._replace(boxes="either")
+    return cut._replace(boxes="shared" if problem.rows > WIDE_ROWS else "alone" if unit == "sequence" else "either")
+
+
 def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
     """The kernel and its tiles, with as many runs as the card holds programs."""
     quantised = problem.storage.format != "plain"
@@ -155,8 +185,7 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
         cut = Cut(PORTABLE_ROWS, 16 if tight else 32, unit=unit)
         return Plan("portable", cut, card.sms * resident, native_fp8=card.arch >= 89)
     if problem.rows > 32 or unit != "sequence" or problem.sinks or problem.storage.token or not problem.rope:
-        in_fp8 = problem.fp8_q and problem.output_only and problem.rope > 0  # the products are too coarse for the LSE
-        return Plan("wide", Cut(WIDE_ROWS, 64, unit=unit, in_fp8=in_fp8), card.sms, 128)
+        return Plan("wide", _wide_cut(problem, unit), card.sms, 128)
     if problem.rows > 16:
         return Plan("narrow", Cut(32, 64), card.sms, 96, Pipeline(4 if quantised else 2, 1, 80, 128))
     # These registers leave room for a program of the merge on the same SM.

@@ -100,7 +100,8 @@ class Lists(NamedTuple):
 
 
 class TokenResults(NamedTuple):
-    """`Results` that are stored by token. A split's statistics are its largest score and the log of its sum.
+    """`Results` that are stored by token. A split's statistics are a level near its largest score, and the log of
+    its sum from that level. Where largest scores are returned, the level is that score.
 
     The LSE's last axis has `line` tokens, and any largest scores follow it, at `peaks_at`.
     """

@@ -1,7 +1,7 @@
 """Gather a run's keys and queries into shared memory, for both Hopper kernels.
 
-TMA cannot gather, nor stop at a sequence's end, so each thread moves 16 bytes at a time. That serves every page size
-alike, and hidden keys arrive as zeros. Whatever its format, a cache is moved as 16-bit *words*.
+TMA cannot gather, so each thread moves 16 bytes at a time. That serves every page size alike, and hidden keys arrive as
+zeros. Whatever its format, a cache is moved as 16-bit *words*.
 
 An SM's loads return in order, so any load waits for all the copies before it, even one that hits in L1. A loader
 therefore asks for what it needs a tile early, and nothing else in these kernels should load inside a loop, or spill.
@@ -137,8 +137,11 @@ def first_tile(batch, run, FORM: gl.constexpr, CUT: gl.constexpr):
 
 @gluon.jit
 def take_tile(batch, at, FORM: gl.constexpr, CUT: gl.constexpr, KEYS: gl.constexpr = _FOR_ROWS):
-    """Start looking up the pages of the tile at the cursor, and move on. Past the run's end all keys are hidden."""
-    keys = at.key + gl.arange(0, CUT.keys, KEYS)
+    """Start looking up the pages of the tile at the cursor, and move on. Past the run's end all keys are hidden.
+
+    With no layout of `KEYS`, only the first key's page is looked up.
+    """
+    keys = at.key if KEYS is None else at.key + gl.arange(0, CUT.keys, KEYS)
     length = gl.where(at.left > 0, _pick(at.window.lengths, at), 0)
     table = batch.sequences if CUT.unit == "item" else batch
     if FORM.addressing == "list":
@@ -190,6 +193,26 @@ def copy_ropes(cache, tile, destination, FORM: gl.constexpr):
     pages, keys = _as_rows(tile, _row_layout(8), FORM)
     rows, live = find_rows(cache, cache.rope, pages, keys, FORM.stand_in and FORM.format != "mxfp4", FORM)
     _copy(rows, live, 0, destination)
+
+
+@gluon.jit
+def _halves(x):
+    first, second = x.reshape(2, x.shape[0] // 2).permute(1, 0).split()
+    return gl.convert_layout(first, x.type.layout, True), gl.convert_layout(second, x.type.layout, True)
+
+
+@gluon.jit
+def copy_rows(cache, tile, latents, ropes, FORM: gl.constexpr):
+    """A few keys at a time, so that memory sees a key's rotary values right after its latent ones."""
+    if latents.shape[0] == 16:
+        copy_latents(cache, tile, 0, latents, FORM)
+        copy_ropes(cache, tile, ropes, FORM)
+    else:
+        HALF: gl.constexpr = latents.shape[0] // 2
+        pages = _halves(tile.pages)
+        for i in gl.static_range(2):
+            half = Tile(pages[i], tile.first + i * HALF, tile.length)
+            copy_rows(cache, half, latents.slice(i * HALF, HALF), ropes.slice(i * HALF, HALF), FORM)
 
 
 @gluon.jit

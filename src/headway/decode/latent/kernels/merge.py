@@ -8,15 +8,17 @@ from headway.blocks.hopper import barrier
 from headway.blocks.pipeline import opaque
 from headway.decode.latent.kernels.instructions import exchange, log2
 from headway.decode.latent.kernels.schedule import find_share, reciprocal, slot_of, split_lses, store_lse, store_output
+from headway.decode.latent.kernels.tokens import store_rows, store_statistics, tokens_of
 
 # Below this, a base-2 LSE is rounded too little to show in a 16-bit output.
 _COARSE = gl.constexpr(1024.0)
 
 
 @gluon.jit
-def _read_splits(results, share, count, rows, columns, first_split, DEPTH: gl.constexpr):
-    """The LSEs and values of `DEPTH` splits for each thread, all in flight together."""
+def _read_splits(results, share, count, rows, columns, first_split, DEPTH: gl.constexpr, ENDING: gl.constexpr):
+    """The LSEs and values of `DEPTH` splits for each thread, all in flight together. By token, an LSE has two terms."""
     lses = ()  # type: tuple[gl.tensor, ...]
+    log_sums = ()  # type: tuple[gl.tensor, ...]
     values = ()  # type: tuple[gl.tensor, ...]
     splits, origin = (
         gl.where(rows < count, share.splits - first_split, 0),
@@ -26,9 +28,11 @@ def _read_splits(results, share, count, rows, columns, first_split, DEPTH: gl.co
         place = slot_of(results, share, first_split) * count + rows if i == 0 else origin + i * count
         place, live = place.to(gl.uint32).to(gl.int64), i < splits
         lses += (gl.load(split_lses(results) + 2 * place, live, float("-inf")),)
+        if ENDING.by_token:
+            log_sums += (gl.load(split_lses(results) + 2 * place + 1, live, 0.0),)
         values += (gl.load(results.splits + place[:, None] * 512 + columns, live[:, None], 0.0),)
     barrier()  # or ptxas saves registers by reading the splits one after another
-    return lses, values
+    return lses, log_sums, values
 
 
 @gluon.jit
@@ -56,7 +60,7 @@ def _store(queries, results, share, rows, columns, leads, row_max, row_sum, out)
 
 
 @gluon.jit
-def _join(queries, results, share, DEPTH: gl.constexpr):
+def _join(queries, results, share, tokens, DEPTH: gl.constexpr, ENDING: gl.constexpr):
     """A thread reads 16 bytes eight times: from `DEPTH` splits of one row. With more splits, `2 ** level` lanes do."""
     THREADS: gl.constexpr = 32 * gl.num_warps()
     OWNERS: gl.constexpr = 8 * DEPTH  # of a row
@@ -77,7 +81,7 @@ def _join(queries, results, share, DEPTH: gl.constexpr):
         columns = (owner[:, None] & OWNERS - 1) * 8 + (own // 8 * (8 * OWNERS) + own % 8)[None, :]
         if first >= 0:
             gdc_wait()
-        lses, values = _read_splits(results, share, count, rows, columns, group * DEPTH, DEPTH)
+        lses, log_sums, values = _read_splits(results, share, count, rows, columns, group * DEPTH, DEPTH, ENDING)
         row_max = lses[0]
         for i in gl.static_range(1, DEPTH):
             row_max = gl.maximum(row_max, lses[i])
@@ -86,33 +90,41 @@ def _join(queries, results, share, DEPTH: gl.constexpr):
         finite = gl.where(row_max == float("-inf"), 0.0, row_max)
         row_sum, out = gl.zeros_like(row_max), gl.zeros(columns.shape, gl.float32, LAYOUT)
         for i in gl.static_range(DEPTH):
-            weight = gl.exp2(lses[i] - finite)
+            weight = gl.exp2(lses[i] - finite + log_sums[i] if ENDING.by_token else lses[i] - finite)
             row_sum, out = row_sum + weight, out + values[i] * weight[:, None]
         for step in range(level):
             row_sum, out = row_sum + exchange(row_sum, width << step), out + exchange(out, width << step)
         # All groups now hold the result. A row past the last is not stored, which leaves it to the first group.
         rows, leads = gl.where(group == 0, rows, count), owner & OWNERS - 1 == 0
-        _store(queries, results, share, rows, columns, leads, row_max, row_sum, out)
-        rows = gl.where((gl.abs(row_max) > _COARSE) & (row_max > float("-inf")), rows, count)
-        if gl.min(rows, 0) < count:
-            row_sum, out = _join_exactly(results, share, count, rows, columns, row_max, LAYOUT)
+        if ENDING.by_token:
+            kept = store_statistics(queries, results, tokens, -1, rows, row_max, row_sum, ENDING)
+            out *= (reciprocal(row_sum) * kept)[:, None]
+            store_rows(queries, results, tokens, -1, rows[:, None], columns, out, 512)
+        else:
             _store(queries, results, share, rows, columns, leads, row_max, row_sum, out)
+            rows = gl.where((gl.abs(row_max) > _COARSE) & (row_max > float("-inf")), rows, count)
+            if gl.min(rows, 0) < count:
+                row_sum, out = _join_exactly(results, share, count, rows, columns, row_max, LAYOUT)
+                _store(queries, results, share, rows, columns, leads, row_max, row_sum, out)
 
 
 @gluon.jit
-def merge_hopper(queries, batch, results, CUT: gl.constexpr):
+def merge_hopper(queries, batch, results, CUT: gl.constexpr, ENDING: gl.constexpr):
     """The programs of a sequence's later runs merge its splits, 256 at most, in one round trip to memory.
 
-    The launch overlaps the decoding kernel, and a program has found its share by the time that kernel ends.
+    The launch overlaps the decoding kernel, and a program has found its share by the time that kernel ends. That
+    one does not overlap the kernel before it, so the batch is already in memory.
     """
     lanes = gl.arange(0, CUT.lanes, gl.BlockedLayout([CUT.lanes // 32], [32], [gl.num_warps()], [0]))
     share = find_share(batch, lanes, CUT)
     if share.workers == 0:
         if gl.program_id(0) == 0:  # some program must wait, or later work could overtake the decoding kernel
             gdc_wait()
-    elif share.splits == 2:
-        _join(queries, results, share, 2)
-    elif share.splits <= 4:
-        _join(queries, results, share, 4)
     else:
-        _join(queries, results, share, 8)
+        tokens = tokens_of(queries, batch, share.sequence, CUT)
+        if share.splits == 2:
+            _join(queries, results, share, tokens, 2, ENDING)
+        elif share.splits <= 4:
+            _join(queries, results, share, tokens, 4, ENDING)
+        else:
+            _join(queries, results, share, tokens, 8, ENDING)

@@ -18,10 +18,8 @@ from headway.blocks.pipeline import (
     wait_until_free,
 )
 from headway.decode.latent.kernels.gather import (
-    Tile,
-    copy_latents,
     copy_queries,
-    copy_ropes,
+    copy_rows,
     first_tile,
     my_run,
     prefetch_batch,
@@ -64,26 +62,6 @@ class Scored(NamedTuple):
 
 
 @gluon.jit
-def _halves(x):
-    first, second = x.reshape(2, x.shape[0] // 2).permute(1, 0).split()
-    return gl.convert_layout(first, x.type.layout, True), gl.convert_layout(second, x.type.layout, True)
-
-
-@gluon.jit
-def _copy_rows(cache, tile, latents, ropes, FORM: gl.constexpr):
-    """A few keys at a time, so that memory sees a key's rotary values right after its latent ones."""
-    if latents.shape[0] == 16:
-        copy_latents(cache, tile, 0, latents, FORM)
-        copy_ropes(cache, tile, ropes, FORM)
-    else:
-        HALF: gl.constexpr = latents.shape[0] // 2
-        pages = _halves(tile.pages)
-        for i in gl.static_range(2):
-            half = Tile(pages[i], tile.first + i * HALF, tile.length)
-            _copy_rows(cache, half, latents.slice(i * HALF, HALF), ropes.slice(i * HALF, HALF), FORM)
-
-
-@gluon.jit
 def _finish_tile(stages, n, codes):
     """`codes` are mxfp4's scale bytes, or else `()`."""
     if len(codes) > 0:
@@ -103,7 +81,7 @@ def _send_tiles(cache, batch, stages, tile, at, first, count, FORM: gl.constexpr
     for n in range(first, first + count):
         ahead, at = take_tile(batch, at, FORM, CUT)
         wait_until_free(stages.ring, n)
-        _copy_rows(cache, tile, slot(stages.latents, n), slot(stages.ropes, n), FORM)
+        copy_rows(cache, tile, slot(stages.latents, n), slot(stages.ropes, n), FORM)
         async_copy.mbarrier_arrive(slot(stages.ring.full, n))
         if SCALED:
             if n > first:

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from headway.blocks.overlap import follow
 from headway.decode.latent.kernels.schedule import (
     find_share,
     locate_output,
@@ -20,15 +19,9 @@ DEPTH = tl.constexpr(8)
 
 
 @triton.jit
-def merge_portable(
-    queries, batch, results, WIDTH: tl.constexpr, CUT: tl.constexpr, ENDING: tl.constexpr, OVERLAP: tl.constexpr
-):
-    """A sequence's workers take its rows in turn. With `OVERLAP` they find their share while the decoding kernel ends.
-
-    That kernel does not overlap the one before it, so the batch is already in memory.
-    """
+def merge_portable(queries, batch, results, WIDTH: tl.constexpr, CUT: tl.constexpr, ENDING: tl.constexpr):
+    """A sequence's workers take its rows in turn."""
     share = find_share(batch, tl.arange(0, CUT.lanes), CUT)
-    follow(OVERLAP)
     if share.workers > 0:
         columns = tl.arange(0, WIDTH)
         tokens = tokens_of(queries, batch, share.sequence, CUT)

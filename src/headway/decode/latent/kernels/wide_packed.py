@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from headway.blocks.hopper import arrive_after_copies, barrier, mbarrier
+from headway.blocks.hopper import arrive_after_copies, barrier, fence_async_shared, mbarrier
 from headway.blocks.pipeline import (
     allocate_ring,
     allocate_tiles,
@@ -75,13 +75,14 @@ def _copy_tile(cache, tile, for_scales, stages, n, FORM: gl.constexpr):
         copy_latents(cache, tile, packed.pieces.shape[2] * i, packed.pieces.index(i), FORM)
         if FORM.format == "fp8_blocks":
             copy_scales(cache, for_scales, i, packed.scales.index(i), FORM)
+        if i == 0:
+            mark(cache, tile, stages, n, FORM)
         if i == PIECES - 1:
             if FORM.format == "fp8_blocks":
                 wait_until_summed(stages, n)
                 copy_ropes(cache, tile, slot(stages.ropes, n), FORM)
             elif FORM.rope > 0:
                 copy_ropes(cache, tile, packed.ropes.index(0), FORM)
-            mark(cache, tile, stages, n, FORM)
         arrive_after_copies(packed.ring.full.index(i))
 
 
@@ -144,6 +145,7 @@ def unpack_piece(stages, n, PIECE: gl.constexpr, FORM: gl.constexpr):
             place.slice(first, 32).store(values)
     if PIECE == PIECES - 1 and FORM.rope > 0:
         _unpack_ropes(stages, n, FORM)
+    fence_async_shared()
     barrier()
     mbarrier.arrive(slot(stages.ring.full, piece))
     release(packed.ring, piece)

@@ -19,10 +19,10 @@ class Stages(NamedTuple):
     A tile is `PIECES` pieces, and its rotary values arrive with the last. Then `weighted` flips. Each piece is free as
     soon as it has been summed, and the rotary values' place, which the weights have taken, when all have: `summed`.
     `norms` are a segment's factors for its output, and come with `normed`. Without a stand-in for missing keys, a
-    tile's `marks` arrive with its last piece. `scored` flips when the next tile's scores have been started, or its
-    segment ends.
+    tile's `marks` arrive with its first piece. If `scores_go_first`, `scored` flips when the next
+    tile's scores have been started, or its segment ends.
 
-    Under fp8 queries the pieces stay as the cache has them, in words, and so do `rope_words`, which go with the last.
+    Under fp8 queries the ring holds whole tiles, in words as the cache has them, and `rope_words` go with them.
     Under 16-bit queries, a quantised cache's words wait in `packed` until they are unpacked.
     """
 
@@ -38,6 +38,15 @@ class Stages(NamedTuple):
     scored: Any
     rope_words: Any
     packed: Any
+
+
+@gluon.constexpr_function
+def scores_go_first(FORM, CUT):
+    """Whether a tile's sums wait for the next tile's scores, so as to run during its softmax.
+
+    That is not worth a wait where the summing groups also unpack, or where memory sets the pace.
+    """
+    return FORM.format == "plain" and CUT.boxes != "alone"
 
 
 @gluon.jit

@@ -17,6 +17,7 @@ from headway.blocks.pipeline import (
     opaque_zero,
     operand_layout,
     release,
+    row_layout,
     slot,
     wait_for,
 )
@@ -33,7 +34,7 @@ from headway.decode.latent.kernels.tokens import (
 )
 from headway.decode.latent.kernels.unpack import fp8_place
 from headway.decode.latent.kernels.wide_packed import unpack_piece
-from headway.decode.latent.kernels.wide_stages import IN_EACH_WARP, PIECES, WIDTH
+from headway.decode.latent.kernels.wide_stages import IN_EACH_WARP, PIECES, WIDTH, scores_go_first
 
 _ONE = gl.constexpr(0x3F800000)  # a float's bits: a warp finds the least of 32 integers in one instruction
 
@@ -69,23 +70,21 @@ def _finish_piece(stages, n, count, PIECE: gl.constexpr, FORM: gl.constexpr):
 
 
 @gluon.jit
-def _add_tile(sums, stages, n, count, HALF: gl.constexpr, FORM: gl.constexpr):
-    """The products wait for the next tile's scores, so as to run during its softmax, and not hold those up.
-
-    Only the first piece of a plain tile goes at once, since the load that takes its place needs the time.
-    """
-    AT_ONCE: gl.constexpr = FORM.format == "plain" and HALF == 0
+def _add_tile(sums, stages, n, count, HALF: gl.constexpr, FORM: gl.constexpr, CUT: gl.constexpr):
+    """Unless its keys are in L2, the load that takes the first piece's place needs time. So that one goes early."""
+    EARLY: gl.constexpr = scores_go_first(FORM, CUT) and CUT.boxes != "shared" and HALF == 0
     wait_for(stages.weighted, n)
+    fence_async_shared()
     first, second = _rescaled(sums, stages, n, 1)
     piece, weights = PIECES * n + HALF, slot(stages.ropes, n)
-    if not AT_ONCE:
+    if scores_go_first(FORM, CUT) and not EARLY:
         wait_for(stages.scored, n)
     first_pending = warpgroup_mma(weights, slot(stages.latents, piece), first, is_async=True)
-    if not AT_ONCE:
+    if not EARLY:
         second_pending = warpgroup_mma(weights, slot(stages.latents, piece + 2), second, is_async=True)
-    first = warpgroup_mma_wait(0 if AT_ONCE else 1, deps=[first_pending])
+    first = warpgroup_mma_wait(0 if EARLY else 1, deps=[first_pending])
     _finish_piece(stages, n, count, HALF, FORM)
-    if AT_ONCE:
+    if EARLY:
         wait_for(stages.scored, n)
         second_pending = warpgroup_mma(weights, slot(stages.latents, piece + 2), second, is_async=True)
     second = warpgroup_mma_wait(0, deps=[second_pending])
@@ -94,22 +93,43 @@ def _add_tile(sums, stages, n, count, HALF: gl.constexpr, FORM: gl.constexpr):
 
 
 @gluon.jit
+def _words(stages, n, HALF: gl.constexpr, STEP: gl.constexpr):
+    """`[words, keys]`: half of the keys of a group's first piece, the other half, and then the same of its second."""
+    piece = slot(stages.latents, n).slice(64 * (HALF + STEP // 2 * 2), 64, 1)
+    return piece.slice(STEP % 2 * 32, 32).permute((1, 0)).load(operand_layout(64))
+
+
+@gluon.jit
 def _add_words(sums, stages, n, HALF: gl.constexpr):
-    """These sums are transposed, so that values can be unpacked in registers. Each place in a word has its own."""
+    """These sums are transposed, so that values can be unpacked in registers. Each place in a word has its own, and
+    is unpacked while the other's product runs."""
+    wait_for(stages.ring.full, n)
+    words = _words(stages, n, HALF, 0)
     wait_for(stages.weighted, n)
     fence_async_shared()
-    sums, weights = _rescaled(sums, stages, n, 0), slot(stages.ropes, n).permute((1, 0))
-    added = ()  # type: tuple[Any, ...]
-    for i in gl.static_range(2):
-        words = slot(stages.latents, PIECES * n + HALF + 2 * i).permute((1, 0)).load(operand_layout(64))
-        for place in gl.static_range(2):
-            values = fp8_place(words, place)
-            pending = warpgroup_mma(values, weights, sums[2 * i + place], is_async=True)
-            added += (warpgroup_mma_wait(0, deps=[pending, values])[0],)
-        barrier()
-        release(stages.ring, PIECES * n + HALF + 2 * i)
+    sums, even, odd = _rescaled(sums, stages, n, 0), words, words
+    pending = ()  # type: tuple[Any, ...]
+    for step in gl.static_range(4):
+        if step % 2 == 0:
+            first, second = sums[step], sums[step + 1]
+        weights = slot(stages.ropes, n + opaque_zero(n)).slice(step % 2 * 32, 32, 1).permute((1, 0))
+        if step > 0:
+            warpgroup_mma_wait(1, deps=[even])
+        even = fp8_place(words, 0)
+        first = warpgroup_mma(even, weights, first, is_async=True)
+        if step > 0:
+            warpgroup_mma_wait(1, deps=[odd])
+        odd = fp8_place(words, 1)
+        if step < 3:
+            words = _words(stages, n, HALF, step + 1)
+        second = warpgroup_mma(odd, weights, second, is_async=True)
+        if step % 2 == 1:
+            pending += (first, second)
+    done = warpgroup_mma_wait(0, deps=pending + (even, odd))
+    barrier()
+    release(stages.ring, n)
     mbarrier.arrive(slot(stages.summed, n))
-    return added
+    return done[0], done[1], done[2], done[3]
 
 
 @gluon.jit
@@ -118,7 +138,9 @@ def _output(sums, norms, PIECE: gl.constexpr, dtype: gl.constexpr, CUT: gl.const
     if CUT.in_fp8:
         factors = norms.load(gl.SliceLayout(0, sums[0].type.layout))[None, :]
         out = gl.join(sums[2 * PIECE] * factors, sums[2 * PIECE + 1] * factors).to(dtype)
-        return out.permute(1, 0, 2).reshape(64, WIDTH)
+        halves = out.permute(1, 0, 2).reshape(2, 32, WIDTH).permute(1, 2, 0).split()  # shared memory has room for one
+        upper, lower = [gl.convert_layout(x, row_layout(WIDTH, 4)) for x in halves]
+        return gl.join(upper, lower).permute(2, 0, 1).reshape(64, WIDTH)
     else:
         factors = norms.load(gl.SliceLayout(1, sums[0].type.layout))[:, None]
         return gl.convert_layout((sums[PIECE] * factors).to(dtype), _sector_layout())
@@ -137,7 +159,7 @@ def accumulate(
     HALF: gl.constexpr,
 ):
     """Sum pieces `HALF` and `HALF + 2`, so that the first two of a tile are the first to be free."""
-    COLUMNS: gl.constexpr = stages.latents.shape[2]
+    COLUMNS: gl.constexpr = 64 if CUT.in_fp8 else WIDTH
     run, first_row = my_run(queries, batch, runs, CUT)
     if FORM.format != "plain" and not CUT.in_fp8:
         for first in range(gl.minimum(run.count, 2)):
@@ -152,7 +174,7 @@ def accumulate(
             if CUT.in_fp8:
                 sums = _add_words(sums, stages, n, HALF)
             else:
-                sums = _add_tile(sums, stages, n, run.count, HALF, FORM)
+                sums = _add_tile(sums, stages, n, run.count, HALF, FORM, CUT)
             n += 1
         wait_for(stages.normed, sequence - run.sequence)
         for i in gl.static_range(2):
