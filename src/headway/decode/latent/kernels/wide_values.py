@@ -140,7 +140,8 @@ def _output(sums, norms, PIECE: gl.constexpr, dtype: gl.constexpr, CUT: gl.const
         out = gl.join(sums[2 * PIECE] * factors, sums[2 * PIECE + 1] * factors).to(dtype)
         halves = out.permute(1, 0, 2).reshape(2, 32, WIDTH).permute(1, 2, 0).split()  # shared memory has room for one
         upper, lower = [gl.convert_layout(x, row_layout(WIDTH, 4)) for x in halves]
-        return gl.join(upper, lower).permute(2, 0, 1).reshape(64, WIDTH)
+        out = gl.join(upper, lower).permute(2, 0, 1).reshape(64, WIDTH)
+        return gl.convert_layout(out, row_layout(WIDTH, 4), assert_trivial=True)
     else:
         factors = norms.load(gl.SliceLayout(1, sums[0].type.layout))[:, None]
         return gl.convert_layout((sums[PIECE] * factors).to(dtype), _sector_layout())
