@@ -98,6 +98,7 @@ def test_no_request_waits_for_the_compiler(vllm, tmp_path):
 @pytest.mark.parametrize("mode", ["FULL", "FULL_AND_PIECEWISE"])
 def test_cuda_graphs(vllm, start, mode):
     """Under FULL, no step may call headway from Python. The other mode is vLLM's default, and compiles the model."""
+    vllm.restart()  # vLLM keeps one pool for a process's graphs, which does not outlast the first engine
     graphs = {"cudagraph_mode": mode, "cudagraph_capture_sizes": [4, 32], "mode": 0 if mode == "FULL" else 3}
     found = check(vllm, start("gemma2", enforce_eager=False, compilation=graphs))
     assert any(map(is_mixed, found["steps"]))

@@ -68,6 +68,7 @@ def test_the_class_for_nvidia_cards(vllm, whole):
 @pytest.mark.gpu
 def test_vllms_indexer_with_cuda_graphs(vllm, whole):
     """It needs DeepGEMM. Steps of decodes must be replayed, and so not call headway from Python."""
+    vllm.restart()  # as in `test_cuda_graphs`
     (folder, model), graphs = whole, {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4]}
     vllm("sparse.start", folder, "vllm", dtype="bfloat16", enforce_eager=False, compilation=graphs)
     found = vllm("sparse.generate", PROMPTS, 8)
