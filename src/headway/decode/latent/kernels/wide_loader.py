@@ -76,6 +76,7 @@ def _box_of(cache, batch, steps, tile, FORM: gl.constexpr, CUT: gl.constexpr):
 
 @gluon.jit
 def _send_box(latents, ropes, rope_column, end, count, stages, n, FORM: gl.constexpr, CUT: gl.constexpr):
+    """One thread sends it, after a barrier: a warp that was late for a wait could miss its phase."""
     PARTS: gl.constexpr = 1 if CUT.in_fp8 else PIECES
     if CUT.boxes == "alone":  # memory is quicker when it is asked for whole rows at once
         wait_until_summed(stages, n)
@@ -83,9 +84,9 @@ def _send_box(latents, ropes, rope_column, end, count, stages, n, FORM: gl.const
         wait_until_free(stages.ring, PARTS * n + i)
         if i == 0:
             slot(stages.marks, n).store(gl.where(gl.arange(0, 64, IN_EACH_WARP) < count, 0, MISSING).to(gl.uint8))
-            barrier()
         if i == PARTS - 1 and FORM.rope == 0:  # the weights need that place all the same
             wait_until_summed(stages, n)
+        barrier()
         full = slot(stages.ring.full, PARTS * n + i)
         mbarrier.expect(full, latents.block_type.nbytes + ropes.block_type.nbytes * (FORM.rope > 0 and i == PARTS - 1))
         tma_load(latents, (ROWS, end, ROWS - count, WIDTH * i), full, slot(stages.latents, PARTS * n + i))
@@ -93,6 +94,7 @@ def _send_box(latents, ropes, rope_column, end, count, stages, n, FORM: gl.const
         tma_load(ropes, (ROWS, end, ROWS - count, rope_column), full, slot(stages.rope_words, n))
     elif FORM.rope > 0:
         wait_until_summed(stages, n)
+        barrier()
         tma_load(ropes, (ROWS, end, ROWS - count, rope_column), full, slot(stages.ropes, n))
 
 
