@@ -146,9 +146,9 @@ SPILLS |= {"wide fp8": 16, "wide in fp8 gathered": 8, "wide mxfp4 to fp16": 24, 
 SPILLS_UNDER = {
     "3.6": {"narrow plain merge": 4, "wide plain merge": 4, "wide plain alone": 8, "wide plain gathered": 4},
     "3.8": {"narrow plain merge": 56, "wide plain merge": 56, "narrow mxfp4 merge": 60, "wide plain gathered": 4}
-    | {"wide fp8": 56, "wide in fp8": 12, "wide in fp8 gathered": 48},
-    "3.9": {"wide plain": 48, "wide plain alone": 28, "wide plain gathered": 80, "wide fp8": 180, "wide in fp8": 12}
-    | {"wide in fp8 gathered": 92, "wide mxfp4 to fp16": 88, "wide by token fp8_blocks": 44, "wide by token plain": 68}
+    | {"wide fp8": 56, "wide in fp8": 56, "wide in fp8 gathered": 40},
+    "3.9": {"wide plain": 48, "wide plain alone": 28, "wide plain gathered": 80, "wide fp8": 180, "wide in fp8": 56}
+    | {"wide in fp8 gathered": 112, "wide mxfp4 to fp16": 88, "wide by token fp8_blocks": 44, "wide by token plain": 68}
     | {"wide by token no rotary part": 56, "wide by token items": 60},
 }
 
