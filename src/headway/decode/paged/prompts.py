@@ -119,12 +119,12 @@ def _groups(problem: Problem, card: Card) -> int:
     return 3 if enough and not (_box(problem) >= 64 and _is_light(problem)) else 2
 
 
-def _tiles(problem: Problem, card: Card) -> tuple[int, int, int]:
+def _tiles(problem: Problem, card: Card, groups: int) -> tuple[int, int, int]:
     """The keys in a tile, the stages, and the raw ones. Smaller tiles leave room for more stages, which a loader of
     small boxes needs, and so does a call that is bound by memory."""
     width, v_width = widths(problem, "hopper")
     narrow = max(width, v_width) <= 128 and not needs_small_tiles(problem)
-    if _groups(problem, card) == 3:
+    if groups == 3:
         return 64, 6, 6 * _is_fp8(problem)
     if problem.dtype in FP8:
         stages = (4, 4) if max(width, v_width) <= 64 else (3, 2) if max(width, v_width) <= 128 else (2, 2)
@@ -156,7 +156,8 @@ def _partitions(problem: Problem, groups: int, many_boxes: bool) -> tuple[Partit
 
 def sized_by(problem: Problem, card: Card) -> tuple[int, ...]:
     """All that a call's sizes decide about the kernel."""
-    return _groups(problem, card), *_tiles(problem, card)
+    groups = _groups(problem, card)
+    return groups, *_tiles(problem, card, groups)
 
 
 def _slots(problem: Problem, card: Card) -> int:
@@ -181,7 +182,7 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     from headway.dense.hopper.forward.group import Pipeline
 
     device, (width, v_width) = problem.device, widths(problem, "hopper")
-    (keys, stages, raw_stages), groups = _tiles(problem, card), _groups(problem, card)
+    groups, keys, stages, raw_stages = sized_by(problem, card)
     rows = 64 * groups
     items = (
         most_items(problem, rows) if problem.packed else problem.sequences * cdiv(problem.q_size * problem.group, rows)
