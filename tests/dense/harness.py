@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import headway
+from headway.dense import kernels
 from headway.runtime.card import refusal
 from headway.testing.accuracy import attention_standards
 
@@ -82,6 +83,10 @@ def run(backend, q, k, v, dout, dlse=None, **options):
         return headway.attention(*qkv, return_lse=True, backend=backend, **options | learned)
 
     return differentiate(call, q, k, v, dout, dlse, **learned_of(options))
+
+
+def sums_dq_in_any_order(q, k, v, options):
+    return any(kernels.KERNELS[x.kernel].sums_dq for x in headway.explain(q, k, v, **options).backward)
 
 
 def recovered_keep(batch, heads, q_len, kv_len, backend="reference", **dropout):

@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 import headway
 from headway.call.arguments import named_settings
 from headway.dense import ops
-from headway.dense.kernels import KERNELS
 from headway.runtime import build, launch
 from headway.runtime.stand_in import older_card
 from tests.compiling import ROOT
@@ -30,6 +29,7 @@ from tests.dense.harness import (
     every_kernel,
     ints,
     run,
+    sums_dq_in_any_order,
 )
 
 # Inductor on a CPU needs a C++ compiler and most of a minute, and adds nothing around an opaque operator.
@@ -196,7 +196,7 @@ def test_a_ring_sums_the_gradients_of_its_parts():
 def test_what_is_bitwise_repeatable(backend):
     problem = draw(4, 1500, heads=8, dim=128)
     first = run(backend, *problem, causal=True)
-    sums_dq = KERNELS[headway.explain(*problem[:3], causal=True, backend=backend).backward[0].kernel].sums_dq
+    sums_dq = sums_dq_in_any_order(*problem[:3], {"causal": True, "backend": backend})
     for _ in range(20):
         for name, x in run(backend, *problem, causal=True).items():
             assert (sums_dq and name == "dq") or torch.equal(x, first[name]), name

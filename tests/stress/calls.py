@@ -5,7 +5,6 @@ import functools
 import torch
 
 import headway
-from headway.dense.kernels import KERNELS
 from tests.custom import test_attention as custom
 from tests.custom.harness import run
 from tests.dense import harness as dense
@@ -18,16 +17,12 @@ from tests.paged import harness as paged
 SIZE = 10 if dense.GPU else 1
 
 
-def _sums_dq_in_any_order(q, k, v, options):
-    return any(KERNELS[x.kernel].sums_dq for x in headway.explain(q, k, v, **options).backward)
-
-
 def _dense(backend, rows, keys, dim, heads=1 + SIZE, pinned=None, dtype=dense.HALF, **options):
     q, k, v, dout = dense.draw(1 + SIZE // 3, rows, keys, heads, dim=dim, dtype=dtype)
     options |= {"backend": backend}
     if backend == "hopper" and pinned:
         options["plan"] = pinned
-    summed_in_any_order = _sums_dq_in_any_order(q, k, v, options)
+    summed_in_any_order = dense.sums_dq_in_any_order(q, k, v, options)
 
     def call():
         out, lse = headway.functional.forward(q, k, v, **options)
@@ -52,7 +47,7 @@ def _with_a_score_mod(backend):
 def _with_a_learned_bias(backend):
     (q, k, v, dout), length = dense.draw(2, 64 * SIZE, heads=1 + SIZE), 64 * SIZE
     options = {"bias": paged.normal(1, 1 + SIZE, length, length).to(q.dtype), "causal": True, "backend": backend}
-    summed_in_any_order = _sums_dq_in_any_order(q, k, v, options)
+    summed_in_any_order = dense.sums_dq_in_any_order(q, k, v, options)
 
     def call():
         (out, lse), dbias = headway.functional.forward(q, k, v, **options), torch.empty_like(options["bias"])
