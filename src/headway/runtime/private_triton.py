@@ -6,6 +6,7 @@ Each name is imported where it is used, so that a release which lacks one fails 
 import contextlib
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,9 @@ def settle_key(function: Any) -> None:
     the process has compiled, and the next process might compile the same kernel again.
     """
     if getattr(function, "hash", "") is None:
-        for callee in map(function.fn.__globals__.get, function.fn.__code__.co_names):
+        code = function.fn.__code__
+        parts = code, *filter(inspect.iscode, code.co_consts)  # before Python 3.12 a comprehension is apart
+        for callee in (function.fn.__globals__.get(name) for part in parts for name in part.co_names):
             if callee is not function:
                 settle_key(callee)
         hash(function)

@@ -10,7 +10,7 @@ from headway.call.problem import FP8, HALVES, as_bshd
 from headway.call.strides import within_reach
 from headway.decode.paged import launches
 from headway.decode.paged.kernels.merge import merge_pieces
-from headway.decode.paged.kernels.pieces import COUNTERS, FIELDS, Queues, queue_pieces
+from headway.decode.paged.kernels.pieces import COUNTERS, PIECE_FIELDS, Queues, queue_pieces
 from headway.decode.paged.plan import Cut, most_items
 from headway.decode.paged.problem import Problem
 from headway.dense.launch.hopper import bounded
@@ -192,7 +192,7 @@ def steps_for(problem: Problem, card: Card) -> launches.Steps:
     batch, form = launches.batch_of(problem, items), launches.form_of(problem, True)._replace(v_width=v_width)
     results = launches.results_of(problem, cut.split, rows, slots * problem.kv_heads)
     queues, brief = Queues(Pointer("pieces", torch.int32), items + slots, slots), launches.MergeForm.of(form)
-    words = COUNTERS.value + 2 * FIELDS.value * (items + slots) + slots // 2 + card.sms
+    words = COUNTERS.value + 2 * PIECE_FIELDS.value * (items + slots) + slots // 2 + card.sms
     scratch = launches.items_for(problem, items) | {"pieces": Blank.of((words,), torch.int32, device)}
 
     box = min(_box(problem), keys)

@@ -26,7 +26,7 @@ from headway.decode.latent.kernels.schedule import locate
 from headway.decode.latent.kernels.wide_stages import IN_EACH_WARP, PIECES, WIDTH, mark, wait_until_summed
 
 # Each thread has one of the eight lines of a key's latent values.
-_LINES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+_KEY_LINES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
@@ -102,8 +102,8 @@ def _send_box(latents, ropes, rope_column, end, count, stages, n, FORM: gl.const
 def _prefetch_keys(cache, tile, first, stop, FORM: gl.constexpr):
     """Not through TMA, where the boxes would queue behind them."""
     for key in range(first, stop, 16):
-        keys = key + gl.arange(0, 16, gl.SliceLayout(1, _LINES))[:, None]
-        lines = gl.arange(0, 8, gl.SliceLayout(0, _LINES))[None, :]
+        keys = key + gl.arange(0, 16, gl.SliceLayout(1, _KEY_LINES))[:, None]
+        lines = gl.arange(0, 8, gl.SliceLayout(0, _KEY_LINES))[None, :]
         pages = tile.pages + keys if FORM.addressing == "packed" else tile.pages
         prefetch(locate(cache.latent, pages, tile.first + keys, FORM) + 64 * lines, keys < stop)
         if FORM.rope > 0:

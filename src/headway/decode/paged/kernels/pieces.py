@@ -19,7 +19,7 @@ from headway.decode.paged.kernels.schedule import Item, span_of
 
 # The counters: for each queue the work tiles that have been taken, for each its length, and the split items.
 TAKEN, QUEUED, MERGES, COUNTERS = (tl.constexpr(n) for n in (0, 2, 4, 8))
-FIELDS = tl.constexpr(8)
+PIECE_FIELDS = tl.constexpr(8)
 _LANES, _MOST_PIECES = tl.constexpr(256), tl.constexpr(64)
 # An item may end late by this share of the whole time, or by so many keys, before splits are worth their traffic.
 _LATE, _FEWEST_KEYS = tl.constexpr(1 / 32), tl.constexpr(384)
@@ -48,7 +48,7 @@ class Piece(NamedTuple):
 
 @triton.jit
 def merge_list(queues):
-    return queues.words + COUNTERS + 2 * FIELDS * queues.room.to(tl.int64)
+    return queues.words + COUNTERS + 2 * PIECE_FIELDS * queues.room.to(tl.int64)
 
 
 @triton.jit
@@ -58,7 +58,7 @@ def first_work_tiles(queues):
 
 @triton.jit
 def read_piece(queues, place, FORM: tl.constexpr):
-    cells = queues.words + COUNTERS + place.to(tl.int64) * FIELDS
+    cells = queues.words + COUNTERS + place.to(tl.int64) * PIECE_FIELDS
     owner = tl.load(cells)
     item = Item(owner * 0 if FORM.packed else owner, tl.load(cells + 1), tl.load(cells + 2), tl.load(cells + 3))
     return Piece(owner, item, tl.load(cells + 4), tl.load(cells + 5), tl.load(cells + 6), tl.load(cells + 7))
@@ -163,10 +163,10 @@ def queue_pieces(batch, queues, programs, FORM: tl.constexpr, CUT: tl.constexpr)
             tl.store(merge_list(queues) + merges + tl.cumsum(split, 0) - 1, places, counts > 1)
             merges += tl.sum(split, 0)
         for i in range(tl.max(counts, 0)):
-            cells, divisor = queues.words + COUNTERS + (places + i).to(tl.int64) * FIELDS, tl.maximum(counts, 1)
+            cells, divisor = queues.words + COUNTERS + (places + i).to(tl.int64) * PIECE_FIELDS, tl.maximum(counts, 1)
             bounds = (i * tiles // divisor, (i + 1) * tiles // divisor, tl.where(counts > 1, slots + i, -1), counts)
             fields = (owners, item.token, item.room, item.first_row) + bounds
-            for field in tl.static_range(FIELDS):
+            for field in tl.static_range(PIECE_FIELDS):
                 tl.store(cells + field, fields[field], i < counts)
     taken = _deal(queues, (queued[0] * batch.kv_heads, queued[1] * batch.kv_heads), totals, batch.kv_heads, programs)
     for i in tl.static_range(MERGES + 1):
