@@ -72,6 +72,14 @@ def check_parameters(launch, compiled):
     assert (compiled.metadata.tmem_size or 0) <= 512, f"{launch.kernel} needs more tensor memory than an SM has"
 
 
+def check_names(kernel):
+    """Triton's key lists constants by name, and then by their module's address, which differs in each process."""
+    values = {}
+    for (name, _), (value, _) in kernel.used_global_vals.items():
+        if type(value).__name__ == "constexpr":
+            assert values.setdefault(name, repr(value)) == repr(value), f"{kernel} reads two constants called {name}"
+
+
 def check_barriers(compiled):
     """Each keeps its bytes to the end of the kernel, as `headway.blocks.pipeline.keep_barriers` explains."""
     body = re.sub(r" loc\(.*", "", compiled.asm["ttgir"]).split("tt.func public")[1]
@@ -82,12 +90,13 @@ def check_barriers(compiled):
 
 
 def check_votes(compiled):
-    """Each warp decides for itself whether to raise its anchors, so a barrier in that branch would hang."""
+    """Each warp decides for itself whether to take a rare branch, so a barrier in it would hang."""
     ptx = compiled.asm["ptx"]
     if "vote.sync.any.pred found" not in ptx:
         return
-    # The latent kernel's branch finds new maxima and weights. The others take a weight's exponent.
-    sign = r"(?s)shfl\.sync.*ex2\.approx" if compiled.name == "decode_wide" else r"shr\.[su]32 .*, 23;"
+    # The latent kernel's branch finds new maxima and weights, and its merge's reads and weighs with no new maximum.
+    signs = {"decode_wide": r"(?s)shfl\.sync.*ex2\.approx", "merge_hopper": r"(?s)\A(?!.*max\.f32).*ld\.global.*ex2\."}
+    sign = signs.get(compiled.name, r"shr\.[su]32 .*, 23;")  # the others take a weight's exponent
     branches = [block for block in re.split(r"\$L__BB\w+", ptx) if re.search(sign, block)]
     assert branches, f"the branches of {compiled.name} were not found"
     assert not any(re.search(r"\bbar(rier)?\.|wgmma", block) for block in branches), compiled.name
@@ -161,6 +170,7 @@ if __name__ == "__main__":
         with contextlib.redirect_stdout(io.StringIO()) as log:
             compiled = build(launch.variant, arch)
         kernels[name] = None
+        check_names(launch.kernel)
         if isinstance(arch, int):
             check_parameters(launch, compiled)
             check_overlap(launch, compiled)

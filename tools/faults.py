@@ -52,6 +52,7 @@ FAULTS = {
     "wide-place": Fault(_LATENT + "wide_values.py", "(words, 1)", "(words, 0)", "latent/test_fp8_queries.py"),
     "wide-divisor": Fault(_LATENT + "wide_scores.py", "== results.out.dtype.element_ty", "== gl.int32", _WIDE),
     "wide-level": Fault(_LATENT + "wide_softmax.py", "gl.where(outgrown, ", "gl.where(largest == largest, ", _WIDE),
+    "merge-remainder": Fault(_LATENT + "merge.py", "size >= _COARSE", "size < 0", "latent/test_hopper.py"),
     "box-marks": Fault(_LATENT + "wide_loader.py", "0, MISSING)", "0, 0)", "latent/test_boxes.py"),
     "box-end": Fault(_LATENT + "wide_loader.py", "(row + count) * steps", "count * steps", "latent/test_boxes.py"),
     "packed-scale": Fault(_LATENT + "wide_packed.py", "for_scales, i, packed", "for_scales, 0, packed", _WIDE),

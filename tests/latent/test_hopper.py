@@ -43,3 +43,20 @@ def test_a_missing_page_spoils_only_its_sequence(backend, heads, unread_indices)
     case.options["block_table"][0, 2] = -1
     out, lse = case.decode(backend)
     assert out[0].isnan().all() and all(verdict.ok for name, verdict in case.verdicts(out, lse) if "[1]" in name)
+
+
+def test_a_merge_with_spare_programs(backend):
+    """Two tiles make two runs, which on the model leave one SM idle."""
+    draw([100], layout="contiguous").check(backend)
+
+
+def test_splits_beside_huge_scores_keep_their_weights(backend):
+    """The splits' LSEs round to one value, but the last has only one key."""
+    latents = normal(129, 576)
+    latents[:, 512:], latents[-1, :512] = 1024, 32
+    case = draw([129], latents=latents)
+    case.q.zero_()
+    case.q[:, :, 0::2, 512:] = 1024
+    out, _ = case.decode(backend, scale=1.0)
+    mean = case.keys[0][:, :512].float().mean(0).expand_as(out)
+    torch.testing.assert_close(out.float(), mean, rtol=0, atol=torch.finfo(out.dtype).eps)

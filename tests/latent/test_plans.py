@@ -84,6 +84,16 @@ def test_a_packed_call_s_scratch_does_not_grow_with_its_tokens():
     assert all(2 * scratch_size(call, plan_decode(call, H100, "triton")) < 10 << 20 for call in calls)
 
 
+@pytest.mark.parametrize(
+    ("options", "runs", "spare"),
+    [({"batch": 32}, 128, 12), ({"batch": 4}, 132, 0), ({"length": 1024}, 64, 0), ({"batch": 32, "heads": 64}, 128, 0)],
+)
+def test_the_merge_has_spare_programs_only_for_a_few_idle_sms(options, runs, spare):
+    call = problem(**options)
+    decode, merge = decode_launches(call, plan_decode(call, H100, "hopper"))
+    assert (decode.grid[0], merge.grid[0]) == (runs, runs + spare)
+
+
 def launches():
     for name, backend, card, arch, options in [
         ("narrow plain", "hopper", H100, 90, {"page_size": 1}),
@@ -144,8 +154,8 @@ SPILLS |= {"sparse fp8_blocks": 160, "sparse fp8_v4 twice": 256, "sparse fp8_blo
 SPILLS |= {"wide fp8": 16, "wide in fp8 gathered": 8, "wide mxfp4 to fp16": 24, "wide by token fp8_blocks": 8}
 # Those of single Triton releases.
 SPILLS_UNDER = {
-    "3.6": {"narrow plain merge": 4, "wide plain merge": 4, "wide plain alone": 8, "wide plain gathered": 4},
-    "3.8": {"narrow plain merge": 56, "wide plain merge": 56, "narrow mxfp4 merge": 60, "wide plain gathered": 4}
+    "3.6": {"wide plain alone": 8, "wide plain gathered": 4},
+    "3.8": {"narrow plain merge": 32, "wide plain merge": 32, "wide plain gathered": 4}
     | {"wide fp8": 56, "wide in fp8": 56, "wide in fp8 gathered": 40},
     "3.9": {"wide plain": 48, "wide plain alone": 28, "wide plain gathered": 80, "wide fp8": 180, "wide in fp8": 56}
     | {"wide in fp8 gathered": 112, "wide mxfp4 to fp16": 88, "wide by token fp8_blocks": 44, "wide by token plain": 68}

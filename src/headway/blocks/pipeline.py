@@ -107,9 +107,11 @@ def opaque_zero(n):
 
 @gluon.jit
 def opaque(x):
-    """A copy of 32-bit values, which the compiler can neither see through nor move."""
+    """A copy of values of 32 or 16 bits, which the compiler can neither see through nor move."""
     REGISTERS: gl.constexpr = "=f,f" if x.dtype == gl.float32 else "=r,r"
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", REGISTERS, [x], x.dtype, False, 1)
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", REGISTERS, [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth
+    )
 
 
 @gluon.jit
@@ -122,7 +124,7 @@ def any_reaches(words, limit):
     """
     OPEN: gl.constexpr = "{ .reg .pred found; .reg .b32 t; max.u32 t, $2, $3; setp.ge.u32 found, t, $4;"
     CLOSE: gl.constexpr = "vote.sync.any.pred found, found, -1; selp.b32 $0, 1, 0, found; }"
-    gl.static_assert(words.numel == 256)
+    gl.static_assert(words.numel == 64 * gl.num_warps())
     gl.inline_asm_elementwise(OPEN, "=r,=r,r,r,r,r", [words, limit], gl.int32, False, 2)
     return gl.inline_asm_elementwise(CLOSE, "=r,~{memory}", [], gl.int32, False, 1) != 0
 

@@ -196,7 +196,7 @@ class MergeTrace(_Split):
         self.notes = ["A tile is one part of a split sequence. The sequence's workers divide its rows between them."]
         self._machine.grid = self.grid
         self._machine.position = (torch.arange(self.grid[0]), 0)
-        share = self._machine.call(schedule.find_share, self._batch, self._lanes, self._cut)
+        share = self._machine.call(schedule.find_share, self._batch, Block(self._plan.runs), self._lanes, self._cut)
         self._parts = torch.where(share.workers.data > 0, share.splits.data, 0)
 
         parts = self._segments.sequence[self._segments.slot >= 0]
@@ -221,7 +221,7 @@ class MergeTrace(_Split):
             return call(schedule.locate_output, self._queries, 0, index, 0, self._problem.latent).data.tolist()
 
         self._machine.position = (torch.tensor(ids) % self.grid[0], torch.tensor(ids) // self.grid[0])
-        shares = call(schedule.find_share, self._batch, self._lanes, self._cut)
+        shares = call(schedule.find_share, self._batch, Block(self._plan.runs), self._lanes, self._cut)
         columns = [x.data.tolist() for x in shares]
         share_of, split = spread(torch.tensor(self._count_tiles(ids)))
         slots = call(schedule.slot_of, self._results, schedule.Share(*(x[share_of] for x in shares)), Block(split))

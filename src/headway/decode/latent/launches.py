@@ -179,9 +179,8 @@ def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:
     grid, args = (programs,), (queries, _cache(storage, problem.latent, stand_in), batch, results, plan.runs, form, cut)
     if plan.kernel == "portable":
         merge_grid = plan.runs, min(problem.rows, 8 * programs // plan.runs)
-        merge = Launch(
-            merge_portable, device, merge_grid, (queries, batch, results, problem.latent, cut, ending), num_stages=1
-        )
+        merging = queries, batch, results, plan.runs, problem.latent, cut, ending
+        merge = Launch(merge_portable, device, merge_grid, merging, num_stages=1)
         return *_listing(problem), Launch(decode_portable, device, grid, (*args, ending, extra), num_stages=2), merge
     # Gluon is imported only here, where `can_build` guards against a Triton that lacks it.
     from headway.decode.latent.kernels.merge import merge_hopper
@@ -191,10 +190,10 @@ def decode_launches(problem: Problem, plan: Plan) -> tuple[Launch, ...]:
     kernel, last = (
         (decode_narrow, (plan.pipeline,)) if plan.kernel == "narrow" else (decode_wide, (ending, *_boxes(problem, cut)))
     )
-    merging = queries, batch, results, cut._replace(rows=0, in_fp8=False, boxes=None), ending
+    joining = queries, batch, results, plan.runs, cut._replace(rows=0, in_fp8=False, boxes=None), ending, plan.room
     registers = 80 if ending.by_token else 56  # with 56, a program of the merge fits beside one of the narrow kernel
-    merge_grid = plan.runs, cdiv(problem.rows, 16)
-    merge = Launch(merge_hopper, device, merge_grid, merging, num_warps=8, maxnreg=registers, launch_pdl=True)
+    merge_grid = plan.runs + plan.spare, cdiv(problem.rows, 16)
+    merge = Launch(merge_hopper, device, merge_grid, joining, num_warps=8, maxnreg=registers, launch_pdl=True)
     return *_listing(problem), Launch(kernel, device, grid, (*args, *last), num_warps=4, maxnreg=plan.registers), merge
 
 

@@ -52,7 +52,10 @@ class Pipeline(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """`kernel` is "narrow" or "wide" (Hopper), or "portable". `registers` is the mean over a program's threads."""
+    """`kernel` is "narrow" or "wide" (Hopper), or "portable". `registers` is the mean over a program's threads.
+
+    They may leave `room` on the SM for a program of the merge. That launch then begins with `spare` programs.
+    """
 
     kernel: str
     cut: Cut
@@ -60,6 +63,8 @@ class Plan(NamedTuple):
     registers: int = 255
     pipeline: Pipeline | None = None
     native_fp8: bool = False
+    room: bool = False
+    spare: int = 0
 
     @property
     def slots(self) -> int:
@@ -188,10 +193,16 @@ def _kernel(problem: Problem, card: Card, backend: str) -> Plan:
         return Plan("wide", _wide_cut(problem, unit), card.sms, 128)
     if problem.rows > 16:
         return Plan("narrow", Cut(32, 64), card.sms, 96, Pipeline(4 if quantised else 2, 1, 80, 128))
-    # These registers leave room for a program of the merge on the same SM.
     if problem.storage.format == "mxfp4":
-        return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(3, 1, 88, 72, once=True))
-    return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(4 if quantised else 2, 2, 80, 80))
+        return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(3, 1, 88, 72, once=True), room=True)
+    return Plan("narrow", Cut(16, 64), card.sms, 80, Pipeline(4 if quantised else 2, 2, 80, 80), room=True)
+
+
+def _with_runs(plan: Plan, cut: Cut, runs: int, card: Card) -> Plan:
+    """An idle SM holds four programs of the merge, and is given three before a busy one gets any. Sharing its loads,
+    they would end last. So where idle SMs are few, those three are spare."""
+    idle = card.sms - runs
+    return plan._replace(cut=cut, runs=runs, spare=3 * idle if plan.room and 0 < idle < runs else 0)
 
 
 def plan_decode(problem: Problem, card: Card, backend: str) -> Plan:
@@ -201,12 +212,12 @@ def plan_decode(problem: Problem, card: Card, backend: str) -> Plan:
     if problem.batch_invariant:
         # At most 512 KB of splits for each sequence (up to 256 rows), and none for fewer than 512 keys.
         splits = max(2, min(16, 512 // problem.rows))
-        return plan._replace(cut=cut._replace(splits=splits, least_tiles=512 // cut.keys), runs=problem.batch * splits)
+        return _with_runs(plan, cut._replace(splits=splits, least_tiles=512 // cut.keys), problem.batch * splits, card)
     if problem.batch > cut.lanes:
         cut = cut._replace(lanes=256, many=True)
     row_tiles = -(-problem.rows // cut.rows)
     most_tiles = problem.batch * max(1, -(-problem.capacity // cut.keys))
-    return plan._replace(cut=cut, runs=even_runs(max(1, min(plan.runs // row_tiles, most_tiles)), problem.batch))
+    return _with_runs(plan, cut, even_runs(max(1, min(plan.runs // row_tiles, most_tiles)), problem.batch), card)
 
 
 def append_refusal(problem: Appending, card: Card | None) -> str | None:

@@ -108,7 +108,7 @@ def prefetch_batch(batch, FORM: gl.constexpr):
 
 @gluon.jit
 def prepare_stand_in(cache):
-    """Before the warps part ways, so that the loaders see it."""
+    """The loading warps must be among those that call this."""
     fill_stand_in(cache, gl.arange(0, 64, gl.BlockedLayout([2], [32], [gl.num_warps()], [0])))
     barrier()
 

@@ -99,6 +99,7 @@ def _send_tiles(cache, batch, stages, tile, at, first, count, FORM: gl.constexpr
 def _load(queries, cache, batch, results, runs, segments, stages, FORM: gl.constexpr, CUT: gl.constexpr):
     run, first_row = my_run(queries, batch, runs, CUT)
     tile, at = take_tile(batch, first_tile(batch, run, FORM, CUT), FORM, CUT)
+    prepare_stand_in(cache)
     gdc_launch_dependents()
     m, n = 0, 0
     while n < run.count:
@@ -130,7 +131,6 @@ def decode_narrow(queries, cache, batch, results, runs, FORM: gl.constexpr, CUT:
     SCORES: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
     dtype: gl.constexpr = key_dtype(FORM.format, results.out.dtype.element_ty)
     prefetch_batch(batch, FORM)
-    prepare_stand_in(cache)
     segments = Segments(
         allocate_words(gl.int32, P.segments, 4),
         allocate_tiles(dtype, P.segments, CUT.rows, 512),

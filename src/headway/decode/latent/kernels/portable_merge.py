@@ -19,9 +19,9 @@ DEPTH = tl.constexpr(8)
 
 
 @triton.jit
-def merge_portable(queries, batch, results, WIDTH: tl.constexpr, CUT: tl.constexpr, ENDING: tl.constexpr):
+def merge_portable(queries, batch, results, runs, WIDTH: tl.constexpr, CUT: tl.constexpr, ENDING: tl.constexpr):
     """A sequence's workers take its rows in turn."""
-    share = find_share(batch, tl.arange(0, CUT.lanes), CUT)
+    share = find_share(batch, runs, tl.arange(0, CUT.lanes), CUT)
     if share.workers > 0:
         columns = tl.arange(0, WIDTH)
         tokens = tokens_of(queries, batch, share.sequence, CUT)

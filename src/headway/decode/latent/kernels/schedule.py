@@ -111,17 +111,18 @@ def segment_of(results, run, sequence, length, done, CUT: tl.constexpr):
 
 
 @triton.jit
-def find_share(batch, lanes, CUT: tl.constexpr):
-    """A merging program's work, on a grid `[runs, any]`: the sequence that its run continues, or else no workers.
+def find_share(batch, runs, lanes, CUT: tl.constexpr):
+    """A merging program's work, on a grid `[runs + spare, any]`: the sequence that its run continues, or no workers.
 
-    So a sequence has workers in proportion to its splits.
+    So a sequence has workers in proportion to its splits. It may not need them all, and the first are launched first.
+    Runs count down, since the first programs crowd onto idle SMs, and it is the last runs that may be empty.
     """
-    run = find_run(batch, tl.program_id(0), tl.num_programs(0), lanes, CUT)
+    run = find_run(batch, tl.num_programs(0) - 1 - tl.program_id(0), runs, lanes, CUT)
     earlier = ceil_div(run.tile, run.quota)
     tiles = tiles_in(extent_of(batch, run.sequence, CUT), CUT)
     splits = earlier + ceil_div(tl.maximum(tiles - run.tile, 0), run.quota)
     workers = tl.where((run.count > 0) & (run.tile > 0), (splits - 1) * tl.num_programs(1), 0)
-    worker = (earlier - 1) * tl.num_programs(1) + tl.program_id(1)
+    worker = tl.program_id(1) * (splits - 1) + earlier - 1
     return Share(run.sequence, run.number - earlier, splits, worker, workers)
 
 

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from headway.blocks.chunks import by_row
 from headway.blocks.hopper import barrier, commit_copies, wait_for_copies
 from headway.blocks.overlap import prefetch
-from headway.blocks.pipeline import accumulator_layout, opaque_zero, operand_layout
+from headway.blocks.pipeline import accumulator_layout, opaque, opaque_zero, operand_layout
 from headway.decode.latent.kernels.gather import copy_queries, my_place
 from headway.decode.latent.kernels.tokens import locate_tokens, tokens_of
 from headway.decode.latent.kernels.unpack import fit_to_float16, widened
@@ -51,11 +51,6 @@ def request_queries(queries, tokens, first_row, q, FORM: gl.constexpr, CUT: gl.c
 
 
 @gluon.jit
-def _copy_of(values):
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2)
-
-
-@gluon.jit
 def hold_queries(queries, tokens, first_row, q, n, CUT: gl.constexpr):
     """Give the held pieces, which have been requested, and start putting the others in their place."""
     HELD: gl.constexpr = PIECES - q[0].shape[0]
@@ -64,7 +59,7 @@ def hold_queries(queries, tokens, first_row, q, n, CUT: gl.constexpr):
         wait_for_copies(0)
         barrier()
         for i in gl.static_range(HELD):
-            held += (_copy_of(q[0].index(i + opaque_zero(n)).load(_OPERAND)),)
+            held += (opaque(q[0].index(i + opaque_zero(n)).load(_OPERAND)),)
         barrier()
         for i in gl.static_range(HELD, PIECES):
             copy_queries(queries, queries.latent, tokens, first_row, WIDTH * i, q[0].index(i - HELD), CUT)
@@ -74,7 +69,7 @@ def hold_queries(queries, tokens, first_row, q, n, CUT: gl.constexpr):
 
 @gluon.jit
 def _largest(values):
-    return gl.max(gl.abs(widened(_copy_of(values))), 1)  # or the widened values are kept for `_grown`, and spill
+    return gl.max(gl.abs(widened(opaque(values))), 1)  # or the widened values are kept for `_grown`, and spill
 
 
 @gluon.jit
