@@ -93,18 +93,12 @@ def _paged(backend):
     return functools.partial(paged.draw([300 * SIZE, 0, 7, 70 * SIZE], dim=128).attend, backend)
 
 
-def _mixed(backend, cache_dtype=None, page_size=16, queries=(1, 0, 3, 20 * SIZE), dim=128, **options):
-    case = paged.draw([300 * SIZE, 0, 7, 70 * SIZE], page_size, queries=[*queries], dim=dim, cache_dtype=cache_dtype)
+def _mixed(backend, page_size=16, queries=(1, 0, 3, 20 * SIZE), dim=128, dtypes=None, return_lse=True, **options):
+    case = paged.draw([300 * SIZE, 0, 7, 70 * SIZE], page_size, queries=[*queries], dim=dim, **dtypes or {})
     (q, bounds), tensors = case.packed(), (case.k_cache, case.v_cache, case.lengths)
-    options |= {"block_table": case.table, "cu_seqlens_q": bounds, "return_lse": True, "backend": backend}
-    return lambda: headway.paged_attention(q, *tensors, **options)
-
-
-def _mixed_in_fp8(backend):
-    case = paged.draw([300 * SIZE, 0, 7, 70 * SIZE], queries=[1, 0, 3, 70 * SIZE], dim=64, dtype=paged.E4M3)
-    (q, bounds), tensors = case.packed(), (case.k_cache, case.v_cache, case.lengths)
-    options = {"block_table": case.table, "cu_seqlens_q": bounds, "batch_invariant": True, "backend": backend}
-    return lambda: (headway.paged_attention(q, *tensors, **options),)
+    options |= {"block_table": case.table, "cu_seqlens_q": bounds, "return_lse": return_lse, "backend": backend}
+    attend = functools.partial(headway.paged_attention, q, *tensors, **options)
+    return attend if return_lse else lambda: (attend(),)
 
 
 def _depth(backend, queries):
@@ -165,14 +159,16 @@ ON_HOPPER = {
     },
 }
 ON_HOPPER |= {"mixed": _mixed, "invariant": functools.partial(_mixed, batch_invariant=True)}
-ON_HOPPER |= {"mixed fp8": functools.partial(_mixed, cache_dtype=paged.E4M3), "latent mixed": _latent_mixed}
+ON_HOPPER |= {"mixed fp8": functools.partial(_mixed, dtypes={"cache_dtype": paged.E4M3}), "latent mixed": _latent_mixed}
 ON_HOPPER["sparse, one cache"] = functools.partial(_sparse, format="fp8_blocks", width=576, top_ks=[200])
 ON_HOPPER |= {"latent fp8 queries": _latent_in_fp8, "mixed gathered": functools.partial(_mixed, page_size=5)}
 ON_HOPPER["latent alone"] = functools.partial(_latent, format="plain", heads=64)
 ON_HOPPER["latent gathered"] = functools.partial(_latent, format="plain", heads=128, layout=16)
 ON_HOPPER["latent fp8 queries, gathered"] = functools.partial(_latent_in_fp8, layout=16)
 ON_HOPPER["three groups"] = functools.partial(_mixed, queries=(1, 0, 3, 70 * SIZE), dim=64, batch_invariant=True)
-ON_HOPPER["three groups in fp8"] = _mixed_in_fp8
+ON_HOPPER["three groups in fp8"] = functools.partial(
+    ON_HOPPER["three groups"], dtypes={"dtype": paged.E4M3}, return_lse=False
+)
 CALLS = ON_HOPPER | {"paged": _paged, "uneven decodes": functools.partial(_mixed, queries=(1, 0, 3, 1), max_seqlen_q=3)}
 CALLS |= {f"sparse {x}": functools.partial(_sparse, format=x, width=n) for x, n in latent.TOKEN_WIDTHS.items()}
 CALLS |= {f"depth {n}": functools.partial(_depth, queries=n) for n in (1, 8)}
