@@ -18,7 +18,7 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere
 
-from headway.blocks import hopper, pipeline
+from headway.blocks import code, hopper, pipeline
 from headway.decode.paged import ops as paged
 from headway.dense import api, passes
 from headway.dense.hopper.backward import dq_adds
@@ -113,7 +113,7 @@ class Hopper(Machine):
             return self.warpgroup_mma
         if value is pipeline.any_reaches:
             return lambda words, limit: Block((words.data & 0xFFFFFFFF).max() >= limit)
-        if value is pipeline.keep_barriers:
+        if value is pipeline.keep_barriers or value is code.prefetch_code:
             return self.barrier
         return self.add_to_sums if value is dq_adds.add_to_sums else super()._global(value)
 

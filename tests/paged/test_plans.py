@@ -164,7 +164,7 @@ PROMPT_SPILLS |= {"hopper fp8 q: hopper_paged": 24}  # as the partitions start, 
 UNDER_3_8 = {"hopper fp8 q: hopper_paged": 8, "ampere: ampere_paged": 120, "ampere 64: ampere_paged": 128}
 UNDER_3_8 |= {"ampere drafts: ampere_paged": 144, "hopper fp8 q 256: hopper_paged": 160}
 # These are outside the loops over keys.
-THREE_GROUPS = {"hopper 64 in three groups: hopper_paged": 44, "hopper fp8 q 64 in three groups: hopper_paged": 56}
+THREE_GROUPS = {"hopper 64 in three groups: hopper_paged": 48, "hopper fp8 q 64 in three groups: hopper_paged": 56}
 
 
 @pytest.mark.parametrize(

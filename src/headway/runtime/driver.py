@@ -16,6 +16,7 @@ import torch
 
 from headway.runtime.arguments import Long, Pointer, Tiles
 from headway.runtime.assembler import sound_binary
+from headway.runtime.relocation import with_own_address
 
 # From cuda.h.
 _MAX_DYNAMIC_SHARED_BYTES, _PROGRAMMATIC_STREAM_SERIALIZATION, _L2_PROMOTION_128_BYTES = 8, 6, 2
@@ -50,7 +51,7 @@ def _retry(index: int, code: int, name: str, *args: Any) -> None:
 def _load(compiled: Any, index: int) -> c_void_p:
     """The kernel's handle on the device of that index, which must be the current one."""
     module, function = c_void_p(), c_void_p()
-    _call(index, "cuModuleLoadData", byref(module), sound_binary(compiled))
+    _call(index, "cuModuleLoadData", byref(module), with_own_address(sound_binary(compiled)))
     _call(index, "cuModuleGetFunction", byref(function), module, compiled.name.encode())
     _call(index, "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, compiled.metadata.shared)
     return function

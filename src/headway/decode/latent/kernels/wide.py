@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from headway.blocks.code import prefetch_code
 from headway.blocks.pipeline import (
     Ring,
     allocate_barriers,
@@ -45,6 +46,7 @@ def decode_wide(
     for themselves, in registers. The last three arguments describe the cache to TMA, if the tiles are `boxes`.
     """
     dtype: gl.constexpr = key_dtype(FORM.format, results.out.dtype.element_ty)
+    prefetch_code("decode_wide")
     if CUT.unit == "sequence":
         prefetch_batch(batch, FORM)
     if CUT.unit != "item":

@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from headway.blocks.chunks import by_row, side_by_side
+from headway.blocks.code import prefetch_code
 from headway.blocks.hopper import barrier, fence_async_shared
 from headway.blocks.masking import BlockRange
 from headway.blocks.overlap import follow
@@ -176,6 +177,7 @@ def hopper_paged(
     dtype: gl.constexpr = (gl.float8e4nv if KIND == "e4m3" else gl.float8e5) if FP8_Q else Q.data.dtype.element_ty
     SENDERS: gl.constexpr = 1 if HOW.boxed else 128  # each of the loader's threads arrives when its copies have
     options = scoring if len(MODS.functions) > 0 else ()
+    prefetch_code("hopper_paged")
     shared = Shared(
         allocate_work_tiles(2, options),
         (allocate_tiles(dtype, P.strips, 64, WIDTH),),
