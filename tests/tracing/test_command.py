@@ -116,7 +116,7 @@ def test_the_flags_of_the_other_operators():
     assert sizes == sorted(set(sizes), reverse=True)
     alone, among = (traced(f"mla --kv-lengths {lengths} --batch-invariant") for lengths in ("3000", "3000,9000"))
     assert [p["tiles"] for p in alone["programs"]] == [p["tiles"] for p in among["programs"]][: alone["grid"][0]]
-    parts = traced("mla --length 3000 --batch-invariant --pass merge --program 1")["programs"][0]["tiles"]
+    parts = traced("mla --length 3000 --batch-invariant --pass merge --program 14")["programs"][0]["tiles"]  # of run 1
     assert [part["k"][0] for part in parts] == [p["tiles"][0]["k"][0] for p in alone["programs"] if p["tiles"]]
     depth = traced("depth --batch 2 --length 3 --sources 5 --dim 1024")
     assert sum((t["q"][1] - t["q"][0]) * (t["k"][1] - t["k"][0]) for p in depth["programs"] for t in p["tiles"]) == 30
