@@ -1,8 +1,6 @@
 """A kernel finds its own code."""
 
 import re
-import subprocess
-import tempfile
 
 import pytest
 import torch
@@ -15,19 +13,15 @@ from headway.runtime.assembler import sound_binary
 from headway.runtime.build import build
 from headway.runtime.card import card_of
 from headway.runtime.launch import Launch
-from headway.runtime.private_triton import tool_path
 from headway.runtime.relocation import SIZE_AT, SIZE_UNIT, with_own_address
-from headway.runtime.resources import sass
+from headway.runtime.resources import dump, sass
 from tests.compiling import TRITONS, compile_all
 from tests.latent import test_plans as latent
 
 
 def relocations(cubin):
     """As NVIDIA's own tool reads them."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        text = subprocess.check_output([tool_path("cuobjdump"), "-elf", file.name], text=True)
+    text = dump(cubin, "-elf")
     return {(name, kind, int(addend, 16)) for name, kind, addend in re.findall(r"(\w+) +(R_CUDA\w+) +(0x\w+)", text)}
 
 

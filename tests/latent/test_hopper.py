@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.dense.harness import on_hopper
+from tests.latent import test_weights
 from tests.latent.harness import draw, every_format, normal
 from tests.latent.lists import Sparse, draw_source
 from tests.latent.test_mixed import mixed, wrong
@@ -51,12 +52,5 @@ def test_a_merge_with_spare_programs(backend):
 
 
 def test_splits_beside_huge_scores_keep_their_weights(backend):
-    """The splits' LSEs round to one value, but the last has only one key."""
-    latents = normal(129, 576)
-    latents[:, 512:], latents[-1, :512] = 1024, 32
-    case = draw([129], latents=latents)
-    case.q.zero_()
-    case.q[:, :, 0::2, 512:] = 1024
-    out, _ = case.decode(backend, scale=1.0)
-    mean = case.keys[0][:, :512].float().mean(0).expand_as(out)
-    torch.testing.assert_close(out.float(), mean, rtol=0, atol=torch.finfo(out.dtype).eps)
+    """Without a GPU, that test leaves out this back end."""
+    test_weights.test_huge_equal_scores_give_the_mean_across_parts(backend, 16)

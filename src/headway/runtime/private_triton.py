@@ -42,6 +42,13 @@ def tensor_descriptor(base: Any, swizzle: int, *axes: tuple[int, ...]) -> Any:
     return TensorDescriptor(base, *map(list, axes), layout)
 
 
+def globals_of(source: Any) -> dict[str, Any]:
+    """The globals that a Python function names."""
+    code, theirs = source.__code__, source.__globals__
+    parts = code, *filter(inspect.iscode, code.co_consts)  # before Python 3.12 a comprehension is apart
+    return {name: theirs[name] for part in parts for name in part.co_names if name in theirs}
+
+
 def settle_key(function: Any) -> None:
     """Have Triton hash a function's source, which names its binaries on disk, after that of all its callees.
 
@@ -49,9 +56,7 @@ def settle_key(function: Any) -> None:
     the process has compiled, and the next process might compile the same kernel again.
     """
     if getattr(function, "hash", "") is None:
-        code = function.fn.__code__
-        parts = code, *filter(inspect.iscode, code.co_consts)  # before Python 3.12 a comprehension is apart
-        for callee in (function.fn.__globals__.get(name) for part in parts for name in part.co_names):
+        for callee in globals_of(function.fn).values():
             if callee is not function:
                 settle_key(callee)
         hash(function)

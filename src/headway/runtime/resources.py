@@ -33,8 +33,13 @@ def resources(compiled: Any, log: str = "") -> Resources:
     )
 
 
+def dump(cubin: bytes, flag: str) -> str:
+    """What cuobjdump says of a binary."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([tool_path("cuobjdump"), flag, file.name], text=True)
+
+
 def sass(compiled: Any) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(sound_binary(compiled))
-        cubin.flush()
-        return subprocess.check_output([tool_path("cuobjdump"), "-sass", cubin.name], text=True)
+    return dump(sound_binary(compiled), "-sass")

@@ -22,6 +22,7 @@ from headway.blocks.score_mod import ScoreMods
 from headway.runtime.arguments import Long, Pointer
 from headway.runtime.build import rebuild
 from headway.runtime.launch import Launch
+from headway.runtime.private_triton import globals_of
 from headway.tracing.blocks import FLOATS, Block, data_of
 from headway.tracing.language import Language
 
@@ -134,13 +135,11 @@ class Machine(Language):
 
     def _function(self, source: Any) -> Callable[..., Any]:
         if source not in self._functions:
-            code, theirs = source.__code__, source.__globals__
             scope: dict[str, Any] = {"range": self.range}
-            function = types.FunctionType(code, scope, argdefs=source.__defaults__)
+            function = types.FunctionType(source.__code__, scope, argdefs=source.__defaults__)
             self._functions[source] = self._watch(function) if source.__name__ in self.watched else function
             # Only now, since a function may call itself.
-            parts = [code, *filter(inspect.iscode, code.co_consts)]  # before Python 3.12 a comprehension is apart
-            scope |= {name: self._global(theirs[name]) for part in parts for name in part.co_names if name in theirs}
+            scope |= {name: self._global(value) for name, value in globals_of(source).items()}
         return self._functions[source]
 
     def _global(self, value: Any) -> Any:
